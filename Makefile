@@ -9,7 +9,7 @@ BINDINGS := $(if $(filter x86_64,$(shell uname -m)),12/10.3.0 13/10.13.3.9 13/10
 CUDA := $(CURDIR)/build/cuda/targets/x86_64-linux
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: install demo test test-install test-kit test-driver lint format bench
+.PHONY: install demo test test-install test-kit test-driver lint format bench bench-accuracy
 
 install: $(INSTALLED)
 
@@ -63,3 +63,6 @@ format: install
 
 bench: install
 	$(BIN)/python tests/benchmark.py
+
+bench-accuracy: install
+	$(BIN)/python tests/benchmark_accuracy.py

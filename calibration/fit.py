@@ -6,14 +6,19 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from limphome.runtime.confidence import Calibration, SubsetFit, softmax
-from limphome.runtime.dataset import Dataset
+from limphome.runtime.dataset import Dataset, evenly, read_dataset
+from limphome.runtime.drives import groups_of, open_drives, shares_group
 from limphome.runtime.errors import CheckError, InputError
+from limphome.runtime.marks import MarkedDrive
+from limphome.runtime.replaying import as_driven
+from limphome.runtime.rig import Rig
 from limphome.runtime.subsets import names_of
-from limphome.runtime.units import Floats, Ints
+from limphome.runtime.units import Bools, Floats, Ints, PathLike
 
 COVERAGE = 0.9
 MIN_WINDOWS = 20
-MAX_WINDOWS = 20_000  # spread evenly over the drives; more would not move two numbers
+WINDOW_RANGE = (2000, 20_000)  # fitted on, spread evenly over the drives; more would not move two numbers
+MAX_LOGITS = 8_000_000  # of all subsets together
 TEMPERATURE_RANGE = (0.02, 200.0)
 BISECTIONS = 30
 
@@ -38,11 +43,11 @@ def fit_temperature(logits: Floats, labels: Ints) -> float:
     return math.sqrt(low * high)
 
 
-def fit_subset(sensors: list[str], logits: Floats, labels: Ints) -> SubsetFit:
+def fit_subset(sensors: list[str], logits: Floats, labels: Ints, coverage: float = COVERAGE) -> SubsetFit:
     temperature = fit_temperature(logits, labels)
     truth = np.sort(softmax(logits, temperature)[np.arange(len(labels)), labels])
     # Split conformal prediction: the truth may fall below the threshold in this many windows.
-    misses = len(labels) - math.ceil((len(labels) + 1) * COVERAGE)
+    misses = len(labels) - math.ceil((len(labels) + 1) * coverage)
     threshold = float(truth[misses]) if misses >= 0 else 0.0
     return SubsetFit(sensors, temperature, threshold, float((logits.argmax(axis=1) == labels).mean()), len(labels))
 
@@ -60,18 +65,54 @@ def require_windows(dataset: Dataset, subsets: Iterable[int]) -> None:
             )
 
 
-def fit_calibration(dataset: Dataset, subsets: Sequence[int], logits_of: Callable[[int, Ints], Floats]) -> Calibration:
+def check_coverage(coverage: float) -> None:
+    if not 0.5 <= coverage < 1:
+        raise InputError(f"The coverage must be from 0.5 to below 1, such as {COVERAGE}, not {coverage:g}.")
+
+
+def windows_to_fit(dataset: Dataset, subsets: Sequence[int], among: Bools | bool = True) -> Ints:
+    """Return examples from all over the dataset, with enough for a subset that was seldom present."""
+    most = int(np.clip(MAX_LOGITS // (len(subsets) * len(dataset.rig.classes)), *WINDOW_RANGE))
+    allowed = np.broadcast_to(among, len(dataset))
+    chosen = np.zeros(len(dataset), bool)
+    chosen[evenly(np.flatnonzero(allowed), most)] = True
+    for subset in subsets:
+        examples = dataset.with_subset(subset)
+        if chosen[examples].sum() < 10 * MIN_WINDOWS:
+            chosen[evenly(examples[allowed[examples]], 20 * MIN_WINDOWS)] = True
+    return np.flatnonzero(chosen)
+
+
+def calibration_windows(
+    rig: Rig,
+    drives: Iterable[PathLike],
+    training_groups: Sequence[str],
+    training_drives: Sequence[MarkedDrive],
+    subsets: Sequence[int],
+) -> Dataset:
+    """Read drives to calibrate on. A model is too sure of itself on what it was trained on, so that is refused."""
+    opened = list(map(as_driven, open_drives(drives, rig)))
+    if seen := sorted({group for group in groups_of(opened) if shares_group(group, training_groups)}):
+        raise InputError(
+            f"The model was trained on {', '.join(seen[:10])}, so calibrating there would make it too sure of itself. "
+            "Calibrate on drives from other groups."
+        )
+    dataset = read_dataset(rig, opened, trained_on=training_drives)
+    return dataset.select(windows_to_fit(dataset, subsets))
+
+
+def fit_calibration(
+    dataset: Dataset, subsets: Sequence[int], logits_of: Callable[[int, Ints], Floats], coverage: float
+) -> Calibration:
     """Fit each subset on the examples in which its sensors were present.
 
-    `logits_of(subset, examples)` runs the model. The dataset's groups must be new to it.
+    `logits_of(subset, examples)` must come from a model that never saw those examples' groups.
     """
-    require_windows(dataset, subsets)
     fits = []
     for subset in subsets:
         sensors, examples = names_of(subset, dataset.rig.sensor_names), dataset.with_subset(subset)
-        examples = examples[:: math.ceil(len(examples) / MAX_WINDOWS)]
         logits = logits_of(subset, examples)
         if not np.isfinite(logits).all():
             raise CheckError(f"The model's output is not finite for some windows of {'+'.join(sensors)}.")
-        fits.append(fit_subset(sensors, logits, dataset.labels[examples]))
-    return Calibration(COVERAGE, dataset.groups_used(), fits)
+        fits.append(fit_subset(sensors, logits, dataset.labels[examples], coverage))
+    return Calibration(coverage, dataset.groups_used(), fits)

@@ -17,8 +17,8 @@ from limphome.export.graph_checks import check_graph
 from limphome.export.precision import count_lowered, lower
 from limphome.runtime import bundle as formats
 from limphome.runtime.backends.base import Backend, hide_absent, logit_error
-from limphome.runtime.backends.onnx_runtime import OnnxRuntimeBackend
-from limphome.runtime.bundle import Bundle, Known, Manifest, ModelPath, Precision, load_bundle
+from limphome.runtime.backends.onnx_runtime import BaselinesGraph, OnnxRuntimeBackend
+from limphome.runtime.bundle import Bundle, Known, Manifest, ModelPath, Precision, Seen, load_bundle
 from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import CheckError
 from limphome.runtime.files import json_file, write_whole
@@ -43,10 +43,13 @@ class Contents:
     precision: Precision = "fp32"
 
     def write(self, folder: Path) -> Bundle:
-        rig, paths = self.checkpoint.rig, []
+        checkpoint, rig, paths = self.checkpoint, self.checkpoint.rig, []
+        seen = Seen(checkpoint.training_drives, list(checkpoint.held_out.dataset.drives))
         files = {
             **rig.files,
-            formats.CALIBRATION_FILE: json_file(self.checkpoint.calibration),
+            formats.CALIBRATION_FILE: json_file(checkpoint.calibration),
+            formats.seen_file(formats.CALIBRATION_FILE): json_file(seen),
+            formats.PROFILES_FILE: json_file(checkpoint.profiles),
             formats.KNOWN_FILE: self.known.encode(rig),
             **{name: graph.SerializeToString() for name, graph in self.batched_graphs.items()},
         }
@@ -59,7 +62,8 @@ class Contents:
                 paths.append(ModelPath(f"graphs/subset-{digits}.onnx", names_of(subset, rig.sensor_names)))
             files[paths[-1].graph] = graph.SerializeToString()
         hashes = {name: formats.sha256(content) for name, content in files.items()}
-        manifest = Manifest(formats.BUNDLE_VERSION, self.precision, paths, self.checkpoint.training_groups, hashes)
+        groups, calibrations = checkpoint.training_groups, [formats.CALIBRATION_FILE]
+        manifest = Manifest(formats.BUNDLE_VERSION, self.precision, paths, groups, calibrations, hashes)
         for name, content in {**files, formats.MANIFEST_FILE: json_file(manifest)}.items():
             write_whole(folder / name, content)
         return load_bundle(folder)
@@ -92,20 +96,29 @@ def verify_against_pytorch(bundle: Bundle) -> None:
     log.info("All %d subsets match PyTorch within %.1e, with NaN in the absent inputs.", len(known.subsets), worst)
 
 
+def verify_baselines(bundle: Bundle, expected: Floats) -> None:
+    windows = list(map(Windows.of, bundle.known.windows))
+    found = BaselinesGraph(bundle).logits(windows, np.arange(len(expected)))
+    if (error := logit_error(found, expected)) > EXPORT_TOLERANCE:
+        raise CheckError(f"The graph of the baselines differs from PyTorch by {error:.2g}.")
+
+
 def lowered(contents: Contents, exact: Bundle, precision: Precision, scratch: Path) -> Contents:
     """Return the contents in a lower precision, with the calibration and known outputs of the new graphs.
 
     Refuses a precision that costs a subset too much accuracy against the FP32 bundle `exact`.
     """
-    dataset, subsets = contents.checkpoint.held_out, contents.known.subsets.tolist()
+    held_out = contents.checkpoint.held_out
+    dataset, subsets = held_out.dataset, contents.known.subsets.tolist()
     graphs = {}
     for own, graph in tqdm(contents.tick_graphs.items(), desc=precision, unit="graph", disable=None, leave=False):
         graphs[own] = lower(graph, precision, _feeds(dataset, subsets if own is None else [own]))
     if not (count := max(map(count_lowered, graphs.values()))):
         raise CheckError(f"The model has no layer that can be lowered to {precision}. Export it in fp32.")
     log.info("Up to %d layers of a graph are in %s.", count, precision)
-    contents = dataclasses.replace(contents, tick_graphs=graphs, batched_graphs={}, precision=precision)
-    losses: dict[int, tuple[float, float]] = {}
+    baselines = {name: graph for name, graph in contents.batched_graphs.items() if name == formats.BASELINES_GRAPH}
+    contents = dataclasses.replace(contents, tick_graphs=graphs, batched_graphs=baselines, precision=precision)
+    losses: dict[int, list[float]] = {}
     with OnnxRuntimeBackend(exact) as before, OnnxRuntimeBackend(contents.write(scratch)) as after:
 
         def logits_of(subset: int, examples: Ints) -> Floats:
@@ -113,11 +126,14 @@ def lowered(contents: Contents, exact: Bundle, precision: Precision, scratch: Pa
             old, new = (
                 each.infer_many(np.full((1, len(chosen)), subset), chosen.windows)[0] for each in (before, after)
             )
-            losses[subset] = (old.argmax(axis=1) == chosen.labels).mean(), (new.argmax(axis=1) == chosen.labels).mean()
-            logits: Floats = new
-            return logits
+            # The model may have been trained on these windows. So what rounding does to its logits is carried
+            # over to the logits that confidence was fitted on, which come from a model that was not.
+            honest = held_out.logits_of(subset, examples)
+            rounded: Floats = new + (honest - old)
+            losses[subset] = [(each.argmax(axis=1) == chosen.labels).mean() for each in (honest, rounded)]
+            return rounded
 
-        calibration = fit_calibration(dataset, subsets, logits_of)
+        calibration = fit_calibration(dataset, held_out.subsets, logits_of, contents.checkpoint.calibration.coverage)
         known = dataclasses.replace(contents.known, logits=_known_logits(after, contents.known))
     _judge(losses, precision, dataset.rig.sensor_names)
     checkpoint = dataclasses.replace(contents.checkpoint, calibration=calibration)
@@ -129,10 +145,10 @@ def _feeds(dataset: Dataset, subsets: Sequence[int]) -> Iterator[dict[str, Float
     for subset in subsets:
         present, examples = mask_of(subset, len(names))[None].astype(np.float32), dataset.with_subset(subset)
         for example in examples[:: math.ceil(len(examples) * len(subsets) / RANGE_WINDOWS)]:
-            yield {**dict(zip(names, dataset.inputs(example[None]), strict=True)), formats.PRESENT_INPUT: present}
+            yield {**dict(zip(names, dataset.take(example[None]), strict=True)), formats.PRESENT_INPUT: present}
 
 
-def _judge(accuracies: Mapping[int, tuple[float, float]], precision: Precision, sensors: Sequence[str]) -> None:
+def _judge(accuracies: Mapping[int, Sequence[float]], precision: Precision, sensors: Sequence[str]) -> None:
     named = {"+".join(names_of(subset, sensors)): pair for subset, pair in accuracies.items()}
     rows = [(name, f"{old:.2%}", f"{new:.2%}", f"{100 * (old - new):.2f}") for name, (old, new) in named.items()]
     table = tabulate(("sensors", "fp32", precision, "points lost"), rows)

@@ -1,6 +1,7 @@
 """A checkpoint: one safetensors file with the reference model's weights and all that export needs."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,17 +11,20 @@ import safetensors
 import safetensors.numpy
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from limphome.export.model import FusionModel
+from limphome.export.recipe import Design
 from limphome.runtime.bundle import Versioned, decode_versioned, sha256
 from limphome.runtime.confidence import Calibration
 from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import InputError
 from limphome.runtime.files import write_whole
+from limphome.runtime.marks import MarkedDrive
+from limphome.runtime.profile import SensorProfile
 from limphome.runtime.rig import Rig
 from limphome.runtime.rig_file import stored_rig
-from limphome.runtime.units import PathLike
+from limphome.runtime.units import Floats, Ints, PathLike
 from limphome.runtime.windows import Windows
 
 CHECKPOINT_VERSION = 1
@@ -28,20 +32,60 @@ METADATA_KEY = "limphome"
 EXAMPLE_ARRAYS = ("present", "labels", "groups")
 
 
+class Baselines(nn.Module):
+    """A model for each sensor alone. Returns their calibrated logits, as [batch, sensors, classes]."""
+
+    temperatures: Tensor
+
+    def __init__(self, models: Sequence[FusionModel]) -> None:
+        super().__init__()
+        self.models = nn.ModuleList(models)
+        self.register_buffer("temperatures", torch.ones(len(models), 1))
+
+    def forward(self, *windows: Tensor) -> Tensor:
+        alone = torch.ones_like(windows[0][:, 0, :1])
+        logits = [model(window, alone) for model, window in zip(self.models, windows, strict=True)]
+        return torch.stack(logits, dim=1) / self.temperatures
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The windows that confidence is fitted on, and their logits from a model that never saw their group."""
+
+    dataset: Dataset
+    subsets: Sequence[int]
+    logits: Floats  # [subsets, examples, classes]
+
+    def logits_of(self, subset: int, examples: Ints) -> Floats:
+        logits: Floats = self.logits[self.subsets.index(subset), examples]
+        return logits
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    rig: Rig
     model: nn.Module
     calibration: Calibration
+    held_out: HeldOut
     training_groups: list[str]
-    held_out: Dataset  # the windows that it was calibrated on, for export to measure and refit with
+    training_drives: list[MarkedDrive]
+    profiles: list[SensorProfile]
+    baselines: Baselines | None = None
+    design: Design | None = None  # None for a user's own model
+
+    @property
+    def rig(self) -> Rig:
+        return self.held_out.dataset.rig
 
 
 class _Metadata(Versioned, frozen=True):
     rig_files: dict[str, bytes]
+    design: Design
     calibration: Calibration
     training_groups: list[str]
-    held_out_groups: list[str]
+    training_drives: list[MarkedDrive]
+    profiles: list[SensorProfile]
+    group_names: list[str]
+    subsets: list[int]
     arrays_hash: str
 
 
@@ -50,18 +94,25 @@ def _hash(arrays: Mapping[str, NDArray[Any]]) -> str:
 
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    arrays = {f"model.{name}": tensor.numpy() for name, tensor in checkpoint.model.state_dict().items()}
-    held_out = checkpoint.held_out
-    arrays |= {f"held_out.{name}": getattr(held_out, name) for name in EXAMPLE_ARRAYS}
-    for name, windows in zip(checkpoint.rig.sensor_names, held_out.windows, strict=True):
+    assert checkpoint.design is not None
+    modules = nn.ModuleDict({"model": checkpoint.model, "baselines": checkpoint.baselines or nn.Identity()})
+    arrays = {name: tensor.contiguous().numpy() for name, tensor in modules.state_dict().items()}
+    held_out, dataset = checkpoint.held_out, checkpoint.held_out.dataset
+    arrays |= {f"held_out.{name}": getattr(dataset, name) for name in EXAMPLE_ARRAYS}
+    arrays["held_out.logits"] = held_out.logits
+    for name, windows in zip(checkpoint.rig.sensor_names, dataset.windows, strict=True):
         compact = windows.compact()
         arrays |= {f"rows.{name}": compact.rows, f"starts.{name}": compact.starts}
     metadata = _Metadata(
         CHECKPOINT_VERSION,
         dict(checkpoint.rig.files),
+        checkpoint.design,
         checkpoint.calibration,
         checkpoint.training_groups,
-        list(held_out.group_names),
+        checkpoint.training_drives,
+        checkpoint.profiles,
+        list(dataset.group_names),
+        list(held_out.subsets),
         _hash(arrays),
     )
     write_whole(path, safetensors.numpy.save(arrays, {METADATA_KEY: msgspec.json.encode(metadata).decode()}))
@@ -83,16 +134,29 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
     metadata = decode_versioned(text, _Metadata, str(path), CHECKPOINT_VERSION)
     if _hash(arrays) != metadata.arrays_hash:
         raise InputError(f"{path} is damaged: its weights have changed since it was written.")
-    rig = stored_rig(metadata.rig_files, str(path))
-    model = FusionModel(rig).eval()
     try:
-        model.load_state_dict({name: torch.tensor(arrays[f"model.{name}"]) for name in model.state_dict()})
-        windows = [
-            Windows(arrays[f"rows.{each.name}"], arrays[f"starts.{each.name}"], each.window_rows)
-            for each in rig.sensors
-        ]
-        present, labels, groups = (arrays[f"held_out.{name}"] for name in EXAMPLE_ARRAYS)
+        return _restore(stored_rig(metadata.rig_files, str(path)), metadata, arrays)
     except (KeyError, RuntimeError) as error:
         raise InputError(f"{path} is damaged: its weights do not fit its rig.") from error
-    held_out = Dataset(rig, windows, present, labels, groups, metadata.held_out_groups)
-    return Checkpoint(rig, model, metadata.calibration, metadata.training_groups, held_out)
+
+
+def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) -> Checkpoint:
+    design, baselines = metadata.design, None
+    model = FusionModel(rig, design)
+    if "baselines.temperatures" in arrays:
+        baselines = Baselines([FusionModel(dataclasses.replace(rig, sensors=(each,)), design) for each in rig.sensors])
+    modules = nn.ModuleDict({"model": model, "baselines": baselines or nn.Identity()}).eval()
+    modules.load_state_dict({name: torch.tensor(arrays[name]) for name in modules.state_dict()})
+    windows = [Windows(arrays[f"rows.{e.name}"], arrays[f"starts.{e.name}"], e.window_rows) for e in rig.sensors]
+    present, labels, groups = (arrays[f"held_out.{name}"] for name in EXAMPLE_ARRAYS)
+    dataset = Dataset(rig, windows, present, labels, groups, metadata.group_names)
+    return Checkpoint(
+        model,
+        metadata.calibration,
+        HeldOut(dataset, metadata.subsets, arrays["held_out.logits"]),
+        metadata.training_groups,
+        metadata.training_drives,
+        metadata.profiles,
+        baselines,
+        design,
+    )

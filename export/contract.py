@@ -12,7 +12,7 @@ from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import CheckError
 from limphome.runtime.rig import Rig
 from limphome.runtime.subsets import mask_of, names_of
-from limphome.runtime.units import Floats, Ints
+from limphome.runtime.units import Floats
 
 BATCH = 256
 KNOWN_CASES = 4
@@ -44,6 +44,21 @@ class Guarded(nn.Module):
         return logits
 
 
+class Framed(nn.Module):
+    """The module, taking windows as graphs do: [batch, signals, rows], whatever shape the rig gives a sensor."""
+
+    def __init__(self, module: nn.Module, rig: Rig) -> None:
+        super().__init__()
+        self.module = module
+        self._shapes = [sensor.input_shape for sensor in rig.sensors]
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        *windows, present = inputs
+        framed = [window.reshape(-1, *shape) for window, shape in zip(windows, self._shapes, strict=True)]
+        logits: Tensor = self.module(*framed, present)
+        return logits
+
+
 @contextlib.contextmanager
 def evaluating_on_cpu(module: nn.Module) -> Iterator[None]:
     """Borrow a user's module, and give it back as it was. Not every module can be copied."""
@@ -70,9 +85,10 @@ def logits_of(module: nn.Module, windows: Sequence[Floats], subset: int) -> Floa
     return logits
 
 
-def dataset_logits(module: nn.Module, dataset: Dataset, subset: int, examples: Ints) -> Floats:
-    batches = np.split(examples, range(BATCH, len(examples), BATCH))
-    return np.concatenate([logits_of(module, dataset.inputs(batch), subset) for batch in batches])
+def dataset_logits(module: nn.Module, dataset: Dataset, subsets: Sequence[int]) -> Floats:
+    """Return [subsets, examples, classes]."""
+    batches = (dataset.take(slice(start, start + BATCH)) for start in range(0, len(dataset), BATCH))
+    return np.concatenate([[logits_of(module, windows, each) for each in subsets] for windows in batches], axis=1)
 
 
 def known_windows(dataset: Dataset) -> list[Floats]:
@@ -90,7 +106,7 @@ def _check_form(module: nn.Module, rig: Rig, inputs: tuple[Tensor, ...]) -> None
         with torch.no_grad():
             output = module(*inputs)
     except (TypeError, RuntimeError, ValueError, IndexError) as error:
-        arguments = ", ".join(f"{sensor.name} {['batch', *sensor.shape]}" for sensor in rig.sensors)
+        arguments = ", ".join(f"{sensor.name} {['batch', *sensor.input_shape]}" for sensor in rig.sensors)
         raise CheckError(
             f"The model's forward must take {arguments} and then present. With a batch of {shape[0]} it failed: {error}"
         ) from error

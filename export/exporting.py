@@ -3,20 +3,21 @@
 import logging
 import tempfile
 from collections.abc import Iterable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
+import torch
 from onnx import ModelProto
 from torch import nn
 from tqdm import tqdm
 
-from limphome.calibration.fit import fit_calibration
+from limphome.calibration.fit import COVERAGE, calibration_windows, check_coverage, fit_calibration, require_windows
 from limphome.export import graphs
-from limphome.export.bundling import Contents, lowered, verify_against_pytorch
-from limphome.export.checkpoint import Checkpoint, load_checkpoint
+from limphome.export.bundling import Contents, lowered, verify_against_pytorch, verify_baselines
+from limphome.export.checkpoint import Checkpoint, HeldOut, load_checkpoint
 from limphome.export.contract import (
+    Framed,
     Guarded,
     check_contract,
     dataset_logits,
@@ -27,12 +28,12 @@ from limphome.export.contract import (
 from limphome.export.graph_checks import check_graph
 from limphome.runtime.backends import build_engines, nvidia
 from limphome.runtime.backends.onnx_runtime import OnnxRuntimeBackend
-from limphome.runtime.bundle import ENCODERS_GRAPH, HEAD_GRAPH, Bundle, Known, Precision, load_bundle
-from limphome.runtime.dataset import load_dataset
-from limphome.runtime.drives import shares_group
+from limphome.runtime.bundle import BASELINES_GRAPH, ENCODERS_GRAPH, HEAD_GRAPH, Bundle, Known, Precision, load_bundle
+from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.files import new_folder, require_unused
 from limphome.runtime.rig import Rig
+from limphome.runtime.rig_file import as_rig
 from limphome.runtime.subsets import MAX_SENSORS_FOR_ALL_SUBSETS, key_subsets, ordered, subset_of
 from limphome.runtime.units import PathLike
 
@@ -57,9 +58,7 @@ def export(
     """
     _check_request(out, layout, precision)
     loaded = load_checkpoint(checkpoint)
-    own = _own_subsets(loaded.rig, layout, subsets)
-    check_contract(loaded.model, loaded.rig, known_windows(loaded.held_out), _checked(loaded.rig, own))
-    return _export(loaded, Path(out), own, precision)
+    return _export(loaded, Path(out), _own_subsets(loaded.rig, layout, subsets), precision)
 
 
 def export_model(
@@ -68,26 +67,34 @@ def export_model(
     calibration_drives: Iterable[PathLike],
     out: PathLike,
     *,
-    training_groups: Iterable[str],
+    training_groups: Dataset | Iterable[str],
+    coverage: float = COVERAGE,
     layout: str | None = None,
     subsets: Iterable[Sequence[str]] = (),
     precision: Precision = "fp32",
 ) -> Bundle:
-    """Export any module that meets the contract, and calibrate it on drives from groups that it never saw."""
+    """Export any module that meets the contract, and calibrate it on drives from groups that it never saw.
+
+    `training_groups` is the dataset that it was trained on, or the names of those groups.
+    """
     _check_request(out, layout, precision)
-    dataset = load_dataset(rig, calibration_drives)
-    own = _own_subsets(dataset.rig, layout, subsets)
-    trained = sorted({training_groups} if isinstance(training_groups, str) else set(training_groups))
-    if seen := [group for group in dataset.groups_used() if shares_group(group, trained)]:
-        raise InputError(
-            f"The model was trained on {', '.join(seen)}, so calibrating there would make it too sure of itself. "
-            "Calibrate on drives from other groups."
-        )
-    checked = _checked(dataset.rig, own)
+    check_coverage(coverage)
+    rig = as_rig(rig)
+    own = _own_subsets(rig, layout, subsets)
+    if isinstance(training_groups, Dataset):
+        training, names = training_groups, training_groups.groups_used()
+    else:
+        training, names = None, sorted({training_groups} if isinstance(training_groups, str) else set(training_groups))
+    drives, checked = list(training.drives if training else ()), _checked(rig, own)
+    dataset = calibration_windows(rig, calibration_drives, names, drives, checked)
+    require_windows(dataset, checked)
     with evaluating_on_cpu(model):
-        check_contract(model, dataset.rig, known_windows(dataset), checked)
-        calibration = fit_calibration(dataset, checked, partial(dataset_logits, model, dataset))
-        return _export(Checkpoint(dataset.rig, model, calibration, trained, dataset), Path(out), own, precision)
+        framed = Framed(model, rig)
+        check_contract(framed, rig, known_windows(dataset), checked)
+        held_out = HeldOut(dataset, checked, dataset_logits(framed, dataset, checked))
+        calibration = fit_calibration(dataset, checked, held_out.logits_of, coverage)
+        checkpoint = Checkpoint(framed, calibration, held_out, names, drives, (training or dataset).profiles)
+        return _export(checkpoint, Path(out), own, precision)
 
 
 def _check_request(out: PathLike, layout: str | None, precision: str) -> None:
@@ -100,7 +107,7 @@ def _check_request(out: PathLike, layout: str | None, precision: str) -> None:
 
 def _own_subsets(rig: Rig, layout: str | None, subsets: Iterable[Sequence[str]]) -> list[int] | None:
     """Return the subsets that get their own graph, or None to decide by size."""
-    listed = ordered(subset_of([names] if isinstance(names, str) else names, rig.sensor_names) for names in subsets)
+    listed = ordered(subset_of(names, rig.sensor_names) for names in subsets)
     if 0 in listed:
         raise InputError("A subset needs at least one sensor.")
     if listed or layout == "masked":
@@ -137,7 +144,7 @@ def _tick_graphs(masked: ModelProto, rig: Rig, own: list[int] | None) -> dict[in
 
 
 def _export(checkpoint: Checkpoint, out: Path, own: list[int] | None, precision: Precision) -> Bundle:
-    rig, windows, checked = checkpoint.rig, known_windows(checkpoint.held_out), _checked(checkpoint.rig, own)
+    rig, windows, checked = checkpoint.rig, known_windows(checkpoint.held_out.dataset), _checked(checkpoint.rig, own)
     traced = graphs.trace(Guarded(checkpoint.model, [each[0] for each in windows]).eval(), rig, windows)
     masked = graphs.masked_graph(traced)
     check_graph(masked)
@@ -146,9 +153,13 @@ def _export(checkpoint: Checkpoint, out: Path, own: list[int] | None, precision:
         windows, np.array(checked), np.stack([logits_of(checkpoint.model, windows, each) for each in checked])
     )
     batched = dict(zip((ENCODERS_GRAPH, HEAD_GRAPH), graphs.split_at_presence(traced), strict=True))
+    if checkpoint.baselines:
+        batched[BASELINES_GRAPH] = graphs.trace_baselines(checkpoint.baselines, rig, windows)
     contents = Contents(checkpoint, known, _tick_graphs(masked, rig, own), batched)
     with tempfile.TemporaryDirectory() as scratch:
         verify_against_pytorch(exact := contents.write(Path(scratch, "exact")))
+        if checkpoint.baselines:
+            verify_baselines(exact, checkpoint.baselines(*map(torch.tensor, windows)).detach().numpy())
         if precision != "fp32":
             contents = lowered(contents, exact, precision, Path(scratch, "lowered"))
     with new_folder(out) as draft:

@@ -40,13 +40,21 @@ def _quiet() -> Iterator[None]:
 def trace(guarded: Guarded, rig: Rig, windows: Sequence[Floats]) -> ModelProto:
     """Return the whole graph, for any number of windows."""
     arguments = tensors(windows, (1 << len(windows)) - 1)
-    arguments = (*arguments, arguments[-1].clone())
+    names = [*map(input_name, rig.sensors), AVAILABLE_INPUT, PRESENT_INPUT]
+    return _trace(guarded, (*arguments, arguments[-1].clone()), names)
+
+
+def trace_baselines(baselines: torch.nn.Module, rig: Rig, windows: Sequence[Floats]) -> ModelProto:
+    return _trace(baselines, tuple(map(torch.tensor, windows)), list(map(input_name, rig.sensors)))
+
+
+def _trace(module: torch.nn.Module, arguments: tuple[torch.Tensor, ...], names: list[str]) -> ModelProto:
     try:
         with _quiet():
             program = torch.onnx.export(
-                guarded,
+                module,
                 arguments,
-                input_names=[*map(input_name, rig.sensors), AVAILABLE_INPUT, PRESENT_INPUT],
+                input_names=names,
                 output_names=[LOGITS_OUTPUT],
                 opset_version=OPSET,
                 dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in arguments),),

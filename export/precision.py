@@ -1,7 +1,7 @@
 """FP16 and INT8, written into the graph as types and Q/DQ nodes: TensorRT 11 has no other way to ask for them.
 
-Only layers with weights are lowered, and not the last, nor any that sees a sensor's own values. So those values,
-normalisation and the logits stay in FP32: that is where digits are lost and sums of squares overflow.
+Only layers with weights are lowered, and not the last, nor any that sees a sensor's own values or feeds a logarithm.
+So those values, spectra, normalisation and the logits stay in FP32: that is where digits are lost and sums overflow.
 """
 
 from collections.abc import Iterable, Mapping
@@ -27,11 +27,11 @@ def lower(model: ModelProto, precision: Precision, feeds: Iterable[Mapping[str, 
     """Return a tick's graph in this precision. `feeds` are real inputs, from every subset that it serves."""
     rewrite = _Rewrite(model)
     layers = _inner_layers(model.graph, rewrite.constants)
-    seen = _observe(model, {name for node in layers for name in (node.input[0], node.output[0])}, feeds)
+    seen = _observe(model, {name for node in layers.values() for name in (node.input[0], node.output[0])}, feeds)
     for node in model.graph.node:
-        if precision == "int8" and node in layers:
+        if precision == "int8" and node.output[0] in layers:
             rewrite.in_int8(node, seen[node.input[0]])
-        elif node in layers:
+        elif node.output[0] in layers:
             values = [seen[node.input[0]], seen[node.output[0]], *(rewrite.constants[name] for name in node.input[1:])]
             (rewrite.in_fp16 if all(np.abs(each).max() < FP16_LIMIT for each in values) else rewrite.keep)(node)
         else:
@@ -39,19 +39,23 @@ def lower(model: ModelProto, precision: Precision, feeds: Iterable[Mapping[str, 
     return rewrite.finish()
 
 
-def _inner_layers(graph: GraphProto, constants: Mapping[str, Floats]) -> list[NodeProto]:
-    """Return the layers with weights that see a sensor only through another, and have another after them."""
+def _inner_layers(graph: GraphProto, constants: Mapping[str, Floats]) -> dict[str, NodeProto]:
+    """Return, by output, the layers that see a sensor only through another, and have another after them."""
     nodes = graph.node
-    layers = [node for node in nodes if node.op_type in WEIGHTED and _has_weights(node, constants)]
+    layers = {node.output[0]: node for node in nodes if node.op_type in WEIGHTED and _has_weights(node, constants)}
     raw = {value.name for value in graph.input} - {PRESENT_INPUT}
     for node in nodes:
-        if node not in layers and raw.intersection(node.input):
+        if node.output[0] not in layers and raw.intersection(node.input):
             raw.update(node.output)
     before_one: set[str] = set()
+    before_log: set[str] = set()
     for node in reversed(nodes):
-        if node in layers or before_one.intersection(node.output):
+        if node.output[0] in layers or before_one.intersection(node.output):
             before_one.update(node.input)
-    return [node for node in layers if node.input[0] not in raw and node.output[0] in before_one]
+        if node.op_type == "Log" or (node.output[0] not in layers and before_log.intersection(node.output)):
+            before_log.update(node.input)
+    inner = before_one - before_log
+    return {name: node for name, node in layers.items() if node.input[0] not in raw and name in inner}
 
 
 def count_lowered(model: ModelProto) -> int:

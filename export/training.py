@@ -1,107 +1,112 @@
-"""Training the reference model with modality dropout."""
+"""Training the reference model, its single-sensor baselines, and the twins that calibrate them."""
 
 import contextlib
 import logging
-import math
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
-from tqdm import trange
 
-from limphome.calibration.fit import MAX_WINDOWS, fit_calibration, require_windows
-from limphome.export.checkpoint import Checkpoint, save_checkpoint
-from limphome.export.contract import dataset_logits
-from limphome.export.model import Encoder, FusionModel
-from limphome.export.split import split_by_group
+from limphome.calibration.fit import fit_calibration, require_windows, windows_to_fit
+from limphome.export.checkpoint import Baselines, Checkpoint, HeldOut, save_checkpoint
+from limphome.export.dropout import SubsetSampler
+from limphome.export.folds import NO_FOLD, deal_folds
+from limphome.export.learning import Pupil, class_weights, teach
+from limphome.export.model import FusionModel, Learner
+from limphome.export.recipe import Recipe
+from limphome.export.statistics import Statistics
+from limphome.export.weighing import fit_trust, held_out_votes
 from limphome.runtime.confidence import Calibration
 from limphome.runtime.dataset import Dataset, load_dataset
 from limphome.runtime.errors import InputError
 from limphome.runtime.rig import Rig
+from limphome.runtime.rig_file import as_rig
 from limphome.runtime.subsets import key_subsets
-from limphome.runtime.units import Bools, PathLike
+from limphome.runtime.units import Ints, PathLike
 
 log = logging.getLogger(__name__)
 
-DROP_RATE = 0.25
-BATCH = 128
-MAX_STEPS = 1500
-MIN_STEPS = 200
-EPOCHS = 20
-LEARNING_RATE = 3e-3
-WEIGHT_DECAY = 0.05
-SCALING_VALUES = 2_000_000
-SCALING_QUANTILES = (0.001, 0.999)  # values beyond these do not stretch a signal's scale
 
-
-def drop_sensors(present: Bools, rng: np.random.Generator, rate: float = DROP_RATE) -> Bools:
-    """Drop each present sensor at this rate. Where that would drop them all, one of them stays."""
-    luck = np.where(present, rng.random(present.shape), -1)
-    kept: Bools = (luck >= rate) | (present & (luck == luck.max(axis=1, keepdims=True)))
-    return kept
-
-
-def train(rig: Rig | PathLike, drives: Iterable[PathLike], out: PathLike, *, seed: int = 0) -> Calibration:
-    """Train on most groups, calibrate each subset on the others, and write the checkpoint `out`."""
-    out = Path(out)
+def train(
+    rig: Rig | PathLike, drives: Iterable[PathLike], out: PathLike, *, seed: int = 0, recipe: Recipe | None = None
+) -> Calibration:
+    """Train on all groups, calibrate each subset by cross-fitting, and write the checkpoint `out`."""
+    out, rig, recipe = Path(out), as_rig(rig), recipe or Recipe()
     if out.exists():
         raise InputError(f"{out} already exists. Choose another name; nothing was overwritten.")
     if not 0 <= seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 up, not {seed}.")
-    dataset = load_dataset(rig, drives)
-    rng = np.random.default_rng(seed)
-    training, held_out = split_by_group(dataset, rng)
-    held_out = held_out.select(np.arange(0, len(held_out), math.ceil(len(held_out) / MAX_WINDOWS)))
-    subsets = key_subsets(len(dataset.rig.sensors))
-    require_windows(held_out, subsets)
-    log.info(
-        "Training on %d windows from %d groups, and calibrating on %d from %d others.",
-        *(len(training), len(training.groups_used()), len(held_out), len(held_out.groups_used())),
-    )
-    with _one_thread(), torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        model = FusionModel(dataset.rig)
-        _set_scaling(model, training, rng)
-        _optimise(model, training, rng)
-        calibration = fit_calibration(held_out, subsets, partial(dataset_logits, model.eval(), held_out))
-    save_checkpoint(Checkpoint(dataset.rig, model, calibration, training.groups_used(), held_out), out)
-    return calibration
+    SubsetSampler(rig, recipe.drop_rate, recipe.subset_weights)  # refuses a wrong setting before the drives are read
+    checkpoint = fit(load_dataset(rig, drives), recipe, seed)
+    save_checkpoint(checkpoint, out)
+    return checkpoint.calibration
+
+
+def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
+    rng, sensors = np.random.default_rng(seed), range(len(dataset.windows))
+    folds = deal_folds(dataset, rng)
+    require_windows(dataset.select(folds != NO_FOLD), key_subsets(len(sensors)))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    log.info("Training on %d windows from %d groups, on %s.", len(dataset), len(dataset.groups_used()), device.type)
+    with _repeatable(seed):
+        fronts, profiles = list(map(Statistics, dataset.rig.sensors)), dataset.profiles
+        for sensor, front in enumerate(fronts):
+            front.fit(torch.tensor(dataset.sample(sensor)), profiles[sensor])
+        fused = _CrossFit(dataset, list(sensors), fronts, folds, recipe)
+        wanted = sensors if recipe.uses("baselines") and len(sensors) > 1 else ()
+        singles = [_CrossFit(dataset.of_sensor(sensor), [sensor], fronts, folds, recipe) for sensor in wanted]
+        pupils = [pupil for each in (fused, *singles) for pupil in each.pupils.values()]
+        modules = torch.nn.ModuleList([*fronts, *(pupil.learner for pupil in pupils)]).to(device)
+        teach(pupils, fronts, dataset, recipe, rng)
+        modules.cpu().eval()
+        held_out, calibration = fused.calibrate(rng)
+        baselines = Baselines([each.model for each in singles]) if singles else None
+        if baselines:
+            baselines.temperatures[:, 0] = torch.tensor([e.calibrate(rng)[1].subsets[0].temperature for e in singles])
+    groups, drives = dataset.groups_used(), list(dataset.drives)
+    return Checkpoint(fused.model.eval(), calibration, held_out, groups, drives, profiles, baselines, recipe.design)
+
+
+class _CrossFit:
+    """A model that learns from every group and, for each fold, a twin that learns without that fold."""
+
+    def __init__(
+        self, dataset: Dataset, sensors: list[int], fronts: Sequence[Statistics], folds: Ints, recipe: Recipe
+    ) -> None:
+        fronts = [fronts[sensor] for sensor in sensors]
+        self._dataset, self._coverage = dataset, recipe.coverage
+        self.model = FusionModel(dataset.rig, recipe.design, fronts)
+        usable = dataset.present.sum(axis=1) > 0
+        self._folds = np.where(usable, folds, NO_FOLD)
+        self.pupils = {NO_FOLD: Pupil(self.model.learner, sensors, usable)}
+        for fold in np.setdiff1d(self._folds, NO_FOLD).tolist():
+            twin = Learner(fronts, len(dataset.rig.classes), recipe.design)
+            self.pupils[fold] = Pupil(twin, sensors, usable & (folds != fold))
+
+    def calibrate(self, rng: np.random.Generator) -> tuple[HeldOut, Calibration]:
+        """Weigh the model's votes and fit its confidence, by what the twins say of the folds that they never saw."""
+        subsets = key_subsets(len(self._dataset.windows))
+        examples = windows_to_fit(self._dataset, subsets, self._folds != NO_FOLD)
+        dataset = self._dataset.select(examples)
+        twins = {fold: pupil.learner for fold, pupil in self.pupils.items() if fold != NO_FOLD}
+        votes = held_out_votes(self.model, twins, dataset, self._folds[examples], subsets)
+        if trust := self.model.trust:
+            lost = -np.log(class_weights(self._dataset))
+            trust.prior.copy_(torch.tensor(lost - lost.mean()))
+            fit_trust(trust, votes, dataset, rng)
+        held_out = HeldOut(dataset, subsets, votes.logits(trust))
+        return held_out, fit_calibration(dataset, subsets, held_out.logits_of, self._coverage)
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """The layers are too small to share well, and threads that spin for each other crawl on a busy machine."""
+def _repeatable(seed: int) -> Iterator[None]:
+    """One thread, too: the layers are too small to share, and threads that spin for each other crawl under load."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with torch.random.fork_rng(devices=[]), torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False):
+            torch.default_generator.manual_seed(seed)
+            yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _set_scaling(model: FusionModel, dataset: Dataset, rng: np.random.Generator) -> None:
-    for encoder, windows, present in zip(model.encoders, dataset.windows, dataset.present.T, strict=True):
-        assert isinstance(encoder, Encoder)
-        count = max(1, min(len(dataset), SCALING_VALUES // (windows.length * windows.rows.shape[1])))
-        values = windows.take(rng.choice(np.flatnonzero(present), count)).astype(np.float64)
-        low, high = np.quantile(values, SCALING_QUANTILES, axis=(0, 2))
-        values = values.clip(low[:, None], high[:, None])
-        deviation = values.std(axis=(0, 2))
-        encoder.centre[:, 0] = torch.tensor(values.mean(axis=(0, 2)))
-        encoder.scale[:, 0] = torch.tensor(np.where(high > low, deviation, 1))
-
-
-def _optimise(model: FusionModel, dataset: Dataset, rng: np.random.Generator) -> None:
-    steps = min(MAX_STEPS, max(MIN_STEPS, math.ceil(EPOCHS * len(dataset) / BATCH)))
-    optimiser = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, LEARNING_RATE, total_steps=steps)
-    for _ in trange(steps, desc="Training", unit="step", disable=None, leave=False):
-        batch = rng.integers(len(dataset), size=BATCH)
-        present = drop_sensors(dataset.present[batch], rng).astype(np.float32)
-        logits = model(*map(torch.from_numpy, (*dataset.inputs(batch), present)))
-        optimiser.zero_grad()
-        torch.autograd.backward(torch.nn.functional.cross_entropy(logits, torch.from_numpy(dataset.labels[batch])))
-        optimiser.step()
-        schedule.step()

@@ -8,6 +8,7 @@ from limphome.runtime.bundle import Bundle, load_bundle
 from limphome.runtime.dataset import Dataset, load_dataset
 from limphome.runtime.errors import CheckError, InputError, LimphomeError
 from limphome.runtime.inspection import Inspection, inspect
+from limphome.runtime.labelling import label, list_labels
 from limphome.runtime.live import RunSummary, record, run
 from limphome.runtime.predictor import Prediction
 from limphome.runtime.replaying import ReplayCheck, check_replay, replay
@@ -28,6 +29,8 @@ __all__ = [
     "build_engines",
     "check_replay",
     "inspect",
+    "label",
+    "list_labels",
     "load_bundle",
     "load_dataset",
     "load_rig",

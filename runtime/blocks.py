@@ -86,7 +86,7 @@ class Samples:
             for signals, group in grouped.items()
         ]
 
-    def __getitem__(self, which: slice | Bools) -> Samples:
+    def __getitem__(self, which: slice | Bools | Ints) -> Samples:
         return Samples(self.signals, self.t_ns[which], self.order[which], self.values[which])
 
 

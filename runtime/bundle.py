@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
@@ -12,6 +13,8 @@ import safetensors.numpy
 from limphome.runtime.confidence import Calibration
 from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.files import read_bounded
+from limphome.runtime.marks import MarkedDrive
+from limphome.runtime.profile import SensorProfile
 from limphome.runtime.rig import Rig, Sensor
 from limphome.runtime.rig_file import RIG_FILE, as_rig, stored_rig
 from limphome.runtime.subsets import subset_of
@@ -22,9 +25,11 @@ T = TypeVar("T")
 BUNDLE_VERSION = 1
 MANIFEST_FILE = "manifest.json"
 CALIBRATION_FILE = "calibration.json"
+PROFILES_FILE = "profiles.json"
 KNOWN_FILE = "known.safetensors"
 ENCODERS_GRAPH = "graphs/encoders.onnx"
 HEAD_GRAPH = "graphs/head.onnx"
+BASELINES_GRAPH = "graphs/baselines.onnx"
 MAX_MANIFEST_MB = 4
 MAX_FILE_MB = 2048  # the most that one ONNX file can hold
 
@@ -55,7 +60,19 @@ class Manifest(Versioned, frozen=True):
     precision: Precision
     paths: list[ModelPath]
     training_groups: list[str]
+    calibrations: Annotated[list[FileName], msgspec.Meta(min_length=1)]  # oldest first; the last is in use
     files: dict[FileName, str]  # SHA-256
+
+
+class Seen(msgspec.Struct, frozen=True):
+    """The drives behind one calibration, by which an audit knows them again."""
+
+    trained_on: list[MarkedDrive]
+    calibrated_on: list[MarkedDrive]
+
+
+def seen_file(calibration_file: str) -> str:
+    return calibration_file.replace("calibration", "seen")
 
 
 @dataclass(frozen=True)
@@ -81,6 +98,10 @@ class Bundle:
     paths: Mapping[int | None, ModelPath]  # by subset, with the masked path under None
 
     @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
+    @property
     def graphs_hash(self) -> str:
         hashes = sorted(digest for name, digest in self.manifest.files.items() if name.endswith(".onnx"))
         return sha256("".join(hashes).encode())
@@ -94,6 +115,22 @@ class Bundle:
 
     def path_for(self, subset: int) -> ModelPath:
         return self.paths.get(subset) or self.paths[None]
+
+    def read(self, name: str, kind: type[T]) -> T:
+        """Return one of the JSON files that a run has no need of."""
+        try:
+            return msgspec.json.decode(_read_checked(self.folder, name, self.manifest), type=kind)
+        except msgspec.DecodeError as error:
+            raise _damaged(self.folder, f"{name} cannot be read ({error})") from error
+
+    @cached_property
+    def profiles(self) -> list[SensorProfile]:
+        return self.read(PROFILES_FILE, list[SensorProfile])
+
+    @cached_property
+    def seen(self) -> Seen:
+        parts = [self.read(seen_file(name), Seen) for name in self.manifest.calibrations]
+        return Seen(parts[0].trained_on, [drive for part in parts for drive in part.calibrated_on])
 
 
 def sha256(content: bytes) -> str:
@@ -118,7 +155,7 @@ def load_bundle(folder: PathLike) -> Bundle:
     content = read_bounded(folder / MANIFEST_FILE, MAX_MANIFEST_MB)
     manifest = decode_versioned(content, Manifest, str(folder / MANIFEST_FILE), BUNDLE_VERSION)
     files = {}
-    needed = [RIG_FILE, CALIBRATION_FILE, KNOWN_FILE]
+    needed = [RIG_FILE, *manifest.calibrations, KNOWN_FILE]
     if manifest.precision == "fp32":
         needed += [ENCODERS_GRAPH, HEAD_GRAPH]
     for name in dict.fromkeys([*manifest.files, *needed, *(path.graph for path in manifest.paths)]):
@@ -127,7 +164,7 @@ def load_bundle(folder: PathLike) -> Bundle:
             files[name] = content
     rig = stored_rig(files, str(folder))
     try:
-        calibration = msgspec.json.decode(files[CALIBRATION_FILE], type=Calibration)
+        calibration = msgspec.json.decode(files[manifest.calibrations[-1]], type=Calibration)
         arrays = safetensors.numpy.load(files[KNOWN_FILE])
         known = Known([arrays[input_name(each)] for each in rig.sensors], arrays["subsets"], arrays[LOGITS_OUTPUT])
         paths = {

@@ -6,8 +6,8 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from limphome.runtime.subsets import subset_of
-from limphome.runtime.units import Bools, Doubles, Floats
+from limphome.runtime.subsets import names_of, subset_of
+from limphome.runtime.units import Bools, Doubles, Floats, Ints
 
 Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -16,7 +16,7 @@ class SubsetFit(msgspec.Struct, frozen=True):
     sensors: list[str]
     temperature: Annotated[float, msgspec.Meta(gt=0)]
     threshold: Fraction  # a class is in the label set from this probability up
-    accuracy: Fraction  # on the calibration windows
+    accuracy: Fraction  # on groups that the model had not seen
     windows: int
 
 
@@ -40,18 +40,39 @@ def label_sets(probs: Doubles, threshold: float | Doubles) -> Bools:
 
 
 class Confidence:
-    """Looks up each subset's temperature and label-set threshold."""
+    """Looks up each subset's fit, and applies it."""
 
     def __init__(self, calibration: Calibration, sensors: Sequence[str]) -> None:
+        self._sensors = sensors
         self._fits = {subset_of(fit.sensors, sensors): fit for fit in calibration.subsets}
 
-    def of(self, subset: int) -> tuple[float, float]:
-        if fit := self._fits.get(subset):
-            return fit.temperature, fit.threshold
-        # Among many sensors not every subset is fitted. One that is not takes the most doubtful
-        # values of all the fitted subsets that it contains or lies within.
-        related = [fit for other, fit in self._fits.items() if other & subset in (other, subset)]
-        return max(fit.temperature for fit in related), min(fit.threshold for fit in related)
+    def apply(self, subsets: Ints, logits: Floats) -> tuple[Doubles, Bools]:
+        """Return each tick's probabilities, which are NaN where there is no finite output, and its label set."""
+        fits = self._by_tick(subsets)
+        probs = softmax(np.where(np.isfinite(logits), logits, np.float32("nan")), fits[:, :1])
+        return probs, label_sets(probs, fits[:, 1:2])
 
-    def expected_accuracy(self, subset: int) -> float | None:
-        return self._fits[subset].accuracy if subset in self._fits else None
+    def below(self, floor: float, subsets: Ints) -> Bools:
+        """Tell at which ticks the subset is expected to be less accurate than the floor."""
+        return self._by_tick(subsets)[:, 2] < floor
+
+    def _by_tick(self, subsets: Ints) -> Doubles:
+        fits = {subset: self.of(subset) for subset in set(subsets.tolist()) if subset}
+        known = sorted(fits)
+        table = [(1, 1, 1), *((fits[each].temperature, fits[each].threshold, fits[each].accuracy) for each in known)]
+        return np.array(table, np.float64)[np.searchsorted(known, subsets, "right")]
+
+    def of(self, subset: int) -> SubsetFit:
+        if fit := self._fits.get(subset):
+            return fit
+        # Among many sensors not every subset is fitted. One that is not takes the most doubtful confidence of the
+        # fitted subsets that it contains or lies within, and the accuracy of the largest that it contains.
+        related = [fit for other, fit in self._fits.items() if other & subset in (other, subset)]
+        within = [fit for other, fit in self._fits.items() if other & subset == other]
+        return SubsetFit(
+            names_of(subset, self._sensors),
+            max(fit.temperature for fit in related),
+            min(fit.threshold for fit in related),
+            max(within, key=lambda fit: (len(fit.sensors), fit.accuracy)).accuracy,
+            windows=0,
+        )

@@ -11,9 +11,9 @@ import numpy as np
 
 from limphome.runtime.blocks import Block, Packets, Samples
 from limphome.runtime.decoders import make_decoder
-from limphome.runtime.faults import Fault, survives
+from limphome.runtime.faults import Fault, Injector
 from limphome.runtime.health import Health, State, doubt_backlogs
-from limphome.runtime.rig import Feed, Regime, Rig
+from limphome.runtime.rig import UNLABELLED, Feed, Regime, Rig
 from limphome.runtime.rows import Arrivals, Rows
 from limphome.runtime.units import NEVER, Bools, Ints
 from limphome.runtime.windows import WindowCutter, Windows
@@ -38,6 +38,7 @@ class Step:
     windows: Sequence[Windows]
     arrivals: Sequence[Arrivals]
     changes: Sequence[Change]
+    reference: Ints | None  # the class that the rig's reference signal gives at each tick, if it has one
 
     @property
     def present(self) -> Bools:
@@ -66,13 +67,19 @@ class _Bands:
 class Core:
     def __init__(self, rig: Rig, start_ns: int = 0, faults: Sequence[Fault] = ()) -> None:
         self._rig = rig
-        self._start_ns = start_ns
         self._decoders = {name: make_decoder(rig, name) for name in rig.links if rig.signals_on(name)}
-        self._faults = [[fault for fault in faults if fault.sensor == sensor.name] for sensor in rig.sensors]
+        self._injectors = [
+            [Injector(fault, sensor, start_ns) for fault in faults if fault.sensor == sensor.name]
+            for sensor in rig.sensors
+        ]
         self._rows = [Rows(sensor) for sensor in rig.sensors]
         self._cutters = [WindowCutter(sensor) for sensor in rig.sensors]
         self._health = [Health(sensor, start_ns) for sensor in rig.sensors]
         self._bands = [_Bands(regime) for regime in rig.regimes]
+        if rig.reference:
+            self._reference = _Bands(rig.reference)
+            names = (*rig.reference.bands, "")  # an unknown band picks the last
+            self._classes = np.array([rig.classes.index(name) if name else UNLABELLED for name in names])
 
     def step(self, block: Block) -> Step:
         ticks_ns = block.ticks_ns
@@ -85,8 +92,8 @@ class Core:
         all_windows, all_arrivals, changes = [], [], []
         for index, sensor in enumerate(self._rig.sensors):
             messages = messages_for(sensor)
-            if faults := self._faults[index]:
-                messages = [samples[survives(faults, samples.t_ns - self._start_ns)] for samples in messages]
+            for injector in self._injectors[index]:
+                messages = injector.apply(messages, block.until_ns)
             arrivals, made_ns = doubt_backlogs(sensor, self._rows[index].add(messages), block.stalls_ns)
             windows, oldest_ns = self._cutters[index].add(arrivals, made_ns, ticks_ns)
             health = self._health[index]
@@ -102,7 +109,9 @@ class Core:
         for index, regime in enumerate(self._rig.regimes):
             bands[:, index] = self._bands[index].at(ticks_ns, messages_for(regime))
         changes.sort(key=lambda change: change.t_ns)
-        return Step(block, states, bands, all_windows, all_arrivals, changes)
+        feed = self._rig.reference
+        reference = self._classes[self._reference.at(ticks_ns, messages_for(feed))] if feed else None
+        return Step(block, states, bands, all_windows, all_arrivals, changes, reference)
 
     def _decode(self, link: str, block: Block) -> list[Samples]:
         decoder = self._decoders[link]

@@ -1,20 +1,35 @@
 """Labelled windows from drives, cut by the core exactly as a live run cuts them."""
 
+import dataclasses
+import logging
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from tqdm import tqdm
 
-from limphome.runtime.core import Step
-from limphome.runtime.drives import groups_of, open_drives
-from limphome.runtime.drives.labels import UNLABELLED
+from limphome.runtime.drives import Drive, groups_of, open_drives
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig import Rig
+from limphome.runtime.marks import MarkedDrive, Marker
+from limphome.runtime.profile import SensorProfile, profile_of
+from limphome.runtime.rig import UNLABELLED, Rig
 from limphome.runtime.rig_file import as_rig
 from limphome.runtime.subsets import mask_of
 from limphome.runtime.units import Bools, Floats, Ints, PathLike
 from limphome.runtime.windows import Windows
+
+log = logging.getLogger(__name__)
+
+MAX_MB = 256
+SAMPLED_WINDOWS = 5000
+SAMPLED_VALUES = 4_000_000  # of each sensor
+
+
+def evenly(examples: Ints, most: int) -> Ints:
+    """Return at most this many of the examples, from all over them."""
+    return examples if len(examples) <= most else examples[np.arange(most) * len(examples) // most]
 
 
 @dataclass(frozen=True)
@@ -27,63 +42,134 @@ class Dataset:
     labels: Ints  # positions in the rig's classes
     groups: Ints  # positions in `group_names`
     group_names: Sequence[str]
+    drives: Sequence[MarkedDrive] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def inputs(self, examples: Ints | slice) -> list[Floats]:
+    def take(self, examples: Ints | slice) -> list[Floats]:
         """Return [examples, signals, rows] for each sensor. An absent sensor has a real window from elsewhere."""
         return [each.take(examples) for each in self.windows]
 
+    def inputs(self, examples: Ints | slice) -> list[Floats]:
+        """As `take`, in the shapes that a model is given."""
+        taken = zip(self.take(examples), self.rig.sensors, strict=True)
+        return [windows.reshape(-1, *sensor.input_shape) for windows, sensor in taken]
+
     def select(self, examples: Ints | Bools) -> "Dataset":
-        windows = [Windows(each.rows, each.starts[examples], each.length) for each in self.windows]
-        return Dataset(
-            self.rig,
-            windows,
-            self.present[examples],
-            self.labels[examples],
-            self.groups[examples],
-            self.group_names,
+        return dataclasses.replace(
+            self,
+            windows=[Windows(each.rows, each.starts[examples], each.length) for each in self.windows],
+            present=self.present[examples],
+            labels=self.labels[examples],
+            groups=self.groups[examples],
         )
+
+    def of_sensor(self, index: int) -> "Dataset":
+        """Return the same examples, as a rig with that sensor alone would give them."""
+        rig = dataclasses.replace(self.rig, sensors=(self.rig.sensors[index],))
+        return dataclasses.replace(self, rig=rig, windows=[self.windows[index]], present=self.present[:, [index]])
 
     def with_subset(self, subset: int) -> Ints:
         """Return the examples in which all of a subset's sensors were present."""
         return np.flatnonzero(self.present[:, mask_of(subset, len(self.windows))].all(axis=1))
 
+    def sample(self, sensor: int) -> Floats:
+        """Return real windows of one sensor, from all over the dataset."""
+        signals, rows = self.rig.sensors[sensor].shape
+        most = min(SAMPLED_WINDOWS, SAMPLED_VALUES // (signals * rows))
+        return self.windows[sensor].take(evenly(self.with_subset(1 << sensor), most))
+
+    @cached_property
+    def profiles(self) -> list[SensorProfile]:
+        return [profile_of(self.sample(sensor)) for sensor in range(len(self.windows))]
+
     def groups_used(self) -> list[str]:
         return [self.group_names[group] for group in np.unique(self.groups)]
 
 
-def load_dataset(rig: Rig | PathLike, drives: Iterable[PathLike]) -> Dataset:
-    """Read labelled drives. Memory grows with their rows, not with the overlap of their windows."""
+class _Collector:
+    """Keeps every example while they fit, and then every second, fourth and so on of each group and class."""
+
+    def __init__(self, max_bytes: float) -> None:
+        self.parts: list[tuple[Dataset, Ints]] = []  # with each example's number within its group and class
+        self.stride = 1
+        self._max_bytes, self._bytes = max_bytes, 0
+        self._counts: Counter[tuple[int, int]] = Counter()
+
+    def add(self, part: Dataset) -> None:
+        numbers = np.empty(len(part), np.int64)
+        for label in np.unique(part.labels).tolist():
+            kind, which = (int(part.groups[0]), label), np.flatnonzero(part.labels == label)
+            numbers[which] = self._counts[kind] + np.arange(len(which))
+            self._counts[kind] += len(which)
+        self._keep(part, numbers)
+        while self._bytes > self._max_bytes and self.stride < max(self._counts.values()):
+            parts, self.parts, self._bytes, self.stride = self.parts[::-1], [], 0, 2 * self.stride
+            while parts:
+                self._keep(*parts.pop())
+
+    def _keep(self, part: Dataset, numbers: Ints) -> None:
+        if (kept := numbers % self.stride == 0).any():
+            part = part.select(kept)
+            part = dataclasses.replace(part, windows=[each.compact() for each in part.windows])
+            self.parts.append((part, numbers[kept]))
+            self._bytes += sum(each.rows.nbytes + each.starts.nbytes for each in part.windows) + 3 * part.labels.nbytes
+
+
+def load_dataset(rig: Rig | PathLike, drives: Iterable[PathLike], *, max_mb: float = MAX_MB) -> Dataset:
+    """Read labelled drives. Where their windows would take more than `max_mb`, an even sample is kept."""
     rig = as_rig(rig)
-    opened = open_drives(drives, rig)
-    groups = groups_of(opened)
-    names = sorted(set(groups))
-    parts: list[Dataset] = []
-    for drive, group in zip(tqdm(opened, desc="Reading", unit="drive", disable=None, leave=False), groups, strict=True):
-        found = [_examples(rig, step, labels, names.index(group)) for step, labels in drive.labelled_steps()]
-        parts += filter(None, found)
-    if not parts:
+    dataset = read_dataset(rig, open_drives(drives, rig), max_mb=max_mb)
+    for sensor, here in zip(rig.sensor_names, dataset.present.T, strict=True):
+        if not here.any():
+            raise InputError(f"{sensor} is never present at a labelled tick. `limphome inspect` shows why.")
+    return dataset
+
+
+def read_dataset(
+    rig: Rig, drives: Sequence[Drive], *, trained_on: Sequence[MarkedDrive] = (), max_mb: float = MAX_MB
+) -> Dataset:
+    """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in `trained_on` is refused."""
+    collector, marked, names = _Collector(max_mb * 2**20), list(trained_on), list[str]()
+    progress = tqdm(drives, desc="Reading", unit="drive", disable=None, leave=False)
+    merged: dict[str, str] = {}
+    for drive, group in zip(progress, groups_of(drives), strict=True):
+        marker, labelled = Marker(rig, marked), False
+        names.append(group)
+        for step, labels in drive.labelled(*drive.steps()):
+            marker.add(step)
+            labelled |= bool((labels != UNLABELLED).any())
+            every_tick = Dataset(rig, step.windows, step.present, labels, np.full(len(labels), names.index(group)), ())
+            collector.add(every_tick.select((labels != UNLABELLED) & step.present.any(axis=1)))
+        if not labelled:
+            log.warning("%s has no labelled tick, so it counts for nothing here.", drive.folder)
+        if (original := marker.original()) is not None and original in trained_on:
+            raise InputError(f"{drive.folder} holds data that the model was trained on, as {original.name}.")
+        if original and (old := merged.get(group, group)) != (new := merged.get(original.group, original.group)):
+            log.warning("%s holds data of %s, so their groups count as one.", drive.folder, original.name)
+            merged = {name: new if into == old else into for name, into in {**merged, old: old}.items()}
+        marked.append(marker.marked(drive.name, group))
+    if not collector.parts:
         raise InputError(
             "No drive has a labelled tick with a sensor present. Labels go in labels.csv, on the drive's own "
             "clock, or in drive.toml; `limphome inspect` shows whether the sensors are present."
         )
-    present = np.concatenate([part.present for part in parts])
+    if collector.stride > 1:
+        log.info("To stay within %g MB, one window in %d is used.", max_mb, collector.stride)
+    joined = _join([part for part, _ in collector.parts])
+    group_names, renumbered = np.unique([merged.get(name, name) for name in names], return_inverse=True)
+    return dataclasses.replace(
+        joined, groups=renumbered[joined.groups], group_names=group_names.tolist(), drives=marked[len(trained_on) :]
+    )
+
+
+def _join(parts: Sequence[Dataset]) -> Dataset:
+    present, labels, groups = map(np.concatenate, zip(*((p.present, p.labels, p.groups) for p in parts), strict=True))
     windows = []
-    for index, sensor in enumerate(rig.sensors):
-        here = present[:, index]
-        if not here.any():
-            raise InputError(f"{sensor.name} is never present at a labelled tick. `limphome inspect` shows why.")
-        own = [part.windows[index] for part in parts]
+    for own, here in zip(zip(*(part.windows for part in parts), strict=True), present.T, strict=True):
         offsets = np.cumsum([0, *(len(each.rows) for each in own)])
         starts = np.concatenate([each.starts + offset for each, offset in zip(own, offsets, strict=False)])
         starts[~here] = starts[here.argmax()]
-        windows.append(Windows(np.concatenate([each.rows for each in own]), starts, sensor.window_rows))
-    labels = np.concatenate([part.labels for part in parts])
-    return Dataset(rig, windows, present, labels, np.concatenate([part.groups for part in parts]), names)
-
-
-def _examples(rig: Rig, step: Step, labels: Ints, group: int) -> Dataset:
-    every_tick = Dataset(rig, step.windows, step.present, labels, np.full(len(labels), group), ())
-    return every_tick.select((labels != UNLABELLED) & step.present.any(axis=1))
+        windows.append(Windows(np.concatenate([each.rows for each in own]), starts, own[0].length))
+    return Dataset(parts[0].rig, windows, present, labels, groups, ())

@@ -55,28 +55,43 @@ def new_folder(path: PathLike) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def write_whole(path: PathLike, content: bytes) -> None:
-    """Write a file so that a crash leaves the old content or the new."""
+@contextlib.contextmanager
+def drafted(path: PathLike) -> Iterator[Path]:
+    """Yield a file to write, so that a crash leaves the old content at `path` or the new."""
     path = Path(path)
     if path.exists() and not path.is_file():  # such as /dev/stdout
-        path.write_bytes(content)
+        yield path
         return
     draft = _draft_of(path.resolve())
     try:
-        with draft.open("wb") as file:
-            file.write(content)
-            file.flush()
+        yield draft
+        with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(path.resolve())
     finally:
         draft.unlink(missing_ok=True)
 
 
+def write_whole(path: PathLike, content: bytes) -> None:
+    with drafted(path) as draft:
+        draft.write_bytes(content)
+
+
 def json_file(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
+def last_numbered(folder: PathLike) -> Path | None:
+    numbered = [path for path in Path(folder).glob("[0-9]*") if path.name.isdecimal()]
+    return max(numbered, key=lambda path: int(path.name), default=None)
+
+
 def next_numbered(folder: PathLike) -> Path:
     """Return the next name in a folder of numbered drives. A vehicle's clock is often wrong at boot, so no date."""
-    numbers = [int(path.name) for path in Path(folder).glob("[0-9]*") if path.name.isdecimal()]
-    return Path(folder, f"{max(numbers, default=0) + 1:05}")
+    last = last_numbered(folder)
+    return Path(folder, f"{int(last.name) + 1 if last else 1:05}")
+
+
+def as_text(cell: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a cell as a formula. Our reader passes over it."""
+    return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell

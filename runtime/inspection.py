@@ -11,7 +11,8 @@ import numpy as np
 
 from limphome.runtime.core import Change
 from limphome.runtime.drives import Drive
-from limphome.runtime.files import new_folder
+from limphome.runtime.faults import parse_faults
+from limphome.runtime.files import as_text, new_folder
 from limphome.runtime.health import State
 from limphome.runtime.rig import Rig, Sensor
 from limphome.runtime.rig_file import as_rig
@@ -82,7 +83,7 @@ def inspect(
     changes: list[Change] = []
     stalls_ns: list[tuple[int, int]] = []
     with contextlib.nullcontext() if csv_folder is None else new_folder(csv_folder) as folder:
-        start_ns, steps = Drive(drive, rig).steps(faults)
+        start_ns, steps = Drive(drive, rig).steps(parse_faults(faults, rig))
         end_ns = start_ns
         for step in steps:
             for sensor, tally, arrivals in zip(rig.sensors, tallies, step.arrivals, strict=True):
@@ -94,27 +95,29 @@ def inspect(
             end_ns = step.block.until_ns
     reports = {}
     for sensor, tally in zip(rig.sensors, tallies, strict=True):
-        spans = _outages([change for change in changes if change.sensor == sensor.name], end_ns)
         outages = [
             Outage((begin - start_ns) / SECOND, (end - start_ns) / SECOND, state.word)
-            for begin, end, state in spans
-            if not _within(begin, end, stalls_ns)
+            for begin, end, state in outages_of(sensor.name, changes, stalls_ns, end_ns)
         ]
         reports[sensor.name] = tally.report(outages)
     stalls = [(begin / SECOND, end / SECOND) for begin, end in stalls_ns]
     return Inspection(start_ns / SECOND, (end_ns - start_ns) / SECOND, reports, stalls)
 
 
-def _outages(changes: Sequence[Change], end_ns: int) -> list[tuple[int, int, State]]:
+def outages_of(
+    sensor: str, changes: Sequence[Change], stalls_ns: Sequence[tuple[int, int]], end_ns: int
+) -> list[tuple[int, int, State]]:
+    """Return when the sensor left, when it was back, and why it left."""
     spans = []
     left: Change | None = None
-    for change in changes:
+    for change in (change for change in changes if change.sensor == sensor):
         if change.state != State.PRESENT:
             left = left or change
         elif left:
             spans.append((left.t_ns, change.t_ns, left.state))
             left = None
-    return [*spans, (left.t_ns, end_ns, left.state)] if left else spans
+    spans += [(left.t_ns, end_ns, left.state)] if left else []
+    return [span for span in spans if not _within(*span[:2], stalls_ns)]
 
 
 def _within(begin_ns: int, end_ns: int, stalls_ns: Sequence[tuple[int, int]]) -> bool:
@@ -128,8 +131,6 @@ def _append_rows(path: Path, sensor: Sensor, arrivals: Arrivals) -> None:
 
     with path.open("a", encoding="utf-8", newline="") as file:
         if not file.tell():
-            # The apostrophe keeps a spreadsheet from running a name as a formula. Our reader passes over it.
-            names = [f"'{name}" if name[0] in "=+-@\t\r" else name for name in sensor.signals]
-            csv.writer(file, lineterminator="\n").writerow(["time", *names])
+            csv.writer(file, lineterminator="\n").writerow(["time", *map(as_text, sensor.signals)])
         columns = {str(index): column for index, column in enumerate((arrivals.row_ns / SECOND, *arrivals.rows.T))}
         file.write(pl.DataFrame(columns).write_csv(include_header=False))

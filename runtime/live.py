@@ -21,6 +21,7 @@ from limphome.runtime.recording.records import RECORDING_VERSION, Event, Header,
 from limphome.runtime.recording.writer import Recorder
 from limphome.runtime.rig import Rig
 from limphome.runtime.rig_file import as_rig
+from limphome.runtime.scoreboard import Scoreboard
 from limphome.runtime.timer import Tick, Timer
 from limphome.runtime.units import FOREVER, MILLISECOND, SECOND, PathLike, to_ns
 
@@ -119,7 +120,7 @@ class _Session:
     def go(
         self, rig: Rig, model: _Model | None = None, on_prediction: Callable[[Prediction], object] | None = None
     ) -> RunSummary:
-        core, summary = Core(rig), RunSummary()
+        core, summary, scoreboard = Core(rig), RunSummary(), Scoreboard()
         with contextlib.closing(Links(rig.links)) as links:
             timer = Timer(rig.tick_hz)
             started, facts = datetime.now().astimezone().isoformat(), model.facts if model else None
@@ -135,6 +136,8 @@ class _Session:
                     if on_prediction and predictions:
                         on_prediction(predictions[0])
                     _show(tick, events)
+                    scoreboard.add(predictions)
+        scoreboard.show()
         return summary
 
 

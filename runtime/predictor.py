@@ -4,10 +4,10 @@ import msgspec
 import numpy as np
 
 from limphome.runtime.backends.base import Backend
-from limphome.runtime.confidence import Calibration, Confidence, label_sets, softmax
+from limphome.runtime.confidence import Calibration, Confidence
 from limphome.runtime.core import Step
 from limphome.runtime.health import State
-from limphome.runtime.rig import Rig
+from limphome.runtime.rig import UNLABELLED, Rig
 from limphome.runtime.subsets import subsets_of
 from limphome.runtime.units import SECOND
 
@@ -28,6 +28,7 @@ class Prediction(msgspec.Struct):
     regimes: dict[str, str] = {}
     latency_ms: float | None = None  # from the tick's time to the answer, in a live run
     no_answer: str | None = None
+    truth: str | None = None  # by the rig's reference signal
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -48,19 +49,21 @@ class Predictor:
             self._unanswered(*tick)
             for tick in zip(step.block.ticks_ns.tolist(), step.states.tolist(), step.bands.tolist(), strict=True)
         ]
+        if step.reference is not None:
+            for prediction, truth in zip(predictions, step.reference.tolist(), strict=True):
+                prediction.truth = None if truth == UNLABELLED else self._rig.classes[truth]
         subsets = subsets_of(step.present)
-        (logits,) = self._infer(subsets[None], step.windows)
-        ticks = np.flatnonzero(np.isfinite(logits).all(axis=1))
-        fits = np.array([self._confidence.of(subset) for subset in subsets[ticks].tolist()]).reshape(-1, 2)
-        all_probs = softmax(logits[ticks], fits[:, :1])
-        ranks = (-all_probs).argsort(axis=1, kind="stable").tolist()
-        sizes = label_sets(all_probs, fits[:, 1:]).sum(axis=1).tolist()
-        classes = self._rig.classes
-        for tick, probs, ranked, size in zip(ticks.tolist(), all_probs.tolist(), ranks, sizes, strict=True):
-            prediction = predictions[tick]
-            prediction.label, prediction.confidence = classes[ranked[0]], probs[ranked[0]]
-            prediction.probs, prediction.no_answer = probs, None
-            prediction.label_set = [classes[index] for index in ranked[:size]]
+        if floor := self._rig.accuracy_floor:
+            for tick in np.flatnonzero(self._confidence.below(floor, subsets)).tolist():
+                predictions[tick].no_answer, subsets[tick] = "below_floor", 0
+        all_probs, in_set = self._confidence.apply(subsets, self._infer(subsets[None], step.windows)[0])
+        ranks, classes = (-all_probs).argsort(axis=1, kind="stable").tolist(), self._rig.classes
+        answers = zip(predictions, all_probs.tolist(), ranks, in_set.sum(axis=1).tolist(), strict=True)
+        for prediction, probs, ranked, size in answers:
+            if size:
+                prediction.label, prediction.confidence = classes[ranked[0]], probs[ranked[0]]
+                prediction.probs, prediction.no_answer = probs, None
+                prediction.label_set = [classes[index] for index in ranked[:size]]
         return predictions
 
     def _unanswered(self, t_ns: int, states: list[int], bands: list[int]) -> Prediction:

@@ -9,6 +9,7 @@ from limphome.runtime.bundle import Bundle, as_bundle
 from limphome.runtime.core import Core
 from limphome.runtime.drives import BLOCK_NS, Drive
 from limphome.runtime.errors import CheckError, InputError
+from limphome.runtime.faults import parse_faults
 from limphome.runtime.predictor import Prediction, Predictor
 from limphome.runtime.units import PathLike
 
@@ -29,7 +30,7 @@ def replay(
     """Yield the prediction for every tick of a drive, with `t` on the drive's own clock."""
     bundle = as_bundle(bundle)
     opened = as_driven(Drive(drive, bundle.rig))
-    _, steps = opened.steps(faults)
+    _, steps = opened.steps(parse_faults(faults, bundle.rig, bundle.profiles))
     with open_backend(bundle, backend) as runner:
         predictor = Predictor(opened.rig, runner, bundle.calibration, batched=True)
         for step in steps:

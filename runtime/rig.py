@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from limphome.runtime.dbc import Signal
 
+UNLABELLED = -1
+
 
 @dataclass(frozen=True)
 class SerialLink:
@@ -65,11 +67,19 @@ class Feed:
 class Sensor(Feed):
     rate_hz: float
     window_rows: int
+    frame: tuple[int, ...] = ()  # how the signals of a row are laid out, for a camera and the like
 
     @property
     def shape(self) -> tuple[int, int]:
         """The shape of one window: signals by rows, oldest row first."""
         return len(self.signals), self.window_rows
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """The shape in which a model is given one window."""
+        if not self.frame:
+            return self.shape
+        return self.frame if self.window_rows == 1 else (*self.frame, self.window_rows)
 
 
 @dataclass(frozen=True)
@@ -83,6 +93,15 @@ class Regime(Feed):
 
 
 @dataclass(frozen=True)
+class Reference(Regime):
+    """A signal that tells the true class. Each band is named after its class, or empty."""
+
+    @property
+    def key(self) -> str:
+        return "reference.signal"
+
+
+@dataclass(frozen=True)
 class Rig:
     classes: tuple[str, ...]
     tick_hz: float
@@ -90,6 +109,9 @@ class Rig:
     sensors: tuple[Sensor, ...]
     regimes: tuple[Regime, ...]
     files: Mapping[str, bytes] = field(repr=False)  # rig.toml and its DBCs, ready to be stored side by side
+    accuracy_floor: float = 0.0  # a subset that is expected below it gives no answer
+    reference: Reference | None = None
+    played_faults: tuple[str, ...] = ()  # in the rig of a bench test, what the player injects
 
     @property
     def sensor_names(self) -> tuple[str, ...]:
@@ -97,7 +119,7 @@ class Rig:
 
     @property
     def feeds(self) -> tuple[Feed, ...]:
-        return (*self.sensors, *self.regimes)
+        return (*self.sensors, *self.regimes, *filter(None, [self.reference]))
 
     def signals_on(self, link: str) -> tuple[str, ...]:
         """Return the signals of a link that a sensor or regime uses."""

@@ -1,5 +1,6 @@
 """Reading and checking a rig file."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from itertools import pairwise
@@ -11,7 +12,7 @@ from limphome.runtime.dbc import parse_dbc
 from limphome.runtime.decoders import SERIAL_PROTOCOLS
 from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.files import read_bounded
-from limphome.runtime.rig import CanLink, Link, Regime, Rig, Sensor, SerialLink
+from limphome.runtime.rig import CanLink, Link, Reference, Regime, Rig, Sensor, SerialLink
 from limphome.runtime.section import Section
 from limphome.runtime.units import FOREVER, MILLISECOND, SECOND, PathLike, to_ns
 
@@ -28,6 +29,8 @@ SPAN_RANGE_S = (0.001, 3600.0)
 TIMEOUT_PERIODS = 3
 MIN_TIMEOUT_NS = 40 * MILLISECOND
 UNKNOWN_RATE_TIMEOUT_NS = SECOND
+CODE_TOLERANCE = 0.01
+WATCHED_KEYS = ("link", "signal", "rate_hz", "timeout_s")
 
 # Links and sensors lend their names to files and graph inputs.
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
@@ -75,15 +78,16 @@ class _Parser:
 
     def rig(self) -> Rig:
         top = self._top
-        top.allow("version", "task", "links", "sensors", "regimes")
+        top.allow("version", "task", "links", "sensors", "regimes", "reference", "played_faults")
         check_version(top.file, int(top.number("version", 1, 1e6, RIG_VERSION)), RIG_VERSION)
         task = top.section("task")
-        task.allow("classes", "window_s", "tick_hz")
+        task.allow("classes", "window_s", "tick_hz", "accuracy_floor")
         classes = task.names("classes")
         if len(classes) < 2:
             task.fail("classes", "a task needs at least two classes.")
         window_s = task.number("window_s", *SPAN_RANGE_S)
         tick_hz = task.number("tick_hz", 0.1, 1000)
+        floor = task.number("accuracy_floor", 0, 1, 0)
         for name, section in self._named("links").items():
             parse = {"serial": self._serial_link, "can": self._can_link}
             self._links[name] = parse[section.choice("type", parse)](name, section)
@@ -93,7 +97,9 @@ class _Parser:
         sensors = tuple(self._sensor(name, section, window_s) for name, section in sections.items())
         regimes = tuple(self._regime(*named, sensors) for named in self._named("regimes").items())
         self._files[RIG_FILE] = tomli_w.dumps({"version": RIG_VERSION, **top.values}).encode()
-        return Rig(classes, tick_hz, self._links, sensors, regimes, self._files)
+        reference = self._reference(top.section("reference"), sensors, classes) if "reference" in top else None
+        played = tuple(map(str, top.get("played_faults", list, [])))
+        return Rig(classes, tick_hz, self._links, sensors, regimes, self._files, floor, reference, played)
 
     def _named(self, key: str) -> dict[str, Section]:
         sections = self._top.sections(key)
@@ -109,7 +115,7 @@ class _Parser:
         section.allow("type", "port", "baud", "protocol", "fields")
         protocol = section.choice("protocol", SERIAL_PROTOCOLS, "lines")
         baud = int(section.number("baud", 50, 50e6, 115_200))
-        return SerialLink(name, section.get("port", str), baud, protocol, section.names("fields"))
+        return SerialLink(name, section.get("port", str), baud, protocol, section.numbered_names("fields"))
 
     def _can_link(self, name: str, section: Section) -> Link:
         from can.interfaces import VALID_INTERFACES
@@ -159,9 +165,9 @@ class _Parser:
         return self._own_timeouts.get((link.name, signal.rpartition(".")[0]))
 
     def _sensor(self, name: str, section: Section, window_s: float) -> Sensor:
-        section.allow("link", "rate_hz", "signals", "timeout_s", "window_s")
+        section.allow("link", "rate_hz", "signals", "timeout_s", "window_s", "shape")
         link = self._links[section.choice("link", self._links)]
-        signals = section.names("signals")
+        signals = section.numbered_names("signals")
         for signal in signals:
             self._check_signal(section, "signals", link, signal)
         rate_hz = section.number("rate_hz", *RATE_RANGE_HZ)
@@ -171,20 +177,30 @@ class _Parser:
         timeouts = tuple(self._own_timeout(link, signal) or _timeout_ns(section) for signal in signals)
         if timeouts[0] == FOREVER:
             section.fail("signals", f"the first signal sets the pace of rows, so {signals[0]} cannot be an event.")
-        return Sensor(name, link.name, signals, timeouts, rate_hz, rows)
+        frame = section.get("shape", list, [])
+        if frame and not (all(type(size) is int and size > 0 for size in frame) and math.prod(frame) == len(signals)):
+            section.fail("shape", f"expected sizes whose product is the {len(signals)} signals, found {frame!r}.")
+        return Sensor(name, link.name, signals, timeouts, rate_hz, rows, tuple(frame))
 
     def _regime(self, name: str, section: Section, sensors: tuple[Sensor, ...]) -> Regime:
-        section.allow("link", "signal", "edges", "names", "rate_hz", "timeout_s")
+        section.allow(*WATCHED_KEYS, "edges", "names")
+        return Regime(name, *self._watched(section, sensors), *_bands(section, section.names("names")))
+
+    def _reference(self, section: Section, sensors: tuple[Sensor, ...], classes: tuple[str, ...]) -> Reference:
+        section.allow(*WATCHED_KEYS, *(["values"] if "values" in section else ["edges", "names"]))
+        if "edges" in section:
+            edges, bands = _bands(section, tuple(map(str, section.get("names", list))))
+            for name in filter(None, bands):
+                section.one_of("names", name, classes, "class")
+        else:
+            edges, bands = _coded_bands(section, classes)
+        return Reference("reference", *self._watched(section, sensors), edges, bands)
+
+    def _watched(self, section: Section, sensors: tuple[Sensor, ...]) -> tuple[str, tuple[str], tuple[int]]:
+        """Return the link, signal and timeout of a signal that the model need not see."""
         link = self._links[section.choice("link", self._links)]
         signal = section.get("signal", str)
         self._check_signal(section, "signal", link, signal)
-        edges, bands = section.get("edges", list), section.names("names")
-        if not all(type(edge) in (int, float) for edge in edges) or not all(
-            low < high for low, high in pairwise([-float("inf"), *edges])
-        ):
-            section.fail("edges", f"expected numbers in rising order, found {edges!r}.")
-        if len(bands) != len(edges) + 1:
-            section.fail("names", f"{len(edges)} edges make {len(edges) + 1} bands, but {len(bands)} are named.")
         shared = [
             timeout
             for sensor in sensors
@@ -195,7 +211,30 @@ class _Parser:
             timeout = _timeout_ns(section)
         else:
             timeout = self._own_timeout(link, signal) or max(shared, default=UNKNOWN_RATE_TIMEOUT_NS)
-        return Regime(name, link.name, (signal,), (timeout,), tuple(map(float, edges)), bands)
+        return link.name, (signal,), (timeout,)
+
+
+def _bands(section: Section, names: tuple[str, ...]) -> tuple[tuple[float, ...], tuple[str, ...]]:
+    edges = section.get("edges", list)
+    if not all(type(edge) in (int, float) for edge in edges) or not all(
+        low < high for low, high in pairwise([-math.inf, *edges])
+    ):
+        section.fail("edges", f"expected numbers in rising order, found {edges!r}.")
+    if len(names) != len(edges) + 1:
+        section.fail("names", f"{len(edges)} edges make {len(edges) + 1} bands, but {len(names)} are named.")
+    return tuple(map(float, edges)), names
+
+
+def _coded_bands(section: Section, classes: tuple[str, ...]) -> tuple[tuple[float, ...], tuple[str, ...]]:
+    """Return a band around each whole number that stands for a class, and empty ones between them."""
+    codes: dict[int, str] = {}
+    for name, listed in section.get("values", dict).items():
+        section.one_of("values", name, classes, "class")
+        for code in listed if isinstance(listed, list) else [listed]:
+            if type(code) is not int or codes.setdefault(code, name) != name:
+                section.fail(f"values.{name}", f"expected whole numbers that no other class has, found {listed!r}.")
+    edges = tuple(code + side * CODE_TOLERANCE for code in sorted(codes) for side in (-1, 1))
+    return edges, ("", *(name for code in sorted(codes) for name in (codes[code], "")))
 
 
 def _channel(section: Section, key: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -13,6 +14,8 @@ from limphome.runtime.errors import InputError, suggest
 T = TypeVar("T")
 
 KIND_NAMES = {str: "text in quotes", bool: "true or false", list: "a list", dict: "a table"}
+NUMBERED = re.compile(r"([^{]*)\{(\d{1,4})\.\.(\d{1,4})\}")
+MAX_NAMES = 2048
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,16 @@ class Section:
                 self.fail(key, f"{name!r} is listed twice.")
             seen.add(name.casefold())
         return tuple(names)
+
+    def numbered_names(self, key: str) -> tuple[str, ...]:
+        """As `names`, where "px{0..63}" stands for px0 to px63."""
+        names: list[str] = []
+        for name in self.names(key):
+            found = NUMBERED.fullmatch(name)
+            names += [f"{found[1]}{n}" for n in range(int(found[2]), int(found[3]) + 1)] if found else [name]
+            if len(names) > MAX_NAMES:
+                self.fail(key, f"at most {MAX_NAMES} names may be listed.")
+        return Section(self.file, {key: names}, self.prefix).names(key)
 
     def section(self, key: str) -> Section:
         return Section(self.file, self.get(key, dict, {}), f"{self.prefix}{key}.")

@@ -1,6 +1,7 @@
 """Subsets of a rig's sensors. A subset is an integer whose bit `i` stands for the rig's sensor `i`."""
 
 import random
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -13,8 +14,9 @@ SAMPLED_SUBSETS = 64
 
 
 def subset_of(names: Iterable[str], sensors: Sequence[str]) -> int:
+    """The names may also come as one text, such as "imu+current"."""
     subset = 0
-    for name in names:
+    for name in re.split(r"\s*[+,]\s*", names.strip()) if isinstance(names, str) else names:
         if name not in sensors:
             raise InputError(f"There is no sensor {name!r}. {suggest(name, sensors)}")
         subset |= 1 << sensors.index(name)

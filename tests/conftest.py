@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import shutil
 import sys
@@ -51,6 +52,15 @@ def checkpoint(material):
     return path
 
 
+@pytest.fixture(scope="session")
+def bare_checkpoint(checkpoint):
+    """The same model without its baselines, which halves the time of an export."""
+    from limphome.export.checkpoint import load_checkpoint, save_checkpoint
+
+    save_checkpoint(dataclasses.replace(load_checkpoint(checkpoint), baselines=None), checkpoint.with_name("bare"))
+    return checkpoint.with_name("bare")
+
+
 def _export(checkpoint, name, **options):
     from limphome.export import export
 
@@ -66,13 +76,13 @@ def bundle(checkpoint):
 
 
 @pytest.fixture(scope="session")
-def masked_bundle(checkpoint):
-    return _export(checkpoint, "masked", layout="masked")
+def masked_bundle(bare_checkpoint):
+    return _export(bare_checkpoint, "masked", layout="masked")
 
 
 @pytest.fixture(scope="session")
-def mixed_bundle(checkpoint):
-    return _export(checkpoint, "mixed", subsets=[["imu"], ["odometry", "current"]])
+def mixed_bundle(bare_checkpoint):
+    return _export(bare_checkpoint, "mixed", subsets=[["imu"], ["odometry", "current"]])
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from limphome.runtime import load_bundle, load_rig
+from limphome.calibration import audit
+from limphome.runtime import load_rig
 from limphome.runtime.drives.notes import read_notes
 from support.commands import limphome
 
@@ -42,10 +43,14 @@ def test_the_readmes_commands(after_demo):
 
 
 def test_the_python_examples(after_demo):
-    for example in (*examples("docs/models.md", "python"), *examples("docs/api.md", "python")):
+    (after_demo / "thermal.toml").write_text(examples("docs/own-model.md", "toml")[0])
+    for example in ("".join(examples("docs/own-model.md", "python")), *examples("docs/api.md", "python")):
         done = subprocess.run([sys.executable, "-c", example], cwd=after_demo, stdout=subprocess.PIPE, check=True)
     assert b"10.1 timeout" in done.stdout
-    assert len(load_bundle(after_demo / "own-bundle").paths) == 7
+    found = audit(after_demo / "own-bundle", sorted(after_demo.glob("thermal/day-*"))[-2:], sweep_windows=0)
+    both, *alone = (subset.accuracy for subset in found.subsets)
+    assert both > 0.9
+    assert max(alone) < 0.6
 
 
 def test_the_example_rig_and_notes(material, tmp_path):

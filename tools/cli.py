@@ -40,6 +40,9 @@ def build_parser() -> argparse.ArgumentParser:
             sub.add_argument("--out", type=Path, required=True, metavar=out, help="where to write; must be new")
         return sub
 
+    def repeated(sub: argparse._ActionsContainer, option: str, form: str, job: str) -> None:
+        sub.add_argument(option, action="append", default=[], metavar=form, help=f"{job}; may be repeated")
+
     demo = command("demo", "the whole story, with no hardware")
     demo.add_argument("--out", type=Path, metavar="DIR", help="a new folder (default: limphome-demo)")
     demo.add_argument("--borealtc", type=Path, metavar="DIR", help="use this data set, not simulated drives")
@@ -52,17 +55,23 @@ def build_parser() -> argparse.ArgumentParser:
 
     train = command("train", "train and calibrate the reference model", "rig", "drives", out="CHECKPOINT")
     train.add_argument("--seed", type=int, default=0, metavar="N")
+    train.add_argument("--absence", choices=["embeddings", "attention"], default="embeddings", help="how it is shown")
+    subsets = train.add_mutually_exclusive_group()
+    repeated(subsets, "--drop-rate", "[SENSOR=]RATE", "how often a sensor is withheld (default: 0.25)")
+    repeated(subsets, "--subset-weight", "SENSOR+SENSOR=W", "train on these subsets only, in these shares")
+    repeated(subsets, "--drop-rates-from", "DRIVE", "withhold each sensor as often as it failed here")
+    repeated(train, "--without", "PART", "leave out distillation, noise, votes, shapes, smoothing or baselines")
+
+    calibrate = command("calibrate", "refit a bundle's confidence on new labelled drives", "bundle")
+    calibrate.add_argument("drives", type=Path, nargs="*", metavar="DRIVE")
+    calibrate.add_argument("--undo", action="store_true", help="go back to the calibration before this one")
+    for sub, default in ((train, "0.9"), (calibrate, "as it is")):
+        sub.add_argument("--coverage", type=float, metavar="SHARE", help=f"of the label sets (default: {default})")
 
     export = command("export", "turn a checkpoint into a verified bundle", "checkpoint", out="BUNDLE")
     export.add_argument("--layout", choices=["per-subset", "masked"], help="default: per-subset, if it stays small")
     export.add_argument("--precision", choices=["fp32", "fp16", "int8"], default="fp32")
-    export.add_argument(
-        "--subset",
-        action="append",
-        default=[],
-        metavar="SENSOR+SENSOR",
-        help="give this subset its own engine, and serve the rest with the masked one; may be repeated",
-    )
+    repeated(export, "--subset", "SENSOR+SENSOR", "give this subset its own engine, and the rest the masked one")
 
     command("build", "build this machine's TensorRT engines", "bundle")
 
@@ -77,9 +86,28 @@ def build_parser() -> argparse.ArgumentParser:
     replay = command("replay", "the runtime on log time", "bundle", "drive")
     replay.add_argument("--check", action="store_true", help="compare every tick with what was recorded")
 
-    audit = command("audit", "score each subset of sensors on labelled drives", "bundle", "drives")
+    label = command("label", "say what was true, now or afterwards; with no class, list the labels", "drive")
+    what = label.add_mutually_exclusive_group()
+    what.add_argument("name", nargs="?", metavar="CLASS")
+    what.add_argument("--clear", action="store_true", help="leave the time unlabelled")
+    label.add_argument("--from", dest="start", metavar="TIME", help="in seconds, or as a date (default: now)")
+    label.add_argument("--to", dest="end", metavar="TIME", help="default: until the next label")
+    repeated(label, "--tag", "NAME=VALUE", "a regime, such as weather=wet")
+    label.add_argument("--rig", type=Path, help="for its classes (default: the recording's)")
+
+    audit = command("audit", "say what failed, what it cost, and whether fusion earned its keep", "bundle", "drives")
     audit.add_argument("--html", type=Path, metavar="FILE", help="write a self-contained page")
     audit.add_argument("--json", type=Path, metavar="FILE", help="write the figures as JSON")
+    audit.add_argument("--rows", type=Path, metavar="FILE", help="write a row for each tick, as .csv or .parquet")
+    audit.add_argument("--against", type=Path, metavar="BUNDLE", help="compare with another model")
+    audit.add_argument("--rig", type=Path, help="a rig with other regimes, reference or timeouts than the bundle's")
+    audit.add_argument("--sweep-windows", type=int, default=1000, metavar="N", help="for the curves; 0 for none")
+    gate = audit.add_argument_group("limits", "A limit that is given and not met makes the exit status 1.")
+    gate.add_argument("--min-floor", type=float, metavar="SHARE", help="accuracy of the worst sensor alone")
+    gate.add_argument("--max-harm", type=float, metavar="SHARE", help="accuracy lost by having a sensor")
+    gate.add_argument("--max-ece", type=float, metavar="SHARE", help="ECE of the worst subset")
+    gate.add_argument("--min-uplift", type=float, metavar="SHARE", help="accuracy gained on the best single sensor")
+    gate.add_argument("--gate", action="store_true", help="also hold the others to their defaults")
 
     pack = command("pack", "make a kit that installs a bundle on a Jetson with no network", "bundle", out="KIT")
     pack.add_argument("--jetpack", type=int, choices=[6, 7], required=True)
@@ -100,17 +128,11 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--duration", type=float, metavar="S", help="stop after this many seconds")
     for sub in (record, run):
         sub.add_argument("--group", metavar="NAME", help="the drive's group (default: this device and day)")
-    for sub in (inspect, play, replay):
-        sub.add_argument(
-            "--fault",
-            action="append",
-            default=[],
-            metavar="F",
-            help="such as imu:drop@10-15; may be repeated",
-        )
+    for sub in (inspect, play, replay, audit):
+        repeated(sub, "--fault", "F", "such as imu:drop@10-15 or imu:noise=0.5")
     for sub in (run, replay):
         sub.add_argument("--jsonl", action="store_true", help="print each prediction as a line of JSON")
-    for sub in (demo, run, replay, audit, selftest):
+    for sub in (demo, calibrate, run, replay, audit, selftest):
         sub.add_argument("--backend", choices=["auto", "tensorrt", "onnxruntime"], default="auto")
     return parser
 

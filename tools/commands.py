@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import re
 import signal
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from limphome import calibration, runtime
+from limphome.calibration.fit import COVERAGE
 from limphome.calibration.report import report_text
 from limphome.runtime import CheckError, InputError, Prediction
 from limphome.runtime.files import json_file, next_numbered, write_whole
@@ -55,18 +55,46 @@ def inspect(args: Namespace) -> None:
 def train(args: Namespace) -> None:
     from limphome import export
 
-    print(summaries.calibration(export.train(args.rig, args.drives, args.out, seed=args.seed)))
+    rig, rates = runtime.load_rig(args.rig), _numbers("--drop-rate", args.drop_rate)
+    if "" in rates:
+        rates = dict.fromkeys(rig.sensor_names, rates.pop("")) | rates
+    if args.drop_rates_from:
+        rates = export.failure_rates(rig, args.drop_rates_from)
+        log.info("Drop rates: %s.", ", ".join(f"{name} {rate:.2f}" for name, rate in rates.items()))
+    recipe = export.Recipe(
+        absence=args.absence,
+        drop_rate=rates,
+        subset_weights=_numbers("--subset-weight", args.subset_weight) or None,
+        coverage=COVERAGE if args.coverage is None else args.coverage,
+        without=args.without,
+    )
+    print(summaries.calibration(export.train(rig, args.drives, args.out, seed=args.seed, recipe=recipe)))
+
+
+def _numbers(option: str, settings: list[str]) -> dict[str, float]:
+    """Read NAME=NUMBER, where the name may be left out."""
+    try:
+        return {name.strip(): float(number) for name, _, number in (each.rpartition("=") for each in settings)}
+    except ValueError as error:
+        raise InputError(f"{option} takes a name, = and a number, such as imu=0.2: {error}.") from error
+
+
+def calibrate(args: Namespace) -> None:
+    if bool(args.drives) == args.undo:
+        raise InputError("Give either drives to calibrate on, or --undo.")
+    if args.undo:
+        print(summaries.calibration(calibration.undo_calibration(args.bundle)))
+    else:
+        refit = calibration.calibrate(args.bundle, args.drives, coverage=args.coverage, backend=args.backend)
+        print(summaries.refit(refit))
+        log.info("The old values stay in the bundle, and `limphome calibrate --undo` returns to them.")
 
 
 def export(args: Namespace) -> None:
     from limphome import export
 
-    subsets = [re.split(r"\s*[+,]\s*", names) for names in args.subset]
-    print(
-        summaries.paths(
-            export.export(args.checkpoint, args.out, layout=args.layout, subsets=subsets, precision=args.precision)
-        )
-    )
+    bundle = export.export(args.checkpoint, args.out, layout=args.layout, subsets=args.subset, precision=args.precision)
+    print(summaries.paths(bundle))
 
 
 def build(args: Namespace) -> None:
@@ -130,13 +158,38 @@ def replay(args: Namespace) -> None:
         print(summaries.replay_check(check), file=sys.stderr if args.jsonl else sys.stdout)
 
 
+def label(args: Namespace) -> None:
+    tags = {name.strip(): value.strip() for name, _, value in (tag.partition("=") for tag in args.tag)}
+    if not all([*tags, *tags.values()]):
+        raise InputError("--tag takes a name, = and a value, such as weather=wet.")
+    if args.name is not None or args.clear:
+        spans = runtime.label(args.drive, args.name, start=args.start, end=args.end, tags=tags, rig=args.rig)
+    elif args.start or args.end or tags:
+        raise InputError("Name the class that holds then, or give --clear.")
+    else:
+        spans = runtime.list_labels(args.drive, rig=args.rig)
+    print(summaries.labels(spans))
+
+
 def audit(args: Namespace) -> None:
-    found = calibration.audit(args.bundle, args.drives, backend=args.backend)
-    print(report_text(found))
+    limits = calibration.Limits(args.min_floor, args.max_harm, args.max_ece, args.min_uplift, args.gate)
+    found = calibration.audit(
+        args.bundle,
+        args.drives,
+        limits=limits,
+        against=args.against,
+        rig=args.rig,
+        faults=args.fault,
+        sweep_windows=args.sweep_windows,
+        rows=args.rows,
+        backend=args.backend,
+    )
     if args.json:
         write_whole(args.json, json_file(found))
     if args.html:
         write_whole(args.html, calibration.report_html(found).encode())
+    print(report_text(found))
+    found.require()
 
 
 def pack(args: Namespace) -> None:

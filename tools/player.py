@@ -56,7 +56,8 @@ class Player:
 
     def __init__(self, rig: Rig | PathLike, drive: PathLike, *, faults: Iterable[str] = ()) -> None:
         self._rig = rig = as_rig(rig)
-        parsed = parse_faults(faults, rig)
+        self._faults = list(faults)
+        parsed = parse_faults(self._faults, rig)
         self.drive_start_ns, self._blocks = Drive(drive, rig).read(all_frames=True)
         self._wires = {name: Wire(rig, name, parsed, self.drive_start_ns) for name in rig.links}
         self._first = self._next_chunks()
@@ -73,6 +74,8 @@ class Player:
         if path.exists() and not path.read_bytes().startswith(BENCH_MARK.encode()):
             raise InputError(f"{path} already exists. Choose another name; nothing was overwritten.")
         document = tomli.loads(self._rig.files[RIG_FILE].decode())
+        if self._faults:
+            document["played_faults"] = self._faults
         for name, link in document["links"].items():
             if isinstance(self._rig.links[name], SerialLink):
                 link["port"] = self.ports[name]

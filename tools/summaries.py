@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from limphome.calibration import Refit
 from limphome.runtime import Bundle, Inspection, Prediction, ReplayCheck
 from limphome.runtime.confidence import Calibration
+from limphome.runtime.labelling import LabelledSpan
 from limphome.runtime.tabulate import tabulate
 
 MOST_OUTAGES_LISTED = 20
@@ -47,7 +49,43 @@ def calibration(fitted: Calibration) -> str:
         for fit in fitted.subsets
     ]
     table = tabulate(("sensors", "windows", "accuracy", "temperature"), rows)
-    return f"On the {len(fitted.groups)} groups kept out of training:\n{table}"
+    return f"On {len(fitted.groups)} groups, each judged by a model that never saw it:\n{table}"
+
+
+def refit(found: Refit) -> str:
+    rows = [
+        (
+            "+".join(each.sensors),
+            str(each.after.windows),
+            f"{each.old.accuracy:.1%} > {each.new.accuracy:.1%}",
+            *(
+                f"{getattr(each.before, name):{form}} > {getattr(each.after, name):{form}}"
+                for name, form in (("confidence", ".1%"), ("ece", ".3f"), ("coverage", ".1%"))
+            ),
+            f"{each.old.temperature:.2f} > {each.new.temperature:.2f}",
+        )
+        for each in found.subsets
+    ]
+    lines = [
+        f"Before > after, on {len(found.groups)} groups. After, each group is scored by a fit that never saw it.",
+        tabulate(("sensors", "windows", "expected accuracy", "confidence", "ECE", "coverage", "temperature"), rows),
+    ]
+    if found.kept:
+        lines.append(f"Too little data, so left as they were: {', '.join(map('+'.join, found.kept))}.")
+    return "\n".join(lines)
+
+
+def labels(spans: Iterable[LabelledSpan]) -> str:
+    rows = [
+        (
+            span.label or "(no label)",
+            f"{span.start_s:.3f}",
+            "the end" if span.end_s is None else f"{span.end_s:.3f}",
+            ", ".join(map("=".join, span.tags.items())),
+        )
+        for span in spans
+    ]
+    return tabulate(("label", "from (s)", "to (s)", "tags"), rows)
 
 
 def paths(bundle: Bundle) -> str:

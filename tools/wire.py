@@ -18,11 +18,11 @@ from limphome.runtime.blocks import (
     Samples,
 )
 from limphome.runtime.dbc import Field, Message
+from limphome.runtime.decoders import make_decoder
 from limphome.runtime.decoders.lines import LinesDecoder
 from limphome.runtime.errors import InputError
-from limphome.runtime.faults import Fault, survives
+from limphome.runtime.faults import SILENCING, Fault, Injector
 from limphome.runtime.rig import CanLink, Rig, SerialLink
-from limphome.runtime.units import Doubles, Ints
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def encode_frame(message: Message, fields: Sequence[Field], values: Sequence[flo
 
 
 class Wire:
-    """One link. Raw data is passed on as it was logged, and rows of tables are encoded."""
+    """One link. Raw data is passed on as logged. Rows of tables, and messages that a fault alters, are encoded."""
 
     def __init__(self, rig: Rig, name: str, faults: Sequence[Fault], start_ns: int) -> None:
         self._link = link = rig.links[name]
@@ -73,9 +73,15 @@ class Wire:
         self._held = dict.fromkeys(rig.signals_on(name), math.nan)
         self._lines = LinesDecoder(link) if isinstance(link, SerialLink) else None
         self._warned = False
-        ids = {sensor.name: set(map(self._id_of, sensor.signals)) for sensor in rig.sensors if sensor.link == name}
-        self._drops = [(fault, list(ids[fault.sensor])) for fault in faults if fault.sensor in ids]
-        for dropped in {fault.sensor for fault, _ in self._drops}:
+        sensors = {sensor.name: sensor for sensor in rig.sensors if sensor.link == name}
+        ids = {sensor.name: set(map(self._id_of, sensor.signals)) for sensor in sensors.values()}
+        faults = [fault for fault in faults if fault.sensor in sensors]
+        self._drops = [(fault, list(ids[fault.sensor])) for fault in faults if fault.kind == "drop"]
+        altering = [fault for fault in faults if fault.kind != "drop"]
+        self._injectors = [Injector(fault, sensors[fault.sensor], start_ns) for fault in altering]
+        self._altered = [each for fault in altering for each in ids[fault.sensor]]
+        self._decoder = make_decoder(rig, name) if altering else None
+        for dropped in {fault.sensor for fault in faults if fault.kind in SILENCING}:
             for other in (other for other in ids if other != dropped and ids[other] & ids[dropped]):
                 log.warning("%s shares a message with %s, so on the wire it is dropped too.", other, dropped)
 
@@ -85,22 +91,27 @@ class Wire:
     def chunks(self, block: Block) -> list[tuple[int, bytes]]:
         """Return what to send, each with its time from the drive's start."""
         tables = [samples for key in self._keys for samples in block.samples.get(key, ())]
-        packets = Packets.of([packet for signals in self._messages for packet in self._encode(signals, tables)])
-        if logged := block.packets.get(self._link.name):
-            if self._lines and self._drops:  # a drop takes whole lines
-                t_ns, lines = self._lines.split(logged)
-                logged = Packets.of([(t, 0, line + b"\n") for t, line in zip(t_ns.tolist(), lines, strict=True)])
-            packets = Packets.join([logged, packets])
+        messages = list(filter(None, (self._rows(signals, tables) for signals in self._messages)))
+        logged = block.packets.get(self._link.name) or Packets.of([])
+        if self._decoder and logged:
+            messages += [each for each in self._decoder.decode(logged) if self._id_of(each.signals[0]) in self._altered]
+            logged = Packets.of([packet for packet in logged.each() if packet[1] not in self._altered])
+        elif self._lines and self._drops and logged:  # a drop takes whole lines
+            t_ns, lines = self._lines.split(logged)
+            logged = Packets.of([(t, 0, line + b"\n") for t, line in zip(t_ns.tolist(), lines, strict=True)])
+        for injector in self._injectors:
+            messages = injector.apply(messages, block.until_ns)
+        packets = Packets.join([logged, Packets.of([packet for each in messages for packet in self._encode(each)])])
         kept = np.ones(len(packets), bool)
         for fault, ids in self._drops:
-            kept &= survives([fault], packets.t_ns - self._start_ns) | ~np.isin(packets.ids, ids)
+            kept &= ~(fault.covers(packets.t_ns - self._start_ns) & np.isin(packets.ids, ids))
         return [
             (t_ns - self._start_ns, payload if self._lines else slcan_line(frame_id, payload))
             for (t_ns, frame_id, payload), keep in zip(packets.each(), kept.tolist(), strict=True)
             if keep
         ]
 
-    def _rows(self, signals: tuple[str, ...], tables: Sequence[Samples]) -> tuple[Ints, Doubles] | None:
+    def _rows(self, signals: tuple[str, ...], tables: Sequence[Samples]) -> Samples | None:
         """A message goes out with each row of its first table. Signals from other tables hold their value."""
         sources = {signal: samples for signal in signals for samples in tables if signal in samples.signals}
         if not sources:
@@ -113,13 +124,11 @@ class Wire:
                 latest = source.order.searchsorted(lead.order, "right")
             self._held[signal] = values[-1]
             columns.append(values[latest])
-        return lead.t_ns, np.stack(columns, axis=1)
+        return Samples(signals, lead.t_ns, lead.order, np.stack(columns, axis=1))
 
-    def _encode(self, signals: tuple[str, ...], tables: Sequence[Samples]) -> list[Packet]:
-        if (found := self._rows(signals, tables)) is None:
-            return []
-        rows = list(zip(found[0].tolist(), found[1].tolist(), strict=True))
-        link = self._link
+    def _encode(self, samples: Samples) -> list[Packet]:
+        rows = list(zip(samples.t_ns.tolist(), samples.values.tolist(), strict=True))
+        link, signals = self._link, samples.signals
         if isinstance(link, SerialLink):
             places = [signals.index(name) if name in signals else None for name in link.signals]
             return [

@@ -6,22 +6,40 @@ import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from limphome.runtime.backends import nvidia, offline_cores
 from limphome.runtime.backends.base import Backend
 from limphome.runtime.backends.engines import Engines
 from limphome.runtime.backends.fallback import Fallback
 from limphome.runtime.backends.tensor_rt import TensorRtBackend
-from limphome.runtime.bundle import Bundle, as_bundle
+from limphome.runtime.bundle import BASELINES_GRAPH, Bundle, as_bundle
 from limphome.runtime.errors import CheckError, InputError, suggest
 from limphome.runtime.units import PathLike
+
+if TYPE_CHECKING:
+    from limphome.runtime.backends.onnx_runtime import BaselinesGraph
 
 log = logging.getLogger(__name__)
 
 
-def _onnx_runtime(bundle: Bundle) -> Backend:
+def _require_onnx_runtime() -> None:
     if problem := offline_cores.onnx_runtime_problem():
         raise InputError(f"{problem}. Choose a power mode with all cores, or run: {offline_cores.FIX}")
+
+
+def open_baselines(bundle: Bundle) -> "BaselinesGraph | None":
+    """Return the bundle's single-sensor models, if it has them. They run on the CPU."""
+    if BASELINES_GRAPH not in bundle.manifest.files:
+        return None
+    _require_onnx_runtime()
+    from limphome.runtime.backends.onnx_runtime import BaselinesGraph
+
+    return BaselinesGraph(bundle)
+
+
+def _onnx_runtime(bundle: Bundle) -> Backend:
+    _require_onnx_runtime()
     from limphome.runtime.backends.onnx_runtime import OnnxRuntimeBackend
 
     return OnnxRuntimeBackend(bundle)

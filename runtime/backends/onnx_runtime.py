@@ -10,6 +10,7 @@ import numpy as np
 from limphome.runtime.backends.base import Backend
 from limphome.runtime.bundle import (
     AVAILABLE_INPUT,
+    BASELINES_GRAPH,
     ENCODERS_GRAPH,
     HEAD_GRAPH,
     LOGITS_OUTPUT,
@@ -59,6 +60,27 @@ class _Graph:
         return dict(zip(self._outputs, outputs, strict=True))
 
 
+def _batches(ticks: Ints, windows: Sequence[Windows]) -> list[Ints]:
+    size = max(1, BATCH_VALUES // sum(each.length * each.rows.shape[1] for each in windows))
+    return [ticks[start : start + size] for start in range(0, len(ticks), size)]
+
+
+class BaselinesGraph:
+    """The models that were trained on one sensor each."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._graph = _Graph(bundle, BASELINES_GRAPH, threads=0)
+        self._shape = len(bundle.rig.sensors), len(bundle.rig.classes)
+
+    def logits(self, windows: Sequence[Windows], ticks: Ints) -> Floats:
+        """Return [ticks, sensors, classes], calibrated. Those of an absent sensor mean nothing."""
+        parts = [
+            self._graph.run({name: windows[index].take(batch) for index, name in self._graph.sensors})[LOGITS_OUTPUT]
+            for batch in _batches(ticks, windows)
+        ]
+        return np.concatenate([np.empty((0, *self._shape), np.float32), *parts])
+
+
 class OnnxRuntimeBackend(Backend):
     name = "onnxruntime"
     description = f"ONNX Runtime {onnxruntime.__version__} on the CPU"
@@ -88,9 +110,7 @@ class OnnxRuntimeBackend(Backend):
         logits = np.full((*subsets.shape, len(self.bundle.rig.classes)), np.nan, np.float32)
         available = np.bitwise_or.reduce(subsets)
         wanted = np.flatnonzero(available)
-        size = max(1, BATCH_VALUES // sum(each.length * each.rows.shape[1] for each in windows))
-        for start in range(0, len(wanted), size):
-            ticks = wanted[start : start + size]
+        for ticks in _batches(wanted, windows):
             values = {name: windows[index].take(ticks) for index, name in encoders.sensors}
             values[AVAILABLE_INPUT] = mask_of(available[ticks], len(windows)).astype(np.float32)
             values = encoders.run(values)

@@ -3,25 +3,28 @@
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
 from limphome.runtime.blocks import Block
 from limphome.runtime.core import Core, Step
-from limphome.runtime.drives.labels import UNLABELLED, Labels, read_labels
-from limphome.runtime.drives.notes import read_notes
+from limphome.runtime.drives.labels import Labels, class_of, read_labels
+from limphome.runtime.drives.notes import EPOCH, NOTES_FILE, read_notes
 from limphome.runtime.errors import InputError
-from limphome.runtime.faults import parse_faults
-from limphome.runtime.recording.reader import Recording, segments_in
-from limphome.runtime.rig import Rig
+from limphome.runtime.faults import Fault
+from limphome.runtime.recording.reader import Recording, Stretch, segments_in
+from limphome.runtime.rig import UNLABELLED, Rig
 from limphome.runtime.ticks import ticks_between
 from limphome.runtime.units import SECOND, Ints, PathLike
 
 log = logging.getLogger(__name__)
 
 BLOCK_NS = 120 * SECOND
+
+Watch = Callable[[Stretch], None]  # is shown each part of a recording as it is read
 
 
 class _Data(Protocol):
@@ -33,16 +36,19 @@ class _Data(Protocol):
 class _Recorded:
     start_ns = 0
 
-    def __init__(self, folder: Path, recording: Recording, rig: Rig) -> None:
+    def __init__(self, folder: Path, recording: Recording, rig: Rig, watch: Watch | None) -> None:
         self._recording = recording
         self._rig = rig
+        self._watch = watch
         for sensor in rig.sensors:
             if type(recording.rig.links.get(sensor.link)) is not type(rig.links[sensor.link]):
                 log.warning("%s has no link %s, so %s is absent throughout.", folder, sensor.link, sensor.name)
 
     def blocks(self, span_ns: int) -> Iterator[Block]:
         after_ns, tick_hz = 0, self._rig.tick_hz
-        for block, _ in self._recording.stretches(span_ns):
+        for block, stretch in self._recording.stretches(span_ns):
+            if self._watch:
+                self._watch(stretch)
             if tick_hz != self._recording.rig.tick_hz:
                 block = dataclasses.replace(block, ticks_ns=ticks_between(after_ns, block.until_ns, 0, tick_hz))
             after_ns = block.until_ns
@@ -81,9 +87,20 @@ class Drive:
                 links[name] = then
         return dataclasses.replace(self.rig, links=links)
 
+    @property
+    def name(self) -> str:
+        return self.folder.resolve().name
+
     @cached_property
     def labels(self) -> Labels:
-        return read_labels(self.folder, self.notes.label, self.rig.classes)
+        name, classes = self.notes.label, self.rig.classes
+        otherwise = UNLABELLED if name is None else class_of(name, classes, f"{self.folder / NOTES_FILE}: label")
+        return read_labels(self.folder, otherwise, classes, self.zero)
+
+    @property
+    def zero(self) -> datetime:
+        """The date of time 0: for a recording, what the device's wall clock showed at its start."""
+        return datetime.fromisoformat(self.recording.header.started) if self.recording else EPOCH
 
     @property
     def named_group(self) -> str | None:
@@ -93,42 +110,37 @@ class Drive:
         header = self.recording.header
         return header.group or f"{header.device} {header.started[:10]}"
 
-    def read(self, *, all_frames: bool = False) -> tuple[int, Iterator[Block]]:
+    def read(self, *, all_frames: bool = False, watch: Watch | None = None) -> tuple[int, Iterator[Block]]:
         """Return the time at which the drive starts, and its blocks."""
         data: _Data
         if self.recording:
-            data = _Recorded(self.folder, self.recording, self.rig)
+            data = _Recorded(self.folder, self.recording, self.rig, watch)
         else:
             from limphome.runtime.drives.logs import Logs
 
             data = Logs(self.folder, self.rig, self.notes, all_frames=all_frames)
         return data.start_ns, data.blocks(BLOCK_NS)
 
-    def steps(self, faults: Iterable[str] = ()) -> tuple[int, Iterator[Step]]:
+    def steps(self, faults: Sequence[Fault] = (), watch: Watch | None = None) -> tuple[int, Iterator[Step]]:
         """Return the time at which the drive starts, and what the core makes of each block."""
-        parsed = parse_faults(faults, self.rig)
-        start_ns, blocks = self.read()
-        return start_ns, map(Core(self._decoding_rig(), start_ns, parsed).step, blocks)
+        start_ns, blocks = self.read(watch=watch)
+        return start_ns, map(Core(self._decoding_rig(), start_ns, faults).step, blocks)
 
-    def labelled_steps(self) -> Iterator[tuple[Step, Ints]]:
-        """Yield each step with the labels of its ticks."""
-        labels, labelled = self.labels, False
-        start_ns, steps = self.steps()
-        end_ns = start_ns
+    def labelled(self, start_ns: int, steps: Iterable[Step]) -> Iterator[tuple[Step, Ints]]:
+        """Yield each of the drive's steps with the labels of its ticks."""
+        labels, end_ns = self.labels, start_ns
         for step in steps:
-            found, end_ns = labels.at(step.block.ticks_ns), step.block.until_ns
-            labelled |= bool((found != UNLABELLED).any())
-            yield step, found
+            end_ns = step.block.until_ns
+            yield step, labels.at(step.block.ticks_ns, step.reference)
         if labels.listed_ns and (labels.listed_ns[0] > end_ns or labels.listed_ns[1] <= start_ns):
             listed, driven = (
                 f"{a / SECOND:.1f} to {b / SECOND:.1f} s" for a, b in (labels.listed_ns, (start_ns, end_ns))
             )
             raise InputError(
                 f"{self.folder}: the labels run from {listed}, and the drive from {driven}. "
-                "Labels must be on the drive's own clock."
+                "Labels must be on the drive's own clock"
+                + (f", which was 0 at {self.zero:%Y-%m-%d %H:%M:%S%z}." if self.recording else ".")
             )
-        if not labelled:
-            log.warning("%s has no labelled tick, so it counts for nothing here.", self.folder)
 
 
 def open_drives(folders: Iterable[PathLike], rig: Rig) -> list[Drive]:

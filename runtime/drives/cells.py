@@ -8,12 +8,14 @@ import io
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 import polars as pl
 
+from limphome.runtime.drives.notes import EPOCH
 from limphome.runtime.drives.text import pieces
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.units import MILLISECOND, SECOND, Bools, Doubles, Ints
@@ -197,11 +199,14 @@ class Cells:
         certain = cells.str.contains(_DECIMAL_COMMA) & ~cells.str.contains(_THOUSANDS)
         return bool(certain.any()) and not cells.str.contains(r"^[+-]?\d*\.\d").any()
 
-    def times(self, column: int) -> tuple[Ints, Bools]:
-        """Return times to the microsecond, from numbers or ISO 8601 dates, and which cells held one."""
+    def times(self, column: int, zero: datetime = EPOCH) -> tuple[Ints, Bools]:
+        """Return times to the microsecond, from numbers or ISO 8601 dates, and which cells held one.
+
+        Dates count from `zero`, and are in its zone unless they give their own.
+        """
         cells, name = self.text(column), self.sheet.names[column]
         if cells.head(MAX_TITLE_LINES).str.contains(_ISO_DATE).any():
-            seconds = _date_seconds(cells)
+            seconds = _date_seconds(cells, zero)
         else:
             for row in cells.head(MAX_TITLE_LINES).str.contains(r"^\d+[:/].*\d").arg_true()[:1]:
                 self.fail(row, f"write the time {cells[row]!r} in seconds, or like 2026-03-14 09:30:00.25.")
@@ -216,9 +221,9 @@ class Cells:
         return whole.astype(np.int64) * SECOND + np.rint(fraction * 1e6).astype(np.int64) * 1000, readable
 
 
-def _date_seconds(cells: pl.Series) -> Doubles:
-    """Return seconds since 1970. A date with no zone is taken as UTC."""
-    text = cells.str.replace_many(["/", "T", ","], ["-", " ", "."]).str.replace(r"\s*(Z|UTC)$", "")
+def _date_seconds(cells: pl.Series, zero: datetime) -> Doubles:
+    text = cells.str.replace(r"\s*(Z|UTC)$", "+00:00").str.replace_many(["/", "T", ","], ["-", " ", "."])
     zoned = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f%#z", strict=False, time_unit="us").dt.epoch("us")
     plain = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False, time_unit="us").dt.epoch("us")
-    return (zoned.fill_null(plain) / 1e6).fill_null(np.nan).to_numpy()
+    offset_us = (zero.utcoffset() or timedelta()) // timedelta(microseconds=1)
+    return ((zoned.fill_null(plain - offset_us) - round(zero.timestamp() * 1e6)) / 1e6).fill_null(np.nan).to_numpy()

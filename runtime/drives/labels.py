@@ -1,70 +1,108 @@
-"""What was true when: labels.csv, and the label of the whole drive."""
+"""What was true when, from labels.csv, from `limphome label`, and from the label of the whole drive."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 
-from limphome.runtime.drives.notes import NOTES_FILE, file_named
+from limphome.runtime.drives.edits import EDITS_FILE, read_edits
+from limphome.runtime.drives.notes import file_named
 from limphome.runtime.errors import InputError, suggest
-from limphome.runtime.units import NEVER, SECOND, Ints
+from limphome.runtime.rig import UNLABELLED
+from limphome.runtime.units import FOREVER, NEVER, SECOND, Ints, to_ns
 
 LABELS_FILE = "labels.csv"
 COLUMNS = ("start", "end", "label")
-UNLABELLED = -1
+UNSAID = -2  # nothing in the drive's files speaks of this time
 
-_Span = tuple[int, int, int, int]  # start, end, class, line
+Tags = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True, order=True)
+class _Span:
+    start_ns: int
+    end_ns: int
+    label: int
+    line: int
+    tags: Tags = ()
 
 
 @dataclass(frozen=True)
 class Labels:
     from_ns: Ints
     classes: Ints  # the class that holds from each of those times on
+    tags: Sequence[Tags]  # likewise
+    otherwise: int  # the label of the whole drive
     listed_ns: tuple[int, int] | None  # from the first start in labels.csv to its last end
 
-    def at(self, t_ns: Ints) -> Ints:
-        return self.classes[self.from_ns.searchsorted(t_ns, "right") - 1]
+    def stretch_at(self, t_ns: Ints) -> Ints:
+        return self.from_ns.searchsorted(t_ns, "right") - 1
+
+    def at(self, t_ns: Ints, reference: Ints | None = None) -> Ints:
+        """What a person has said goes before the `reference` signal, and that before the whole drive's label."""
+        found = self.classes[self.stretch_at(t_ns)]
+        unsaid = self.otherwise if reference is None else np.where(reference == UNLABELLED, self.otherwise, reference)
+        return np.where(found == UNSAID, unsaid, found)
 
 
-def read_labels(folder: Path, whole_drive: str | None, classes: Sequence[str]) -> Labels:
-    """A row holds from its start up to, but not at, its end. Outside the rows, `whole_drive` holds."""
-    otherwise = UNLABELLED if whole_drive is None else _class_of(whole_drive, classes, f"{folder / NOTES_FILE}: label")
-    changes = [(NEVER, otherwise)]
-    if path := file_named(folder, LABELS_FILE):
-        last: _Span = (NEVER, NEVER, UNLABELLED, 0)
-        for span in sorted(_spans(path, classes)):
-            start, end, label, line = span
-            if start < last[1] and label != last[2]:
-                raise InputError(f"{path}: lines {last[3]} and {line} give two labels at {start / SECOND:g} s.")
-            if end > last[1]:
-                changes += [(max(start, last[1]), label), (end, otherwise)]
-                last = span
-    from_ns, labels = np.array(changes, np.int64).T
-    return Labels(from_ns, labels, (changes[1][0], changes[-1][0]) if len(changes) > 1 else None)
+def read_labels(folder: Path, otherwise: int, classes: Sequence[str], zero: datetime) -> Labels:
+    """A span holds from its start up to, but not at, its end. Dates count from `zero`."""
+    path = file_named(folder, LABELS_FILE)
+    spans = sorted(_spans(path, classes, zero)) if path else []
+    listed_ns = _extent(path, spans) if path and spans else None
+    for line, edit in read_edits(folder):
+        label = UNLABELLED if edit.label is None else class_of(edit.label, classes, f"{folder / EDITS_FILE}:{line}")
+        start_ns = to_ns(edit.start_s)
+        following = (span.start_ns for span in spans if span.start_ns > start_ns)
+        end_ns = min(following, default=FOREVER) if edit.end_s is None else to_ns(edit.end_s)
+        spans.append(_Span(start_ns, end_ns, label, line, tuple(edit.tags.items())))
+    from_ns = np.unique([NEVER, *(span.start_ns for span in spans), *(span.end_ns for span in spans)])
+    latest = np.full(len(from_ns), -1)
+    for index, span in enumerate(spans):
+        latest[slice(*from_ns.searchsorted([span.start_ns, span.end_ns]))] = index
+    spans.append(_Span(NEVER, NEVER, UNSAID, 0))
+    held = [spans[index] for index in latest.tolist()]
+    return Labels(from_ns, np.array([span.label for span in held]), [span.tags for span in held], otherwise, listed_ns)
 
 
-def _spans(path: Path, classes: Sequence[str]) -> list[_Span]:
+def _extent(path: Path, spans: Sequence[_Span]) -> tuple[int, int]:
+    """Return the first start and the last end, if no two spans that overlap differ in their label."""
+    last = _Span(NEVER, NEVER, UNLABELLED, 0)
+    for span in spans:
+        if span.start_ns < last.end_ns and span.label != last.label:
+            raise InputError(
+                f"{path}: lines {last.line} and {span.line} give two labels at {span.start_ns / SECOND:g} s."
+            )
+        last = max(last, span, key=lambda each: each.end_ns)
+    return spans[0].start_ns, last.end_ns
+
+
+def _spans(path: Path, classes: Sequence[str], zero: datetime) -> list[_Span]:
     from limphome.runtime.drives.cells import Sheet
 
     sheet = Sheet.open(path, COLUMNS)
     start, end, label = columns = [sheet.need(name) for name in COLUMNS]
+    others = {index: name for index, name in enumerate(sheet.names) if index not in columns and name.strip()}
     spans = []
-    for cells in sheet.cells(columns):
+    for cells in sheet.cells([*columns, *others]):
         overflowing = cells.overflowing()
-        (starts, has_start), (ends, has_end) = cells.times(start), cells.times(end)
+        (starts, has_start), (ends, has_end) = cells.times(start, zero), cells.times(end, zero)
+        tags = {name: cells.text(index).to_list() for index, name in others.items()}
         for row, name in enumerate(cells.text(label)):
             if not name or name == sheet.names[label]:
                 continue
             if overflowing[row] or not (has_start[row] and has_end[row] and starts[row] <= ends[row]):
                 cells.fail(row, "expected a start, an end that is not before it, and a label.")
-            line = int(cells.lines[row])
+            line, own = int(cells.lines[row]), tuple((tag, values[row]) for tag, values in tags.items() if values[row])
             if starts[row] < ends[row]:
-                spans.append((int(starts[row]), int(ends[row]), _class_of(name, classes, f"{path}, line {line}"), line))
+                found = class_of(name, classes, f"{path}, line {line}")
+                spans.append(_Span(int(starts[row]), int(ends[row]), found, line, own))
     return spans
 
 
-def _class_of(name: str, classes: Sequence[str], where: str) -> int:
+def class_of(name: str, classes: Sequence[str], where: str) -> int:
     folded = [each.casefold() for each in classes]
     if name.strip().casefold() not in folded:
         raise InputError(f"{where}: {name!r} is not one of the rig's classes. {suggest(name, classes)}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import datetime, timezone
 from pathlib import Path
 
 from limphome.runtime.errors import check_version
@@ -12,6 +13,7 @@ from limphome.runtime.section import Section
 NOTES_VERSION = 1
 NOTES_FILE = "drive.toml"
 MAX_NOTES_MB = 1
+EPOCH = datetime.fromtimestamp(0, timezone.utc)  # where dates count from, in a drive of logs
 
 
 @dataclass(frozen=True)

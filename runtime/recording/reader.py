@@ -1,5 +1,6 @@
 """Reading a recording, also one that a kill or a power cut left unfinished."""
 
+import fcntl
 import logging
 import os
 from collections.abc import Iterator
@@ -80,6 +81,14 @@ class Recording:
             raise InputError(f"{first} is empty, or is not a Limphome recording.")
         self.header = decode_versioned(attachments[records.HEADER_NAME], Header, str(first), records.RECORDING_VERSION)
         self.rig = stored_rig(attachments, str(first))
+
+    def is_under_way(self) -> bool:
+        with self._segments[-1].open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
 
     def stretches(self, span_ns: int) -> Iterator[tuple[Block, Stretch]]:
         """Yield the recording in parts of about this length."""

@@ -1,6 +1,7 @@
 """Writing a recording. The tick only queues its block; a thread encodes, compresses and syncs."""
 
 import contextlib
+import fcntl
 import logging
 import os
 import queue
@@ -38,6 +39,8 @@ class Recorder:
             self._file = self._path.open("xb")
         except FileExistsError as error:
             raise InputError(f"{folder} has just been taken by another run.") from error
+        with contextlib.suppress(OSError):  # not every file system has locks
+            fcntl.flock(self._file, fcntl.LOCK_EX)  # shows `limphome label` that the drive is under way
         self._mcap = Writer(self._file)
         self._mcap.start(library="limphome")
         for name, content in {records.HEADER_NAME: msgspec.json.encode(header), **rig.files}.items():

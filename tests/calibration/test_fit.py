@@ -3,7 +3,7 @@ import pytest
 from sklearn.metrics import log_loss
 
 from limphome.calibration.fit import fit_subset, fit_temperature
-from limphome.calibration.metrics import Tally
+from limphome.calibration.metrics import Answers, scores_of, sums_of
 from limphome.runtime.confidence import label_sets, softmax
 
 
@@ -29,18 +29,18 @@ def test_a_calibration_set_with_no_mistake_does_not_give_certainty():
     assert 0.97 < softmax(logits, fit_temperature(logits, labels)).max() < 0.995
 
 
-def test_label_sets_reach_their_coverage_on_new_windows():
-    fit = fit_subset(["a"], *drawn(5000, 3, 0))
+@pytest.mark.parametrize("coverage", [0.9, 0.98])
+def test_label_sets_reach_their_coverage_on_new_windows(coverage):
+    fit = fit_subset(["a"], *drawn(5000, 3, 0), coverage)
     logits, labels = drawn(20_000, 3, 1)
     in_set = label_sets(softmax(logits, fit.temperature), fit.threshold)
-    assert in_set[np.arange(len(labels)), labels].mean() == pytest.approx(0.9, abs=0.015)
+    assert in_set[np.arange(len(labels)), labels].mean() == pytest.approx(coverage, abs=0.015)
 
 
 def test_the_scores_of_a_case_worked_by_hand():
     # The first two share the top bin: 97.5% sure and 50% right. The third is 60% sure and right.
-    probs, tally = np.array([[1.0, 0.0], [0.95, 0.05], [0.4, 0.6]]), Tally()
-    tally.add(probs[:1], np.array([0]), probs[:1] > 0.3)
-    tally.add(probs[1:], np.array([1, 1]), probs[1:] > 0.3)
-    scores = tally.scores()
+    # The last two have no answer and no label.
+    probs = np.array([[1.0, 0.0], [0.95, 0.05], [0.4, 0.6], [np.nan, np.nan], [0.2, 0.8]])
+    scores = scores_of(sums_of(Answers.of(probs, probs > 0.3), np.array([0, 1, 1, 0, -1]))[0])
     assert (scores.windows, scores.accuracy, scores.coverage, scores.label_set_size) == (3, 2 / 3, 2 / 3, 4 / 3)
     assert (scores.confidence, scores.ece) == pytest.approx((0.85, (2 * 0.475 + 0.4) / 3))

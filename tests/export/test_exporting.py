@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import numpy as np
@@ -8,8 +9,9 @@ import tomli_w
 import torch
 from torch import nn
 
-from limphome.export import export, export_model, exporting, graphs, train
-from limphome.runtime import CheckError, InputError, load_bundle, replay
+from limphome.calibration import audit
+from limphome.export import Recipe, export, export_model, exporting, graphs, train
+from limphome.runtime import CheckError, InputError, load_bundle, load_dataset, replay
 
 
 @pytest.fixture(autouse=True)
@@ -28,12 +30,12 @@ def test_a_subsets_graph_has_only_its_own_inputs_and_encoders(bundle):
     for path in loaded.manifest.paths:
         graph = graph_of(loaded, path.sensors)
         assert [value.name for value in graph.input] == [f"in_{name}" for name in path.sensors]
-        assert sum(node.op_type == "Conv" for node in graph.node) == 3 * len(path.sensors)
+        assert sum(node.op_type == "Conv" for node in graph.node) == 2 * len(path.sensors)
         assert all(dim.dim_value for value in graph.input for dim in value.type.tensor_type.shape.dim)
 
 
 def test_the_batched_graphs_encode_before_presence_matters(bundle):
-    for name, convolutions in (("encoders", 9), ("head", 0)):
+    for name, convolutions in (("encoders", 6), ("head", 0)):
         graph = onnx.load(bundle / f"graphs/{name}.onnx").graph
         assert sum(node.op_type == "Conv" for node in graph.node) == convolutions
 
@@ -47,9 +49,9 @@ def test_listed_subsets_get_their_own_graph_and_the_masked_one_serves_the_rest(m
     assert [path.sensors for path in load_bundle(masked_bundle).manifest.paths] == [None]
 
 
-def test_large_graphs_make_the_default_masked(checkpoint, tmp_path, monkeypatch):
+def test_large_graphs_make_the_default_masked(bare_checkpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "MAX_PER_SUBSET_BYTES", 500_000)
-    assert list(export(checkpoint, tmp_path / "out").paths) == [None]
+    assert list(export(bare_checkpoint, tmp_path / "out").paths) == [None]
 
 
 def test_a_bundle_holds_no_path_of_the_machine_that_made_it(bundle):
@@ -57,11 +59,11 @@ def test_a_bundle_holds_no_path_of_the_machine_that_made_it(bundle):
         assert not any(part in path.read_bytes() for part in (b"site-packages", b"model.py", bytes(bundle.parent)))
 
 
-def test_a_graph_that_differs_from_pytorch_leaves_no_bundle(checkpoint, tmp_path, monkeypatch):
+def test_a_graph_that_differs_from_pytorch_leaves_no_bundle(bare_checkpoint, tmp_path, monkeypatch):
     fold = graphs.subset_graph
     monkeypatch.setattr(graphs, "subset_graph", lambda masked, rig, subset: fold(masked, rig, subset | 0b100))
     with pytest.raises(CheckError, match="does not give the model's known outputs"):
-        export(checkpoint, tmp_path / "out", subsets=[["imu"]])
+        export(bare_checkpoint, tmp_path / "out", subsets=[["imu"]])
     assert list(tmp_path.iterdir()) == []
 
 
@@ -169,6 +171,13 @@ def test_calibrating_on_a_training_group_is_refused(material, tmp_path):
         own_export(Scaling(), material, tmp_path / "out", ["sim-07"])
 
 
+def test_a_renamed_copy_of_a_training_drive_is_refused_for_calibration(material, tmp_path):
+    trained = load_dataset(material.rig, material.training[:1])
+    copied = shutil.copytree(material.training[0], tmp_path / "new-name")
+    with pytest.raises(InputError, match="new-name holds data that the model was trained on, as sim-00"):
+        export_model(Scaling(), material.rig, [copied], tmp_path / "out", training_groups=trained)
+
+
 def test_many_sensors_get_the_masked_graph_and_an_answer_for_any_subset(tmp_path):
     names, rng = [f"s{number}" for number in range(10)], np.random.default_rng(0)
     rig = {
@@ -183,11 +192,15 @@ def test_many_sensors_get_the_masked_graph_and_an_answer_for_any_subset(tmp_path
         rows = np.column_stack([np.arange(100) / 10, rng.normal(3 * (number % 2), 1, (100, 10))])
         np.savetxt(drive / "all.csv", rows, delimiter=",", header=",".join(["time", *names]))
         (drive / "drive.toml").write_text(f"label = '{rig['task']['classes'][number % 2]}'")
-    assert len(train(tmp_path / "rig.toml", drives, tmp_path / "checkpoint").subsets) < 100
+    recipe = Recipe(absence="attention", without=["baselines"])
+    assert len(train(tmp_path / "rig.toml", drives, tmp_path / "checkpoint", recipe=recipe).subsets) < 100
     bundle = export(tmp_path / "checkpoint", tmp_path / "bundle")
     assert list(bundle.paths) == [None]
     predictions = list(replay(bundle, drives[1], faults=["s1:drop", "s4:drop", "s7:drop"]))
     assert sum(each.label == "high" and len(each.present) == 7 for each in predictions) > 90
+    found = audit(bundle, [drives[1]], faults=["s1:drop@5-", "s4:drop@5-"], sweep_windows=0)
+    assert sorted(len(each.sensors) for each in found.subsets if each.ticks_in_use) == [8, 10]
+    assert len(found.leave_one_out) == 10
     with pytest.raises(InputError, match="too many subsets"):
         export(tmp_path / "checkpoint", tmp_path / "other", layout="per-subset")
 

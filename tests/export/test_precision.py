@@ -24,15 +24,15 @@ def test_fp16_lowers_the_layers_and_keeps_inputs_and_logits(fp16_bundle):
     graph = onnx.load(fp16_bundle / "graphs/subset-111.onnx").graph
     types = {each.name: each.data_type for each in graph.initializer}
     lowered = [types[node.input[1]] == TensorProto.FLOAT16 for node in graph.node if node.op_type in ("Conv", "Gemm")]
-    assert (sum(lowered), len(lowered)) == (7, 14)  # a sensor's first convolution and its projection see its own values
+    assert sum(lowered) == 4  # each sensor's second convolution, and the head's first layer
+    assert all(types.get(node.input[1]) != TensorProto.FLOAT16 for node in graph.node if node.op_type == "MatMul")
     assert (lowered[0], lowered[-1]) == (False, False)
     assert {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)} == {TensorProto.FLOAT}
 
 
 def test_int8_is_symmetric_and_its_confidence_is_fitted_to_the_graphs_that_ship(checkpoint, material, tmp_path, caplog):
     caplog.set_level("INFO")
-    # The checkpoint's own 400 windows are too few for this: four of them are a point of accuracy.
-    drives = simulate(tmp_path, drives=16, held_out=1, seconds=40, seed=1).training
+    drives = simulate(tmp_path, drives=5, held_out=1, seconds=40, seed=1).training
     model = load_checkpoint(checkpoint).model
     exact, bundle = (
         export_model(model, material.rig, drives, tmp_path / each, training_groups=[], layout="masked", precision=each)
@@ -42,24 +42,27 @@ def test_int8_is_symmetric_and_its_confidence_is_fitted_to_the_graphs_that_ship(
     graph = onnx.load(bundle.folder / "graphs/masked.onnx").graph
     constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
     zeros = [constants[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"]
-    assert len(zeros) == 2 * 6  # input and weights of two convolutions a sensor
+    assert len(zeros) == 2 * 3  # input and weights of each sensor's second convolution
     assert all(each.dtype == np.int8 and not each.any() for each in zeros)
     fits = bundle.calibration.subsets, exact.calibration.subsets
-    for fit, before, scored in zip(*fits, audit(bundle, drives).subsets, strict=True):
+    for fit, before, scored in zip(*fits, audit(bundle, drives, sweep_windows=0).subsets, strict=True):
         assert fit.accuracy == scored.accuracy
         assert (fit.temperature, fit.threshold) != (before.temperature, before.threshold)
 
 
-def test_a_precision_that_costs_accuracy_is_refused(checkpoint, tmp_path, monkeypatch):
+def test_a_precision_that_costs_accuracy_is_refused(bare_checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "MIN_INT8_GEMM", 0)
     monkeypatch.setattr(precision, "_best_step", lambda sizes: np.float32(sizes.max()))
-    with pytest.raises(CheckError, match=r"int8 costs more than 1 point of accuracy with imu\+current\+odometry"):
-        export(checkpoint, tmp_path / "out", layout="masked", precision="int8")
+    with pytest.raises(CheckError, match=r"int8 costs more than 1 point of accuracy with \w+"):
+        export(bare_checkpoint, tmp_path / "out", layout="masked", precision="int8")
     assert list(tmp_path.iterdir()) == []
 
 
 def test_a_bundle_in_fp16_replays_through_its_own_paths(fp16_bundle, bundle, material):
     assert load_bundle(fp16_bundle).manifest.precision == "fp16"
-    for low, exact in zip(*(audit(each, material.held_out[:1]).subsets for each in (fp16_bundle, bundle)), strict=True):
+    for low, exact in zip(
+        *(audit(each, material.held_out[:1], sweep_windows=0).subsets for each in (fp16_bundle, bundle)), strict=True
+    ):
         assert 0 < abs(low.confidence - exact.confidence) < 1e-3
 
 

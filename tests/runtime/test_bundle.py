@@ -9,7 +9,7 @@ from limphome.runtime.confidence import Calibration, Confidence, SubsetFit
 def test_a_change_to_any_file_or_its_loss_is_noticed(mixed_bundle, copy):
     folder = copy(mixed_bundle)
     paths = [path for path in folder.rglob("*") if path.is_file()]
-    assert len(paths) == 10
+    assert len(paths) == 12
     for path in paths:
         content = path.read_bytes()
         path.write_bytes(content[:-5])
@@ -42,8 +42,9 @@ def test_a_wrong_manifest_is_refused(bundle, copy, change, message):
 
 def test_a_subset_with_no_fit_borrows_the_most_doubtful_of_its_relatives():
     fits = [("a", 2, 0.3), ("b", 1, 0.2), ("c", 9, 0.01), ("abc", 1.5, 0.1)]
-    calibration = Calibration(0.9, [], [SubsetFit(list(names), t, threshold, 0.5, 100) for names, t, threshold in fits])
+    calibration = Calibration(
+        0.9, [], [SubsetFit(list(names), t, threshold, 1 / t**2, 100) for names, t, threshold in fits]
+    )
     confidence = Confidence(calibration, "abc")
-    assert confidence.of(0b010) == (1, 0.2)
-    assert confidence.of(0b011) == (2, 0.1)
-    assert confidence.expected_accuracy(0b011) is None
+    assert confidence.of(0b010) == calibration.subsets[1]
+    assert confidence.of(0b011) == SubsetFit(["a", "b"], 2, 0.1, accuracy=1, windows=0)

@@ -71,9 +71,17 @@ def outcome(steps):
     return found
 
 
-@settings(max_examples=120)
-@given(seed=st.integers(0, 2**32), cuts=st.sampled_from([1, 5, 60, 600]))
-def test_any_cutting_into_blocks_gives_the_same_rows_windows_and_decisions(seed, cuts):
+FAULTS = st.builds(
+    "{}:{}{}".format,
+    st.sampled_from(RIG.sensor_names),
+    st.sampled_from(["drop", "freeze", "noise=2", "bias=-1", "drift=3", "lose=0.2", "delay=0.25", "occlude=0.3"]),
+    st.sampled_from(["", "@0.5-2.2", "@1.9-"]),
+)
+
+
+@settings(max_examples=150)
+@given(seed=st.integers(0, 2**32), cuts=st.sampled_from([1, 5, 60, 600]), faults=st.lists(FAULTS, max_size=3))
+def test_any_cutting_into_blocks_gives_the_same_rows_windows_and_decisions(seed, cuts, faults):
     rng = np.random.default_rng(seed)
     packets, events = troubled_drive(rng)
     # Some lines straddle two reads, and so two blocks.
@@ -82,7 +90,7 @@ def test_any_cutting_into_blocks_gives_the_same_rows_windows_and_decisions(seed,
         np.cumsum([len(p[2]) for p in packets["port"]]) - rng.integers(4, size=len(packets["port"]))
     )
     packets["port"] = [(p[0], 0, text[a:b]) for p, a, b in zip(packets["port"], [0, *ends], ends, strict=False)]
-    options = {"ticks_ns": range(0, END_MS * MS, 7 * MS), "link_events": events}
+    options = {"ticks_ns": range(0, END_MS * MS, 7 * MS), "link_events": events, "faults": faults}
     whole = run_core(RIG, packets, END_MS * MS, **options)
     cuts_ns = (rng.integers(1, END_MS, size=cuts) * MS + rng.integers(-1, 2, size=cuts)).tolist()
     pieces = {**packets, "port": split_bytes(rng, packets["port"])}

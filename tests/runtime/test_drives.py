@@ -5,7 +5,7 @@ import can
 import numpy as np
 import pytest
 
-from limphome.runtime import InputError, drives, inspect
+from limphome.runtime import InputError, drives, inspect, load_dataset
 from limphome.runtime.blocks import EXTENDED_FLAG, Packets
 from limphome.runtime.drives import Drive, groups_of, open_drives, text
 from limphome.runtime.drives.candump import read_candump
@@ -131,7 +131,7 @@ def test_a_column_that_only_looks_like_the_signal_is_not_taken(write, signal, he
 def test_labels_on_another_clock_are_refused(write):
     folder = write(s__csv=CLEAN, labels__csv="start,end,label\n1000,1080,p\n", drive__toml="label = 'q'")
     with pytest.raises(InputError, match=r"labels run from 1000.0 to 1080.0 s, and the drive from 0.5 to 0.5 s"):
-        list(Drive(folder, serial_rig()).labelled_steps())
+        load_dataset(serial_rig(), [folder])
 
 
 def test_one_table_may_hold_messages_of_different_rates(write):

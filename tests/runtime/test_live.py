@@ -13,8 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from limphome.calibration import audit
 from limphome.runtime import InputError, check_replay, inspect, load_rig, record, replay, run
 from limphome.runtime.drives import Drive
+from limphome.runtime.faults import parse_faults
 from limphome.runtime.recording.records import decode_packets
 from support.commands import contents, limphome, refusal, start
 from support.recordings import assert_no_tick_is_missing, topics
@@ -80,10 +82,22 @@ def test_there_is_an_answer_exactly_when_a_sensor_is_present(trial):
 
 def test_the_rows_on_the_wire_are_the_rows_of_the_drive(trial, material):
     rig = load_rig(material.rig)
-    (sent,), (received,) = Drive(material.held_out[0], rig).steps(FAULTS)[1], Drive(trial.folder, rig).steps()[1]
+    (sent,) = Drive(material.held_out[0], rig).steps(parse_faults(FAULTS, rig))[1]
+    (received,) = Drive(trial.folder, rig).steps()[1]
     for ours, theirs in zip(received.arrivals, sent.arrivals, strict=True):
         assert len(ours.rows) > 40
         np.testing.assert_allclose(ours.rows, theirs.rows[: len(ours.rows)], atol=1e-9)
+
+
+def test_the_audit_of_a_bench_test_knows_its_outages_for_injected_and_its_timing(trial, bundle):
+    found = audit(bundle, [trial.folder])
+    assert {outage.sensor for outage in found.outages if outage.injected} == {"imu", "current", "odometry"}
+    assert found.timing.ticks == len(trial.ticks)
+    assert found.timing.missed_ticks == 70 - len(trial.ticks)
+    latencies = [tick["latency_ms"] for tick in trial.ticks]
+    expected = {"median": np.median(latencies), "p99": np.percentile(latencies, 99), "max": max(latencies)}
+    assert found.timing.latency_ms == pytest.approx(expected, abs=1e-3)
+    assert found.ticks_without_answer == sum(tick["label"] is None for tick in trial.ticks)
 
 
 def test_a_replay_reproduces_the_run(trial, bundle):

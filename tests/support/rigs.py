@@ -5,6 +5,7 @@ import tomli_w
 
 from limphome.runtime.blocks import Block, Packets
 from limphome.runtime.core import Core
+from limphome.runtime.faults import parse_faults
 from limphome.runtime.rig_file import stored_rig
 
 MS = 1_000_000
@@ -22,7 +23,7 @@ BO_ 258 GEAR: 1 A
 """
 
 
-def make_rig(sensors, *, dbc=DBC, window_s=0.1, tick_hz=100, fields=("x", "y"), messages=None, regimes=None):
+def make_rig(sensors, *, dbc=DBC, window_s=0.1, tick_hz=100, fields=("x", "y"), messages=None, **tables):
     """Return a rig with the serial link `port` and the CAN link `bus`."""
     document = {
         "task": {"classes": ["p", "q"], "window_s": window_s, "tick_hz": tick_hz},
@@ -31,7 +32,7 @@ def make_rig(sensors, *, dbc=DBC, window_s=0.1, tick_hz=100, fields=("x", "y"), 
             "bus": {"type": "can", "channel": "unused", "dbc": "bus.dbc", "messages": messages or {}},
         },
         "sensors": sensors,
-        "regimes": regimes or {},
+        **tables,
     }
     content = dbc if isinstance(dbc, bytes) else dbc.encode()
     return stored_rig({"rig.toml": tomli_w.dumps(document).encode(), "bus.dbc": content}, "test")
@@ -49,9 +50,9 @@ def frame(t_ns, frame_id, *words):
     return t_ns, frame_id, b"".join(word.to_bytes(2, "little") for word in words)
 
 
-def run_core(rig, packets, until_ns, *, ticks_ns=(), cuts_ns=(), link_events=(), stalls_ns=()):
+def run_core(rig, packets, until_ns, *, ticks_ns=(), cuts_ns=(), link_events=(), stalls_ns=(), faults=()):
     """Feed the core `packets`, by link, in blocks that end at `cuts_ns`. Return its steps."""
-    core, steps, after = Core(rig), [], -1
+    core, steps, after = Core(rig, 0, parse_faults(faults, rig)), [], -1
     for until in sorted({*cuts_ns, until_ns}):
         block = Block(
             until,

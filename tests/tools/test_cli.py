@@ -7,10 +7,12 @@ from support.commands import COMMAND, contents, limphome, refusal
 
 
 def test_train_export_and_replay_make_a_calibrated_bundle_that_answers(material, tmp_path):
-    trained = limphome("train", material.rig, *material.training, "--out", tmp_path / "model", "--seed", 3)
+    options = "--seed=3", "--without=baselines", "--drop-rate=0.2", "--drop-rate=imu=0.3", "--coverage=0.8"
+    trained = limphome("train", material.rig, *material.training[:3], "--out", tmp_path / "model", *options)
     assert "temperature" in trained.stdout
     exported = limphome("export", tmp_path / "model", "--out", tmp_path / "bundle", "--subset", "imu+current")
     assert "subset-110.onnx" in exported.stdout
+    assert json.loads((tmp_path / "bundle/calibration.json").read_text())["coverage"] == 0.8
     arguments = "replay", tmp_path / "bundle", material.held_out[0], "--fault", "imu:drop@10-15"
     ticks = {tick["t"]: tick for tick in map(json.loads, limphome(*arguments, "--jsonl").stdout.splitlines())}
     assert list(ticks) == [number / 10 for number in range(1, 400)]

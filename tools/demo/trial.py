@@ -17,8 +17,8 @@ import tomli_w
 
 from limphome.runtime import Bundle, CheckError, Prediction, inspect
 from limphome.runtime.drives import Drive, groups_of
-from limphome.runtime.drives.labels import UNLABELLED
 from limphome.runtime.recording.reader import Recording
+from limphome.runtime.rig import UNLABELLED
 from limphome.runtime.units import SECOND
 from limphome.tools.player import Player
 
@@ -80,10 +80,11 @@ def _show(lines: Iterable[bytes], drive: Drive, player: Player) -> list[Predicti
 def _label(trial: Path, played: Drive, shift_ns: int) -> None:
     """Give the recording the played drive's labels, group and tags."""
     edges_s = ((played.labels.from_ns + shift_ns) / SECOND).clip(0, TRIAL_S + 1).tolist()
+    labels = played.labels.at(played.labels.from_ns)
     with (trial / "labels.csv").open("w", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["start", "end", "label"])
-        for start, end, label in zip(edges_s, [*edges_s[1:], TRIAL_S + 1], played.labels.classes, strict=True):
+        for start, end, label in zip(edges_s, [*edges_s[1:], TRIAL_S + 1], labels, strict=True):
             if start < end and label != UNLABELLED:
                 rows.writerow([f"{start:.3f}", f"{end:.3f}", played.rig.classes[label]])
     (trial / "drive.toml").write_text(tomli_w.dumps({"group": groups_of([played])[0], "tags": played.notes.tags}))

@@ -1,0 +1,78 @@
+"""An even sample of labelled ticks, each with two windows' worth of rows, for the sweeps to inject faults into."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from limphome.runtime.core import Step
+from limphome.runtime.dataset import evenly
+from limphome.runtime.rig import UNLABELLED, Rig
+from limphome.runtime.subsets import subsets_of
+from limphome.runtime.units import Bools, Floats, Ints
+from limphome.runtime.windows import Windows
+
+MAX_VALUES = 8_000_000
+FULL_SAMPLE_SENSORS = 3  # each further sensor adds sweeps and makes each dearer, so the sample shrinks
+MIN_CLIPS = 100
+
+
+@dataclass(frozen=True)
+class Clips:
+    rows: list[Floats]  # for each sensor: [clips, signals, 2 * rows]
+    facts: Ints  # [clips, 5]: number in the stream, drive, elapsed time, subset present, truth
+
+    def __getitem__(self, which: Ints | Bools) -> "Clips":
+        return Clips([each[which] for each in self.rows], self.facts[which])
+
+    @property
+    def drives(self) -> Ints:
+        return self.facts[:, 1]
+
+    @property
+    def elapsed_ns(self) -> Ints:
+        return self.facts[:, 2]
+
+    @property
+    def truth(self) -> Ints:
+        return self.facts[:, 4]
+
+
+class ClipSampler:
+    def __init__(self, rig: Rig, wanted: int) -> None:
+        self._rig = rig
+        values = sum(2 * len(sensor.signals) * sensor.window_rows for sensor in rig.sensors)
+        fair = max(MIN_CLIPS, wanted * FULL_SAMPLE_SENSORS // len(rig.sensors))
+        self._wanted = min(wanted, fair, max(1, MAX_VALUES // values))
+        self._parts: list[Clips] = []
+        self._seen, self._stride, self._drive = 0, 1, -1
+        self._tails: list[Floats] = []
+
+    def add(self, drive: int, elapsed_ns: Ints, step: Step, truth: Ints) -> None:
+        if drive != self._drive:
+            self._drive = drive
+            self._tails = [np.full(sensor.shape[::-1], np.nan, np.float32) for sensor in self._rig.sensors]
+        longer = []
+        for index, each in enumerate(step.windows):
+            longer.append(Windows(np.concatenate([self._tails[index], each.rows]), each.starts, 2 * each.length))
+            self._tails[index] = longer[-1].rows[-2 * each.length : -each.length].copy()
+        whole = np.column_stack([~np.isnan(each.rows[each.starts, 0]) for each in longer])
+        present = subsets_of(step.present & whole)
+        ticks = np.flatnonzero((truth != UNLABELLED) & (present > 0))
+        if not (len(ticks) and self._wanted):
+            return
+        numbers, self._seen = self._seen + np.arange(len(ticks)), self._seen + len(ticks)
+        while self._seen > 2 * self._wanted * self._stride:
+            self._stride *= 2
+            self._parts = [part[part.facts[:, 0] % self._stride == 0] for part in self._parts]
+        ticks, numbers = (each[numbers % self._stride == 0] for each in (ticks, numbers))
+        facts = np.column_stack(np.broadcast_arrays(numbers, drive, elapsed_ns[ticks], present[ticks], truth[ticks]))
+        self._parts.append(Clips([each.take(ticks) for each in longer], facts))
+
+    def clips(self, subset: int) -> Clips | None:
+        """Return those with these sensors present, shuffled so that a slow drift meets every kind of ground."""
+        if not self._parts:
+            return None
+        rows = [np.concatenate(each) for each in zip(*(part.rows for part in self._parts), strict=True)]
+        found = Clips(rows, np.concatenate([part.facts for part in self._parts]))
+        chosen = evenly(np.flatnonzero(found.facts[:, 3] & subset == subset), self._wanted)
+        return found[np.random.default_rng(0).permutation(chosen)] if len(chosen) else None

@@ -1,0 +1,55 @@
+"""How far the inputs have moved from those of training. This needs no labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from limphome.runtime.core import Step
+from limphome.runtime.profile import QUANTILES, SensorProfile, levels_and_spreads
+from limphome.runtime.rig import Rig
+
+BATCH_VALUES = 2**20
+
+
+@dataclass(frozen=True)
+class Drift:
+    """Of whichever signal of a sensor has moved most."""
+
+    sensor: str
+    signal: str
+    of: str  # "level" or "spread" of its windows
+    outside: float  # the share of windows beyond the middle 99% of training's
+    distance: float  # the largest gap between the two distributions, from 0 to 1
+
+
+class DriftWatch:
+    def __init__(self, rig: Rig, profiles: Sequence[SensorProfile]) -> None:
+        self._rig = rig
+        self._quantiles = [np.array([each.levels, each.spreads]) for each in profiles]  # [2, signals, quantiles]
+        self._counts = [np.zeros((2, *each.shape)) for each in self._quantiles]  # below, and not above
+        self._windows = np.zeros(len(profiles))
+
+    def add(self, step: Step) -> None:
+        for index, (sensor, quantiles) in enumerate(zip(self._rig.sensors, self._quantiles, strict=True)):
+            every = max(1, int(sensor.window_rows / sensor.rate_hz * self._rig.tick_hz / 2))  # half a window
+            ticks = np.flatnonzero(step.present[:, index])[::every]
+            size = max(1, BATCH_VALUES // (len(sensor.signals) * max(sensor.window_rows, 2 * len(QUANTILES))))
+            for start in range(0, len(ticks), size):
+                found = np.stack(levels_and_spreads(step.windows[index].take(ticks[start : start + size])), axis=1)
+                self._counts[index] += [
+                    test(found[..., None], quantiles).sum(axis=0) for test in (np.less, np.less_equal)
+                ]
+            self._windows[index] += len(ticks)
+
+    def drifts(self) -> list[Drift]:
+        found = []
+        for sensor, counts, windows in zip(self._rig.sensors, self._counts, self._windows, strict=True):
+            if windows:
+                below, not_above = counts / windows
+                outside = below[..., 0] + 1 - not_above[..., -1]
+                distance = np.maximum(below - QUANTILES, QUANTILES - not_above).max(axis=2).clip(0)
+                kind, signal = worst = np.unravel_index((outside + distance).argmax(), outside.shape)
+                names = sensor.name, sensor.signals[signal], ("level", "spread")[kind]
+                found.append(Drift(*names, float(outside[worst]), float(distance[worst])))
+        return found

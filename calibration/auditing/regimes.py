@@ -1,0 +1,47 @@
+"""The regimes that ticks fall into: bands of the rig's signals, and the tags of drives and labels."""
+
+from collections import Counter
+
+import numpy as np
+
+from limphome.calibration.auditing.ledger import OVERALL
+from limphome.runtime.core import Step
+from limphome.runtime.drives import Drive
+from limphome.runtime.predictor import UNKNOWN_REGIME
+from limphome.runtime.units import Ints
+
+MAX_VALUES = 24  # a tag with more is a remark or a serial number; further values are lumped together
+OTHER = "(other)"
+
+
+class Regimes:
+    def __init__(self) -> None:
+        self.names: list[tuple[str, str]] = [("", "")]  # by number; the first is OVERALL
+        self._numbers: dict[tuple[str, str], int] = {}
+        self._values: Counter[str] = Counter()
+
+    def of(self, drive: Drive, step: Step) -> dict[str, tuple[list[str], Ints]]:
+        """Return, for each way of dividing the ticks, some values and which of them each tick has."""
+        stretches, of_tick = np.unique(drive.labels.stretch_at(step.block.ticks_ns), return_inverse=True)
+        tags = [{**drive.notes.tags, **dict(drive.labels.tags[stretch])} for stretch in stretches.tolist()]
+        found = {
+            name.strip().casefold(): ([each.get(name, UNKNOWN_REGIME).strip().casefold() for each in tags], of_tick)
+            for name in dict.fromkeys(name for each in tags for name in each)
+        }
+        for regime, bands in zip(drive.rig.regimes, step.bands.T, strict=True):
+            found[regime.name] = [*regime.bands, UNKNOWN_REGIME], bands
+        return found
+
+    def numbered(self, found: dict[str, tuple[list[str], Ints]], ticks: int) -> Ints:
+        """Return [ways, ticks], where the first way is OVERALL."""
+        ways = [np.array([self._number(name, each) for each in values])[at] for name, (values, at) in found.items()]
+        return np.stack([np.full(ticks, OVERALL), *ways])
+
+    def _number(self, name: str, value: str) -> int:
+        if (name, value) not in self._numbers and self._values[name] >= MAX_VALUES:
+            value = OTHER
+        if (name, value) not in self._numbers:
+            self._numbers[name, value] = len(self.names)
+            self._values[name] += 1
+            self.names.append((name, value))
+        return self._numbers[name, value]

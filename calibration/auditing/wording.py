@@ -1,0 +1,143 @@
+"""An audit's figures as text, and its answer in a few sentences."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from limphome.calibration.auditing.intervals import MIN_UNITS, Estimate
+from limphome.calibration.auditing.outages import DriveOutage
+from limphome.calibration.auditing.results import Audit
+
+MOST_NAMED = 5
+
+
+def _spelt(figure: Estimate | float | None, form: str, scale: int, unit: str) -> str:
+    if figure is None:
+        return "-"
+    if not isinstance(figure, Estimate):
+        return f"{scale * figure:{form}}{unit}"
+    if figure.low is None or figure.high is None:
+        return f"{scale * figure.value:{form}}{unit} (too little data)"
+    return f"{scale * figure.value:{form}}{unit} ({scale * figure.low:{form}} to {scale * figure.high:{form}})"
+
+
+def percent(figure: Estimate | float | None) -> str:
+    return _spelt(figure, ".1f", 100, "%")
+
+
+def points(figure: Estimate | float | None) -> str:
+    return _spelt(figure, "+.1f", 100, " points")
+
+
+def decimals(figure: Estimate | float | None, digits: int = 3) -> str:
+    return _spelt(figure, f".{digits}f", 1, "")
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds:.1f} s"
+        if seconds < 120
+        else f"{seconds / 60:.1f} min"
+        if seconds < 7200
+        else f"{seconds / 3600:.1f} h"
+    )
+
+
+def joined(sensors: Iterable[str]) -> str:
+    return " + ".join(sensors) or "no sensor"
+
+
+def counted(number: int, thing: str) -> str:
+    return f"{number:,} {thing}{'' if number == 1 else 's'}"
+
+
+def method(audit: Audit) -> str:
+    """Say where the intervals come from."""
+    if audit.bootstrap_block_s is None:
+        return f"Brackets give 95% intervals, by a bootstrap over {counted(audit.bootstrap_units, 'group')}."
+    return (
+        f"Brackets give 95% intervals. With fewer than {MIN_UNITS} groups, the bootstrap is over "
+        f"{counted(audit.bootstrap_units, 'block')} of {duration(audit.bootstrap_block_s)}, "
+        "so they do not show how another day would go."
+    )
+
+
+def cautions(audit: Audit) -> list[str]:
+    """What a reader must know before the figures."""
+    found = []
+    if seen := audit.seen_groups:
+        listed = ", ".join(seen[:MOST_NAMED]) + (", ..." if len(seen) > MOST_NAMED else "")
+        found.append(
+            f"The model has seen {len(seen)} of these groups in training or calibration ({listed}), "
+            "so the figures flatter it."
+        )
+    if simulated := sum(drive.tags.get("source") == "simulated" for drive in audit.drives):
+        found.append(f"{simulated} of these {len(audit.drives)} drives are simulated.")
+    if audit.faults:
+        found.append(f"Every figure is with these faults injected: {', '.join(audit.faults)}.")
+    if 0 < audit.labelled_ticks < 0.99 * audit.ticks:
+        found.append(f"{percent(1 - audit.labelled_ticks / audit.ticks)} of the time has no label, and is not scored.")
+    if audit.fusion and not audit.has_baselines:
+        found.append(
+            "The bundle has no models trained on one sensor, so its own single-sensor paths stand in for them. "
+            "This flatters the uplift."
+        )
+    return found
+
+
+def answer(audit: Audit) -> dict[str, str]:
+    return {"What failed": _failures(audit), "What it cost": _cost(audit), "The contract": _contract(audit)}
+
+
+def _outages(outages: Sequence[DriveOutage]) -> str:
+    seconds: dict[str, float] = {}
+    for outage in outages:
+        seconds[outage.sensor] = seconds.get(outage.sensor, 0) + outage.end_s - outage.start_s
+    parts = []
+    for sensor in sorted(seconds, key=lambda sensor: -seconds[sensor])[:MOST_NAMED]:
+        reasons = Counter(outage.reason for outage in outages if outage.sensor == sensor)
+        times = "once" if reasons.total() == 1 else f"{reasons.total():,} times"
+        parts.append(f"{sensor} was out {times}, for {duration(seconds[sensor])} ({', '.join(reasons)})")
+    return "; ".join(parts) + (f"; and {len(seconds) - MOST_NAMED} more sensors" if len(seconds) > MOST_NAMED else "")
+
+
+def _failures(audit: Audit) -> str:
+    real, injected = ([each for each in audit.outages if each.injected == kind] for kind in (False, True))
+    text = f"In {duration(audit.seconds)} of driving, " + (f"{_outages(real)}." if real else "no sensor failed.")
+    if injected:
+        text += f" By injected faults, {_outages(injected)}."
+    if audit.timing and audit.timing.missed_ticks:
+        text += f" The host stalled, and missed {counted(audit.timing.missed_ticks, 'tick')}."
+    return text
+
+
+def _cost(audit: Audit) -> str:
+    silent = f"There was no answer at {percent(audit.ticks_without_answer / audit.ticks)} of the ticks."
+    if not audit.driven.windows:
+        guess = f" Going by its own confidence, the model was {percent(audit.estimated_accuracy)} right: an estimate."
+        return (
+            f"No answer has a label, so accuracy is not measured.{guess if audit.estimated_accuracy else ''} {silent}"
+        )
+    text = f"As driven, the answers were {percent(audit.driven_accuracy)} right"
+    reduced = [use for use in audit.uses if use.windows and len(use.sensors) < len(audit.fullest)]
+    full = [use for use in audit.uses if use.windows and use.sensors == audit.fullest]
+    if audit.outages and reduced and full:
+        whole, less = (
+            sum(use.windows * (use.accuracy or 0) for use in uses) / sum(use.windows for use in uses)
+            for uses in (full, reduced)
+        )
+        text += (
+            f": {percent(whole)} with {joined(audit.fullest)}, and {percent(less)} "
+            f"in the {duration(sum(use.seconds for use in reduced))} with fewer sensors"
+        )
+    return f"{text}. {silent}"
+
+
+def _contract(audit: Audit) -> str:
+    outcomes: dict[str, list[str]] = {}
+    for check in audit.checks:
+        outcomes.setdefault(check.outcome, []).append("ECE" if check.name == "ece" else check.name)
+    words = {"fail": "Broken", "unclear": "In doubt", "too little data": "Too little data", "pass": "Kept"}
+    text = " ".join(f"{word}: {', '.join(outcomes[key])}." for key, word in words.items() if key in outcomes)
+    if fusion := audit.fusion:
+        text += f" Against {fusion.best_single} alone, the best single sensor, fusion gives {points(fusion.uplift)}."
+    return text
