@@ -63,9 +63,9 @@ def audit(folder, drives, name, *options):
 
 
 class Pooled:
-    def __init__(self, audits):
-        assert not any(each["seen_groups"] for each in audits)
-        self.audits, self.runs = audits, [drive for each in audits for drive in each["drives"]]
+    def __init__(self, audits, leaked=True):
+        self.audits = audits
+        self.runs = [drive for each in audits for drive in each["drives"] if leaked or not drive["seen_as"]]
         drawn = np.random.default_rng(0).multinomial(len(self.runs), np.full(len(self.runs), 1 / len(self.runs)), 4000)
         self.weights = np.vstack([np.ones(len(self.runs)), drawn])
 
@@ -212,8 +212,11 @@ def main():
     table(["recipe", "all sensors", "mean", "against seed 0", "ECE", "noisy IMU"], rows)
     met = list(map(targets, seeds))
     table(["target", "seeds that meet it"], [[name, f"{sum(each[name] for each in met)} of 3"] for name in met[0]])
+    leaked, rest = [run["name"] for run in seeds[0].runs if run["seen_as"]], Pooled(seeds[0].audits, leaked=False)
+    print(f"\nRuns whose data is also in another fold: {', '.join(leaked) or 'none'}.")
+    print(f"Without them: {rest.draws(FULL)[0]:.1f}% with all sensors, and a mean of {rest.mean()[0]:.1f}%.")
     seconds = [float(path.read_text()) for path in home.glob("seed */*/seconds")]
-    print(f"\nTraining a fold: {spread(seconds, '.0f')} s, with {os.cpu_count()} running at once.")
+    print(f"Training a fold: {spread(seconds, '.0f')} s, with {os.cpu_count()} running at once.")
     print(f"One window with all sensors: {window_us(home / 'seed 0/1/bundle'):.0f} us at the median.")
     shapes(args.work)
 
