@@ -9,14 +9,14 @@ BINDINGS := $(if $(filter x86_64,$(shell uname -m)),12/10.3.0 13/10.13.3.9 13/10
 CUDA := $(CURDIR)/build/cuda/targets/x86_64-linux
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: install demo test test-install test-kit test-driver lint format bench bench-accuracy
+.PHONY: install demo test test-install test-kit test-driver test-socketcan fuzz lint format bench bench-accuracy
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
-		--editable '.[train,dev]' --config-settings editable_mode=strict
+		--editable '.[train,mf4,ros,dev]' --config-settings editable_mode=strict
 	rm -f .venv/installed-*
 	touch $@
 
@@ -50,6 +50,19 @@ build/pycuda: | install build/cuda
 	cd build/pycuda-2026.1 && $(CURDIR)/$(BIN)/python configure.py --cuda-root=$(CUDA) \
 		--no-cuda-enable-curand --cudadrv-lib-dir=$(CUDA)/lib/stubs --cxxflags=-O0
 	$(BIN)/python -m pip install --quiet --target $@ build/pycuda-2026.1 'cuda-bindings==12.9.*'
+
+test-socketcan: install build/kernel
+	$(BIN)/pytest -m socketcan
+
+# Debian's kernel, unpacked and not installed.
+build/kernel:
+	mkdir -p $@.part
+	cd $@.part && apt-get download -qq $$(apt-cache depends linux-image-amd64 | awk '/Depends/ {print $$2; exit}')
+	dpkg-deb -x $@.part/*.deb $@
+	rm -r $@.part
+
+fuzz: install
+	$(BIN)/python tests/fuzz.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -9,5 +9,5 @@ setup(
     packages=[
         f"limphome.{package}" for package in find_packages(include=[*FOLDERS, *(f"{folder}.*" for folder in FOLDERS)])
     ],
-    package_data={"": ["py.typed", "*.html", "*.dbc", "*.template", "kit/*"]},
+    package_data={"": ["py.typed", "*.html", "*.dbc", "*.template", "*.toml", "kit/*"]},
 )

@@ -43,8 +43,10 @@ def fit_temperature(logits: Floats, labels: Ints) -> float:
     return math.sqrt(low * high)
 
 
-def fit_subset(sensors: list[str], logits: Floats, labels: Ints, coverage: float = COVERAGE) -> SubsetFit:
-    temperature = fit_temperature(logits, labels)
+def fit_subset(
+    sensors: list[str], logits: Floats, labels: Ints, coverage: float = COVERAGE, temperature: float | None = None
+) -> SubsetFit:
+    temperature = temperature or fit_temperature(logits, labels)
     truth = np.sort(softmax(logits, temperature)[np.arange(len(labels)), labels])
     # Split conformal prediction: the truth may fall below the threshold in this many windows.
     misses = len(labels) - math.ceil((len(labels) + 1) * coverage)

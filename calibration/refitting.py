@@ -2,8 +2,9 @@
 
 import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -12,12 +13,12 @@ from limphome.calibration.fit import MIN_WINDOWS, calibration_windows, check_cov
 from limphome.calibration.metrics import SUMS, Answers, Scores, scores_of, sums_of
 from limphome.runtime.backends import open_backend
 from limphome.runtime.bundle import MANIFEST_FILE, Bundle, Seen, load_bundle, seen_file, sha256
-from limphome.runtime.confidence import Calibration, SubsetFit, label_sets, softmax
+from limphome.runtime.confidence import Calibration, Confidence, SubsetFit, label_sets, softmax, warn_of_floor
 from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import InputError
 from limphome.runtime.files import json_file, write_whole
-from limphome.runtime.subsets import subset_of, subsets_of
-from limphome.runtime.units import Floats, Ints, PathLike
+from limphome.runtime.subsets import key_subsets, ordered, subset_of, subsets_of
+from limphome.runtime.units import Bools, Floats, Ints, PathLike
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ def calibrate(
     bundle = _as_on_disk(bundle)
     old, rig = bundle.calibration, bundle.rig
     check_coverage(coverage := old.coverage if coverage is None else coverage)
-    subsets = np.array([subset_of(fit.sensors, rig.sensor_names) for fit in old.subsets])[:, None]
+    fitted = [subset_of(fit.sensors, rig.sensor_names) for fit in old.subsets]
+    subsets = np.array(ordered([*fitted, *key_subsets(len(rig.sensors))]))[:, None]
     trained = bundle.manifest.training_groups, bundle.seen.trained_on
     dataset = calibration_windows(rig, drives, *trained, subsets[:, 0].tolist())
     if lack := _lack(dataset):
@@ -58,18 +60,19 @@ def calibrate(
     with open_backend(bundle, backend) as runner:
         all_logits = runner.infer_many(subsets * (subsets_of(dataset.present) & subsets == subsets), dataset.windows)
     fits, refitted, kept = [], [], []
-    for fit, logits in zip(old.subsets, all_logits, strict=True):
+    for fit, logits in zip(map(Confidence(old, rig.sensor_names).of, subsets[:, 0].tolist()), all_logits, strict=True):
         usable = dataset.select(answered := np.isfinite(logits).all(axis=1))
         if _lack(usable):
             kept.append(fit.sensors)
-            fits.append(fit)
+            fits += [fit] if fit.windows else []  # one that borrowed goes on borrowing
         else:
             refitted.append(_refit(fit, logits[answered], usable.labels, usable.groups, coverage))
             fits.append(refitted[-1].new)
     if not refitted or (kept and coverage != old.coverage):
         which = f"{'+'.join(kept[0])} to change its coverage" if refitted else "each subset to refit it"
         raise InputError(f"These drives have too little of {which}. The calibration is left as it was.")
-    _install(bundle, Calibration(coverage, dataset.groups_used(), fits), Seen([], list(dataset.drives)))
+    _install(bundle, new := Calibration(coverage, dataset.groups_used(), fits), Seen([], list(dataset.drives)))
+    warn_of_floor(new, rig.accuracy_floor)
     return Refit(dataset.groups_used(), refitted, kept)
 
 
@@ -103,18 +106,31 @@ def _lack(dataset: Dataset) -> str | None:
             f"too few groups ({', '.join(dataset.groups_used()[:10])}): a fit needs {MIN_GROUPS}, such as two days, "
             "so that it can be tried on one that it never saw"
         )
+    pairs = np.count_nonzero(np.bincount(dataset.groups * len(classes) + dataset.labels) >= MIN_WINDOWS)
+    if pairs < (wanted := max(2 * MIN_GROUPS, len(classes))):
+        return f"too few groups for their classes: a class in a group counts once, and {pairs} is less than {wanted}"
     return None
 
 
 def _refit(old: SubsetFit, logits: Floats, labels: Ints, groups: Ints, coverage: float) -> SubsetRefit:
-    before, after, folds = np.zeros(SUMS), np.zeros(SUMS), np.unique(groups, return_inverse=True)[1] % FOLDS
-    for fold in np.unique(folds):
-        held = folds == fold
-        for sums, fit in ((before, old), (after, fit_subset(old.sensors, logits[~held], labels[~held], coverage))):
+    """The old temperature stays unless a new one does better on groups that it was not fitted on."""
+    folds = np.unique(groups, return_inverse=True)[1] % FOLDS
+
+    def judged(fit_on: Callable[[Bools], SubsetFit]) -> tuple[float, Scores]:
+        loss, sums = 0.0, np.zeros(SUMS)
+        for held in (folds == fold for fold in np.unique(folds)):
+            fit = fit_on(~held)
             probs = softmax(logits[held], fit.temperature)
+            loss -= np.log(probs[np.arange(len(probs)), labels[held]].clip(1e-12)).sum()
             sums += sums_of(Answers.of(probs, label_sets(probs, fit.threshold)), labels[held])[0]
-    new = fit_subset(old.sensors, logits, labels, coverage)
-    return SubsetRefit(old.sensors, old, new, scores_of(before), scores_of(after))
+        return loss, scores_of(sums)
+
+    def fit_on(windows: Bools, temperature: float | None = None) -> SubsetFit:
+        return fit_subset(old.sensors, logits[windows], labels[windows], coverage, temperature)
+
+    (old_loss, before), (new_loss, _) = judged(lambda _: old), judged(fit_on)
+    chosen = partial(fit_on, temperature=None if new_loss < old_loss else old.temperature)
+    return SubsetRefit(old.sensors, old, chosen(folds >= 0), before, judged(chosen)[1])
 
 
 def _install(bundle: Bundle, calibration: Calibration, seen: Seen) -> None:

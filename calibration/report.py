@@ -14,16 +14,19 @@ from limphome.runtime.tabulate import tabulate
 
 WIDTH = 110
 MOST_ROWS = 31  # of a table in the terminal
-MOST_FINDINGS = 12
+MOST_USED = 8
+MOST_OF_A_KIND = 3  # of findings
 
 
 def report_text(audit: Audit) -> str:
     paragraphs = [*audit.cautions, *(f"{question}: {text}" for question, text in audit.answer.items())]
-    paragraphs += [f"- {finding.text}" for finding in audit.findings[:MOST_FINDINGS]]
-    if len(audit.findings) > MOST_FINDINGS:
-        paragraphs.append(f"- And {len(audit.findings) - MOST_FINDINGS} more findings, on the page and in the JSON.")
+    for kind in dict.fromkeys(finding.kind for finding in audit.findings):
+        texts = [f"- {finding.text}" for finding in audit.findings if finding.kind == kind]
+        paragraphs += texts[:MOST_OF_A_KIND]
+        if len(texts) > MOST_OF_A_KIND:
+            paragraphs[-1] += f" The page and the JSON have {len(texts) - MOST_OF_A_KIND} more like it."
     parts = ["\n".join(map(_wrapped, paragraphs)), _subsets(audit)]
-    if audit.driven.windows or any(check.gates for check in audit.checks):
+    if audit.scored or any(check.gates for check in audit.checks):
         rows = [(check.what, *_figure_and_limit(check), check.outcome) for check in audit.checks]
         parts.append(tabulate(("check", "measured", "limit", "outcome"), rows))
     if audit.against:
@@ -32,7 +35,7 @@ def report_text(audit: Audit) -> str:
             for each in audit.against.subsets[:MOST_ROWS]
         ]
         parts.append(tabulate(("sensors", audit.bundle, audit.against.bundle, "difference"), compared))
-    if audit.driven.windows:
+    if audit.scored:
         parts.append(_wrapped(wording.method(audit)))
     return "\n\n".join(parts)
 
@@ -42,9 +45,10 @@ def _wrapped(text: str) -> str:
 
 
 def _subsets(audit: Audit) -> str:
-    labelled, listed = audit.driven.windows > 0, audit.subsets
+    labelled, listed = audit.scored, audit.subsets
     if len(listed) > MOST_ROWS:
-        listed = [each for each in listed if len(each.sensors) == 1 or each.ticks_in_use][:MOST_ROWS]
+        used = sorted((each for each in listed if len(each.sensors) > 1), key=lambda each: -each.ticks_in_use)
+        listed = [each for each in used[:MOST_USED] if each.ticks_in_use] + [s for s in listed if len(s.sensors) == 1]
     rows = [
         (
             "+".join(each.sensors),

@@ -144,6 +144,7 @@ def _feeds(dataset: Dataset, subsets: Sequence[int]) -> Iterator[dict[str, Float
     names = list(map(formats.input_name, dataset.rig.sensors))
     for subset in subsets:
         present, examples = mask_of(subset, len(names))[None].astype(np.float32), dataset.with_subset(subset)
+        examples = examples if len(examples) else np.arange(len(dataset))  # sensors that were never seen together
         for example in examples[:: math.ceil(len(examples) * len(subsets) / RANGE_WINDOWS)]:
             yield {**dict(zip(names, dataset.take(example[None]), strict=True)), formats.PRESENT_INPUT: present}
 

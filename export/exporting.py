@@ -1,5 +1,6 @@
 """From a model to a bundle, which appears only once it has passed every check."""
 
+import dataclasses
 import logging
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,7 @@ from limphome.export.graph_checks import check_graph
 from limphome.runtime.backends import build_engines, nvidia
 from limphome.runtime.backends.onnx_runtime import OnnxRuntimeBackend
 from limphome.runtime.bundle import BASELINES_GRAPH, ENCODERS_GRAPH, HEAD_GRAPH, Bundle, Known, Precision, load_bundle
+from limphome.runtime.confidence import warn_of_floor
 from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.files import new_folder, require_unused
@@ -88,6 +90,8 @@ def export_model(
     drives, checked = list(training.drives if training else ()), _checked(rig, own)
     dataset = calibration_windows(rig, calibration_drives, names, drives, checked)
     require_windows(dataset, checked)
+    limits = (sensor.stillness for sensor in (training or dataset).rig.sensors)
+    dataset = dataclasses.replace(dataset, rig=rig.with_stillness(limits))
     with evaluating_on_cpu(model):
         framed = Framed(model, rig)
         check_contract(framed, rig, known_windows(dataset), checked)
@@ -168,4 +172,5 @@ def _export(checkpoint: Checkpoint, out: Path, own: list[int] | None, precision:
             build_engines(draft)
         except nvidia.UnavailableError as reason:
             log.info("No engines were built: %s. `limphome build` makes them on the device.", reason)
+    warn_of_floor(checkpoint.calibration, rig.accuracy_floor)
     return load_bundle(out)

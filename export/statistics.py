@@ -44,12 +44,12 @@ class Steps(nn.Module):
         return ((values[..., None] - self.starts) * self.slopes).clamp(0, 1)
 
 
-def _spectrum(rows: int) -> tuple[Tensor, Tensor]:
+def _spectrum(rows: int, count: int) -> tuple[Tensor, Tensor]:
     """Return a tapered Fourier basis, which exports where an FFT does not, and the bands that pool its power."""
     bins, t = rows // 2, np.arange(rows)
     angles = 2 * np.pi * np.outer(t, np.arange(1, bins + 1)) / rows
     basis = np.hstack([np.cos(angles), np.sin(angles)]) * np.sin(np.pi * (t[:, None] + 1) / (rows + 1)) / rows**0.5
-    even = np.linspace(0, bins, min(BANDS, max(1, bins // 2)) + 1).round()
+    even = np.linspace(0, bins, min(count, max(1, bins // 2)) + 1).round()
     edges = np.union1d(even, [even[1] // 2**octave for octave in range(1, 8) if even[1] >= 2 ** (octave + 1)])
     bands = (edges[:-1] <= np.arange(bins)[:, None]) & (np.arange(bins)[:, None] < edges[1:])
     return torch.tensor(basis).float(), torch.tensor(np.tile(bands / bands.sum(axis=0), (2, 1))).float()
@@ -73,7 +73,8 @@ class Statistics(nn.Module):
         self.shape_rows = rows // self._pooled if rows >= MIN_SHAPE_ROWS else 0
         self.register_buffer("centre", torch.zeros(signals, 1))
         self.register_buffer("scale", torch.ones(signals, 1))
-        for name, constant in zip(("basis", "bands"), _spectrum(max(2, rows // self._segments)), strict=True):
+        bands = BANDS * math.ceil(math.sqrt(self._segments))  # more segments steady finer bands
+        for name, constant in zip(("basis", "bands"), _spectrum(max(2, rows // self._segments), bands), strict=True):
             self.register_buffer(name, constant, persistent=False)
         self.steps = Steps(signals * (1 if rows == 1 else 5 + self.bands.shape[1]), FEATURE_STEPS)
         self.histogram = Steps(signals, HISTOGRAM_STEPS) if rows <= MAX_HISTOGRAM_ROWS else None

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from limphome.calibration.fit import fit_calibration, require_windows, windows_to_fit
+from limphome.calibration.fit import MIN_WINDOWS, fit_calibration, windows_to_fit
 from limphome.export.checkpoint import Baselines, Checkpoint, HeldOut, save_checkpoint
 from limphome.export.dropout import SubsetSampler
 from limphome.export.folds import NO_FOLD, deal_folds
@@ -17,15 +17,17 @@ from limphome.export.model import FusionModel, Learner
 from limphome.export.recipe import Recipe
 from limphome.export.statistics import Statistics
 from limphome.export.weighing import fit_trust, held_out_votes
-from limphome.runtime.confidence import Calibration
+from limphome.runtime.confidence import Calibration, warn_of_floor
 from limphome.runtime.dataset import Dataset, load_dataset
 from limphome.runtime.errors import InputError
 from limphome.runtime.rig import Rig
 from limphome.runtime.rig_file import as_rig
-from limphome.runtime.subsets import key_subsets
+from limphome.runtime.subsets import key_subsets, names_of
 from limphome.runtime.units import Ints, PathLike
 
 log = logging.getLogger(__name__)
+
+MAX_WIDTH = 2048
 
 
 def train(
@@ -37,16 +39,28 @@ def train(
         raise InputError(f"{out} already exists. Choose another name; nothing was overwritten.")
     if not 0 <= seed < 2**63:
         raise InputError(f"The seed must be a whole number from 0 up, not {seed}.")
+    for sensor in rig.sensors:
+        if sensor.width > MAX_WIDTH:
+            raise InputError(
+                f"{sensor.name} has {sensor.width:,} values in a row, and the reference model takes {MAX_WIDTH:,}. "
+                "Train a model of your own, and export it with limphome.export.export_model."
+            )
     SubsetSampler(rig, recipe.drop_rate, recipe.subset_weights)  # refuses a wrong setting before the drives are read
     checkpoint = fit(load_dataset(rig, drives), recipe, seed)
     save_checkpoint(checkpoint, out)
+    warn_of_floor(checkpoint.calibration, rig.accuracy_floor)
     return checkpoint.calibration
 
 
 def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
     rng, sensors = np.random.default_rng(seed), range(len(dataset.windows))
     folds = deal_folds(dataset, rng)
-    require_windows(dataset.select(folds != NO_FOLD), key_subsets(len(sensors)))
+    for name, count in zip(dataset.rig.sensor_names, dataset.present[folds != NO_FOLD].sum(axis=0), strict=True):
+        if count < MIN_WINDOWS:
+            raise InputError(
+                f"Too few groups have {name} to judge the model on one that it never saw: "
+                f"it must be present in two, for {MIN_WINDOWS} labelled windows or more."
+            )
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     log.info("Training on %d windows from %d groups, on %s.", len(dataset), len(dataset.groups_used()), device.type)
     with _repeatable(seed):
@@ -86,7 +100,13 @@ class _CrossFit:
 
     def calibrate(self, rng: np.random.Generator) -> tuple[HeldOut, Calibration]:
         """Weigh the model's votes and fit its confidence, by what the twins say of the folds that they never saw."""
-        subsets = key_subsets(len(self._dataset.windows))
+        judged, subsets = self._dataset.select(self._folds != NO_FOLD), []
+        for subset in key_subsets(len(judged.windows)):
+            if len(judged.with_subset(subset)) >= MIN_WINDOWS:
+                subsets.append(subset)
+            else:
+                names = "+".join(names_of(subset, judged.rig.sensor_names))
+                log.warning("Too few drives have %s together, so that subset borrows a cautious confidence.", names)
         examples = windows_to_fit(self._dataset, subsets, self._folds != NO_FOLD)
         dataset = self._dataset.select(examples)
         twins = {fold: pupil.learner for fold, pupil in self.pupils.items() if fold != NO_FOLD}

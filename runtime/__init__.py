@@ -6,10 +6,13 @@ The names below are the public interface, described in docs/api.md.
 from limphome.runtime.backends import build_engines
 from limphome.runtime.bundle import Bundle, load_bundle
 from limphome.runtime.dataset import Dataset, load_dataset
+from limphome.runtime.decoders.base import StreamProtocol
 from limphome.runtime.errors import CheckError, InputError, LimphomeError
 from limphome.runtime.inspection import Inspection, inspect
 from limphome.runtime.labelling import label, list_labels
+from limphome.runtime.links.push_port import Inlet
 from limphome.runtime.live import RunSummary, record, run
+from limphome.runtime.offering import offers
 from limphome.runtime.predictor import Prediction
 from limphome.runtime.replaying import ReplayCheck, check_replay, replay
 from limphome.runtime.rig import Rig
@@ -19,6 +22,7 @@ __all__ = [
     "Bundle",
     "CheckError",
     "Dataset",
+    "Inlet",
     "InputError",
     "Inspection",
     "LimphomeError",
@@ -26,6 +30,7 @@ __all__ = [
     "ReplayCheck",
     "Rig",
     "RunSummary",
+    "StreamProtocol",
     "build_engines",
     "check_replay",
     "inspect",
@@ -34,6 +39,7 @@ __all__ = [
     "load_bundle",
     "load_dataset",
     "load_rig",
+    "offers",
     "record",
     "replay",
     "run",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -15,13 +16,25 @@ EXTENDED_FLAG = 0x80000000
 REMOTE_FLAG = 0x40000000
 ERROR_FLAG = 0x20000000
 ID_MASK = 0x1FFFFFFF
+DROPPED_ID = ERROR_FLAG | 0x10000000  # no frame, but a count of those that the kernel had no room for
+FRAME_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)  # by length code
+
+# A pushed array that was left out of the recording has this flag in its ID, and decodes to this value throughout.
+OMITTED_FLAG = 0x80000000
+UNRECORDED = float(np.finfo(np.float32).min)
 
 Packet = tuple[int, int, bytes]  # arrival time, ID, payload
 
 
+def frame_id_of(message: Any) -> int:
+    """Return the ID of one of python-can's messages, with its flags."""
+    flags = EXTENDED_FLAG * message.is_extended_id | REMOTE_FLAG * message.is_remote_frame
+    return int(message.arbitration_id & ID_MASK | flags | ERROR_FLAG * message.is_error_frame)
+
+
 @dataclass(frozen=True)
 class Packets:
-    """Raw data from one link, in arrival order: CAN frames, or serial reads with an ID of 0."""
+    """Raw data from one link, in arrival order: CAN frames, pushed arrays, or serial reads with an ID of 0."""
 
     t_ns: Ints
     ids: Ints
@@ -55,13 +68,18 @@ class Packets:
             Packets(self.t_ns[count:], self.ids[count:], self.lengths[count:], self.data[size:]),
         )
 
+    def dropped(self) -> int:
+        """Return how many frames of a CAN link the kernel says that it dropped."""
+        ends = self.lengths.cumsum()[self.ids == DROPPED_ID].tolist()
+        return sum(int.from_bytes(self.data[end - 4 : end], "little") for end in ends)
+
     def each(self) -> list[Packet]:
         lengths = self.lengths.tolist()
         payloads = [self.data[end - size : end] for end, size in zip(accumulate(lengths), lengths, strict=True)]
         return list(zip(self.t_ns.tolist(), self.ids.tolist(), payloads, strict=True))
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # made for every message at every tick, and a frozen one takes four times as long
 class Samples:
     """The decoded arrivals of one message. A value that could not be read is NaN."""
 

@@ -15,8 +15,8 @@ from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.files import read_bounded
 from limphome.runtime.marks import MarkedDrive
 from limphome.runtime.profile import SensorProfile
-from limphome.runtime.rig import Rig, Sensor
-from limphome.runtime.rig_file import RIG_FILE, as_rig, stored_rig
+from limphome.runtime.rig import RIG_FILE, Rig, Sensor
+from limphome.runtime.rig_file import as_rig, stored_rig
 from limphome.runtime.subsets import subset_of
 from limphome.runtime.units import Floats, Ints, PathLike
 
@@ -111,7 +111,7 @@ class Bundle:
         other = self.rig if rig is None else as_rig(rig)
         if difference := self.rig.model_difference(other):
             raise InputError(f"The rig does not fit the bundle {self.folder}: {difference}.")
-        return other
+        return other if rig is None else other.with_stillness(sensor.stillness for sensor in self.rig.sensors)
 
     def path_for(self, subset: int) -> ModelPath:
         return self.paths.get(subset) or self.paths[None]

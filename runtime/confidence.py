@@ -1,5 +1,6 @@
 """Applying a calibration: from a subset's logits to probabilities that can be believed."""
 
+import logging
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -8,6 +9,8 @@ import numpy as np
 
 from limphome.runtime.subsets import names_of, subset_of
 from limphome.runtime.units import Bools, Doubles, Floats, Ints
+
+log = logging.getLogger(__name__)
 
 Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -39,6 +42,12 @@ def label_sets(probs: Doubles, threshold: float | Doubles) -> Bools:
     return in_set
 
 
+def warn_of_floor(calibration: Calibration, floor: float) -> None:
+    if silent := ["+".join(fit.sensors) for fit in calibration.subsets if fit.accuracy < floor]:
+        which = "Every subset" if len(silent) == len(calibration.subsets) else ", ".join(silent[:20])
+        log.warning("%s: expected below the rig's accuracy_floor of %g, and so to give no answer.", which, floor)
+
+
 class Confidence:
     """Looks up each subset's fit, and applies it."""
 
@@ -65,7 +74,7 @@ class Confidence:
     def of(self, subset: int) -> SubsetFit:
         if fit := self._fits.get(subset):
             return fit
-        # Among many sensors not every subset is fitted. One that is not takes the most doubtful confidence of the
+        # Not every subset is fitted, as among many sensors. One that is not takes the most doubtful confidence of the
         # fitted subsets that it contains or lies within, and the accuracy of the largest that it contains.
         related = [fit for other, fit in self._fits.items() if other & subset in (other, subset)]
         within = [fit for other, fit in self._fits.items() if other & subset == other]

@@ -13,7 +13,7 @@ from limphome.runtime.blocks import Block, Packets, Samples
 from limphome.runtime.decoders import make_decoder
 from limphome.runtime.faults import Fault, Injector
 from limphome.runtime.health import Health, State, doubt_backlogs
-from limphome.runtime.rig import UNLABELLED, Feed, Regime, Rig
+from limphome.runtime.rig import UNLABELLED, Feed, PushLink, Regime, Rig
 from limphome.runtime.rows import Arrivals, Rows
 from limphome.runtime.units import NEVER, Bools, Ints
 from limphome.runtime.windows import WindowCutter, Windows
@@ -74,7 +74,9 @@ class Core:
         ]
         self._rows = [Rows(sensor) for sensor in rig.sensors]
         self._cutters = [WindowCutter(sensor) for sensor in rig.sensors]
-        self._health = [Health(sensor, start_ns) for sensor in rig.sensors]
+        self._health = [
+            Health(each, start_ns, pushed=isinstance(rig.links[each.link], PushLink)) for each in rig.sensors
+        ]
         self._bands = [_Bands(regime) for regime in rig.regimes]
         if rig.reference:
             self._reference = _Bands(rig.reference)

@@ -13,9 +13,10 @@ from tqdm import tqdm
 from limphome.runtime.drives import Drive, groups_of, open_drives
 from limphome.runtime.errors import InputError
 from limphome.runtime.marks import MarkedDrive, Marker
-from limphome.runtime.profile import SensorProfile, profile_of
+from limphome.runtime.profile import SensorProfile, by_signal, profile_of
 from limphome.runtime.rig import UNLABELLED, Rig
 from limphome.runtime.rig_file import as_rig
+from limphome.runtime.stillness import StillnessLearner
 from limphome.runtime.subsets import mask_of
 from limphome.runtime.units import Bools, Floats, Ints, PathLike
 from limphome.runtime.windows import Windows
@@ -82,7 +83,7 @@ class Dataset:
 
     @cached_property
     def profiles(self) -> list[SensorProfile]:
-        return [profile_of(self.sample(sensor)) for sensor in range(len(self.windows))]
+        return [profile_of(by_signal(self.sample(index), sensor)) for index, sensor in enumerate(self.rig.sensors)]
 
     def groups_used(self) -> list[str]:
         return [self.group_names[group] for group in np.unique(self.groups)]
@@ -118,7 +119,10 @@ class _Collector:
 
 
 def load_dataset(rig: Rig | PathLike, drives: Iterable[PathLike], *, max_mb: float = MAX_MB) -> Dataset:
-    """Read labelled drives. Where their windows would take more than `max_mb`, an even sample is kept."""
+    """Read labelled drives. Where their windows would take more than `max_mb`, an even sample is kept.
+
+    The dataset's rig has the limits for frozen sensors that these drives suggest.
+    """
     rig = as_rig(rig)
     dataset = read_dataset(rig, open_drives(drives, rig), max_mb=max_mb)
     for sensor, here in zip(rig.sensor_names, dataset.present.T, strict=True):
@@ -133,19 +137,23 @@ def read_dataset(
     """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in `trained_on` is refused."""
     collector, marked, names = _Collector(max_mb * 2**20), list(trained_on), list[str]()
     progress = tqdm(drives, desc="Reading", unit="drive", disable=None, leave=False)
+    learners = list(map(StillnessLearner, rig.sensors))
     merged: dict[str, str] = {}
     for drive, group in zip(progress, groups_of(drives), strict=True):
         marker, labelled = Marker(rig, marked), False
         names.append(group)
         for step, labels in drive.labelled(*drive.steps()):
             marker.add(step)
+            for learner, arrivals in zip(learners, step.arrivals, strict=True):
+                learner.add(arrivals.rows)
             labelled |= bool((labels != UNLABELLED).any())
             every_tick = Dataset(rig, step.windows, step.present, labels, np.full(len(labels), names.index(group)), ())
             collector.add(every_tick.select((labels != UNLABELLED) & step.present.any(axis=1)))
         if not labelled:
             log.warning("%s has no labelled tick, so it counts for nothing here.", drive.folder)
-        if (original := marker.original()) is not None and original in trained_on:
+        if original := marker.original(trained_on):
             raise InputError(f"{drive.folder} holds data that the model was trained on, as {original.name}.")
+        original = marker.original()
         if original and (old := merged.get(group, group)) != (new := merged.get(original.group, original.group)):
             log.warning("%s holds data of %s, so their groups count as one.", drive.folder, original.name)
             merged = {name: new if into == old else into for name, into in {**merged, old: old}.items()}
@@ -159,8 +167,14 @@ def read_dataset(
         log.info("To stay within %g MB, one window in %d is used.", max_mb, collector.stride)
     joined = _join([part for part, _ in collector.parts])
     group_names, renumbered = np.unique([merged.get(name, name) for name in names], return_inverse=True)
+    if joined.present.any(axis=0).all():
+        rig = rig.with_stillness(map(StillnessLearner.stillness, learners, joined.profiles))
     return dataclasses.replace(
-        joined, groups=renumbered[joined.groups], group_names=group_names.tolist(), drives=marked[len(trained_on) :]
+        joined,
+        rig=rig,
+        groups=renumbered[joined.groups],
+        group_names=group_names.tolist(),
+        drives=marked[len(trained_on) :],
     )
 
 

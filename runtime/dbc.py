@@ -1,11 +1,19 @@
 """Where each signal of a DBC lies in its frame."""
 
 import contextlib
+import dataclasses
 import io
+import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from limphome.runtime.blocks import EXTENDED_FLAG
+from limphome.runtime.blocks import EXTENDED_FLAG, ID_MASK
+from limphome.runtime.units import Bools, Ints
+
+ALL_BITS = 0xFFFFFFFF
+SOURCE_BITS = 0xFF
+_NUMBERED = re.compile(rb"\b(BO_|SG_|SIG_VALTYPE_|SG_MUL_VAL_)[ \t]+(\d{4,9})(?=[ \t])")
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,7 @@ class Field:
     floating: bool = False
     factor: float = 1.0
     offset: float = 0.0
+    unavailable_from: int | None = None  # raw values from this one up are codes for "not available" or an error
 
     @property
     def bytes_needed(self) -> int:
@@ -41,6 +50,23 @@ class Message:
     frame_id: int
     length: int
     selectors: tuple[Selector, ...] = ()
+    mask: int = ALL_BITS  # the bits of a frame's ID that must agree
+
+    @property
+    def j1939(self) -> bool:
+        return self.mask != ALL_BITS
+
+    def from_source(self, address: int) -> "Message":
+        return dataclasses.replace(self, frame_id=self.frame_id & ~SOURCE_BITS | address, mask=self.mask | SOURCE_BITS)
+
+    def matches(self, ids: Ints) -> Bools:
+        matching: Bools = ids & self.mask == self.frame_id & self.mask if self.j1939 else ids == self.frame_id
+        return matching
+
+
+def group_mask(frame_id: int) -> int:
+    """Return the bits of a J1939 ID that name its parameter group. Below 240, the format's next byte is an address."""
+    return ALL_BITS & ~ID_MASK | (0x03FFFF00 if frame_id >> 16 & 0xFF >= 240 else 0x03FF0000)
 
 
 @dataclass(frozen=True)
@@ -49,31 +75,51 @@ class Signal:
     field: Field
 
 
-def parse_dbc(content: bytes) -> dict[str, Signal]:
-    """Return every signal by its name `MESSAGE.SIGNAL`. Lines that cannot be read are passed over."""
+def parse_dbc(content: bytes, j1939: bool | None = None) -> dict[str, Signal]:
+    """Return every signal by its name `MESSAGE.SIGNAL`. Lines that cannot be read are passed over.
+
+    `j1939` says whether 29-bit IDs are J1939's, where the DBC is not to be believed on that.
+    """
     from canmatrix.formats import dbc
 
     # canmatrix prints the lines that it cannot read, and standard output is for results.
     with contextlib.redirect_stdout(io.StringIO()):
-        matrix = dbc.load(io.BytesIO(b"\n".join(content.splitlines())))
-    signals = {}
+        matrix = dbc.load(io.BytesIO(_NUMBERED.sub(_flagged, b"\n".join(content.splitlines()))))
+    messages = []
     for frame in matrix.frames:
         frame_id = frame.arbitration_id.id | (EXTENDED_FLAG if frame.arbitration_id.extended else 0)
+        declared = "J1939" in str(frame.attribute("VFrameFormat", matrix) or matrix.attributes.get("ProtocolType"))
+        by_group = frame.arbitration_id.extended and (declared if j1939 is None else j1939)
+        messages.append(Message(frame.name, frame_id, frame.size, mask=group_mask(frame_id) if by_group else ALL_BITS))
+    listed, signals = Counter(each.frame_id & each.mask for each in messages), {}
+    for frame, message in zip(matrix.frames, messages, strict=True):
+        if message.j1939 and listed[message.frame_id & message.mask] > 1:  # the DBC tells its senders apart
+            message = dataclasses.replace(message, mask=message.mask | 0xFFFF)
         for signal in frame.signals:
-            message = Message(frame.name, frame_id, frame.size, _selectors(frame, signal))
-            signals[f"{frame.name}.{signal.name}"] = Signal(message, _field(signal))
+            selected = dataclasses.replace(message, selectors=_selectors(frame, signal))
+            signals[f"{frame.name}.{signal.name}"] = Signal(selected, _field(signal, message.j1939))
     return signals
 
 
-def _field(signal: Any) -> Field:
+def _flagged(found: re.Match[bytes]) -> bytes:
+    """Some DBCs leave the flag off their 29-bit IDs, and canmatrix then reads none of those messages."""
+    number = int(found[2])
+    return b"%s %d" % (found[1], number | EXTENDED_FLAG) if 0x7FF < number <= ID_MASK else found[0]
+
+
+def _field(signal: Any, j1939: bool) -> Field:
+    size, unavailable_from = signal.size, None
+    if j1939 and 1 < size <= 64 and not signal.is_signed and not signal.is_float:
+        unavailable_from = 0xFB << size - 8 if size >= 8 else (1 << size) - 2
     return Field(
         signal.start_bit,
-        signal.size,
+        size,
         not signal.is_little_endian,
         signal.is_signed and not signal.is_float,
         signal.is_float,
         float(signal.factor),
         float(signal.offset),
+        unavailable_from,
     )
 
 

@@ -27,7 +27,8 @@ KINDS = {
 }
 ADDED = ("noise", "bias", "drift")
 SIGNED = ("bias", "drift")
-SILENCING = ("drop", "lose", "delay")  # these can take a sensor out
+GOLDEN_STEP = (5**0.5 - 1) / 2
+SILENCING = ("drop", "lose", "delay")
 
 _SECONDS = r"\d{1,9}(?:\.\d*)?|\.\d+"
 _AMOUNT = rf"[+-]?(?:{_SECONDS})(?:e[+-]?\d)?"
@@ -112,7 +113,9 @@ class Injector:
         if names not in self._messages:
             places = {name: place for place, name in enumerate(self._sensor.signals)}
             own = np.array([(at, places[name]) for at, name in enumerate(names) if name in places]).reshape(-1, 2)
-            seed = zlib.crc32(f"{self._fault.sensor} {self._fault.kind} {sorted(own[:, 1].tolist())}".encode())
+            if len(own) and self._sensor.width > len(places):  # an array
+                own = np.arange(self._sensor.width).repeat(2).reshape(-1, 2)
+            seed = zlib.crc32(f"{self._fault.sensor} {self._fault.kind} {sorted(set(names) & set(places))}".encode())
             self._messages[names] = _Message(own[:, 0], own[:, 1], np.random.default_rng([seed, self._fault.from_ns]))
         return self._messages[names]
 
@@ -145,10 +148,11 @@ class Injector:
         if fault.kind == "freeze":
             return values if message.last is None else np.where(np.isnan(values), np.nan, message.last)
         if fault.kind == "occlude":
-            period_ns = to_ns(max(1, sensor.window_rows / sensor.rate_hz))
-            place = message.signals / len(sensor.signals) if sensor.frame else age_ns[:, None] % period_ns / period_ns
+            # The hidden span moves on from one window to the next, so the share holds however few rows there are.
+            periods = age_ns[:, None] / to_ns(sensor.window_rows / sensor.rate_hz) + 1e-6
+            place = message.signals / sensor.width if sensor.frame else (periods + periods // 1 * GOLDEN_STEP) % 1
             return np.where(place < fault.amount, 0, values)
-        size: Doubles = fault.amount * np.array(fault.units or [1] * len(sensor.signals))[message.signals]
+        size: Doubles = fault.amount * np.broadcast_to(fault.units or 1, sensor.width)[message.signals]
         if fault.kind == "noise":
             return values + size * message.rng.standard_normal(values.shape)
         return values + size * (age_ns[:, None] / SECOND if fault.kind == "drift" else 1)

@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -16,7 +17,8 @@ from limphome.runtime.units import PathLike
 def read_bounded(path: Path, limit_mb: int) -> bytes:
     try:
         with path.open("rb") as file:
-            content = file.read(limit_mb * 2**20 + 1)
+            # In pieces, since one read sets aside as much memory as it may return.
+            content = b"".join(islice(iter(lambda: file.read(2**20), b""), limit_mb + 1))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from error
     if len(content) > limit_mb * 2**20:

@@ -4,16 +4,18 @@ Between arrivals data only ages, so the state follows from the latest arrival. I
 do not depend on the ticks or on how the data was cut into blocks.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 
-from limphome.runtime.blocks import LinkEvent
+from limphome.runtime.blocks import UNRECORDED, LinkEvent
 from limphome.runtime.rig import Sensor
 from limphome.runtime.rows import Arrivals
-from limphome.runtime.units import NEVER, NO_TIMES, SECOND, Bools, Ints, to_ns
+from limphome.runtime.stillness import Repeats
+from limphome.runtime.units import FOREVER, NEVER, NO_TIMES, SECOND, Bools, Doubles, Ints, to_ns
 
 # A sensor leaves when its rate is off by the first factor, and returns within the second.
 LEAVE_FACTOR = 1.3
@@ -38,6 +40,12 @@ class State(IntEnum):
     INVALID = 4
     RATE = 5
     REFILLING = 6
+    FROZEN = 7
+    UNRECORDED = 8  # its data arrived, but the recording's budget left it out
+
+    @property
+    def is_outage(self) -> bool:
+        return self not in (State.PRESENT, State.UNRECORDED)
 
     @property
     def word(self) -> str:
@@ -90,6 +98,38 @@ class _RateJudge:
         return verdicts
 
 
+class _ContentJudge:
+    """Tells whether a window is unfit by what its rows hold: it is frozen or has been, or it was not recorded."""
+
+    def __init__(self, sensor: Sensor, *, pushed: bool) -> None:
+        still, self._pushed, self._window_rows = sensor.stillness, pushed, sensor.window_rows
+        limited = still is not None and math.isfinite(still.seconds)
+        self._repeats = Repeats(at_zero=still.at_zero) if still and limited else None
+        self._limit = max(2, round(still.seconds * sensor.rate_hz)) if still and limited else 0
+        self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}  # rows since the last such one
+        self._verdict = 0
+
+    def verdicts(self, rows: Doubles) -> Ints | None:
+        """Return the state before the first row and after each row, or None if all are 0, which is PRESENT."""
+        runs = self._repeats.of(rows) if self._repeats else None
+        omitted = rows[:, -1] == UNRECORDED if self._pushed else np.False_
+        if not self._verdict and runs is None and not omitted.any():
+            return None
+        frozen = self._rows_since(State.FROZEN, len(rows), np.False_ if runs is None else runs >= self._limit)
+        # What was not recorded may have been the start of a freeze.
+        unknown = self._rows_since(State.UNRECORDED, len(rows), omitted) < self._window_rows + self._limit
+        states = np.where(frozen == 0, State.FROZEN, np.where(frozen < self._window_rows, State.REFILLING, 0))
+        verdicts = np.concatenate(([self._verdict], np.where(unknown, State.UNRECORDED, states)))
+        self._verdict = verdicts[-1]
+        return verdicts
+
+    def _rows_since(self, kind: State, count: int, marked: Bools | np.bool_) -> Ints:
+        places = np.arange(count)
+        since: Ints = places - np.maximum.accumulate(np.where(marked, places, -1 - self._since[kind]))
+        self._since[kind] = int(since[-1]) if count else self._since[kind]
+        return since
+
+
 @dataclass(frozen=True)
 class _Timeline:
     """What holds after each arrival of a block. The first entry is the last arrival before the block."""
@@ -101,13 +141,14 @@ class _Timeline:
 
 
 class Health:
-    def __init__(self, sensor: Sensor, start_ns: int) -> None:
+    def __init__(self, sensor: Sensor, start_ns: int, *, pushed: bool = False) -> None:
         span_s = (sensor.window_rows - 1) / sensor.rate_hz
         self._timeout_ns = sensor.timeouts_ns[0]
         self._leave_age_ns = to_ns(LEAVE_FACTOR * span_s) + self._timeout_ns
         self._return_age_ns = to_ns(RETURN_FACTOR * span_s) + self._timeout_ns
         self._start_ends_ns = start_ns + max(self._leave_age_ns, MIN_START_NS)
         self._rate = _RateJudge(sensor)
+        self._content = _ContentJudge(sensor, pushed=pushed)
         self.state = State.STARTING
         self._until_ns = start_ns - 1
         # As of the latest arrival, rejected sample and link event:
@@ -123,13 +164,15 @@ class Health:
         deadline_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
         oldest_ns = np.concatenate(([self._oldest_ns], oldest_ns))
         expiry_ns = np.minimum(deadline_ns, oldest_ns + (self._leave_age_ns + 1))
-        fast = self._rate.too_fast(arrivals.row_ns)
+        bars = self._rate.too_fast(arrivals.row_ns) * State.RATE.value  # why its rows alone keep it out, or 0
+        if (unfit := self._content.verdicts(arrivals.rows)) is not None:
+            bars = np.where(bars, bars, unfit)
         changes = NO_TIMES, NO_TIMES
-        if self.state != State.PRESENT or until_ns >= expiry_ns[-1] or (t_ns[1:] > expiry_ns[:-1]).any() or fast.any():
+        if self.state != State.PRESENT or until_ns >= expiry_ns[-1] or (t_ns[1:] > expiry_ns[:-1]).any() or bars.any():
             line = _Timeline(t_ns, deadline_ns, oldest_ns, expiry_ns)
             at_ns = self._moments(line, arrivals.rejected_ns, link_events, until_ns)
             silence = self._cause_of_silence(at_ns, arrivals.rejected_ns, link_events)
-            states = self._states(line, fast[np.concatenate(([0], arrivals.row_count))], at_ns, silence)
+            states = self._states(line, bars[np.concatenate(([0], arrivals.row_count))], at_ns, silence)
             changed = states != np.concatenate(([self.state], states))[:-1]
             changes = at_ns[changed], states[changed]
             if len(states):
@@ -170,17 +213,17 @@ class Health:
         link_up = np.array([self._link_up, *(event.up for event in link_events)])[_latest(link_ns, at_ns)]
         return np.where(link_up, np.where(garbled, State.INVALID, State.TIMEOUT), State.LINK_DOWN)
 
-    def _states(self, line: _Timeline, fast: Bools, at_ns: Ints, silence: Ints) -> Ints:
-        arrived_ns = line.t_ns[1:]
-        fresh = (line.t_ns - line.oldest_ns <= self._return_age_ns) & (line.t_ns < line.deadline_ns) & ~fast
-        admitted = _latch(self._admitted, fresh[1:], (arrived_ns > line.expiry_ns[:-1]) | fast[1:])
+    def _states(self, line: _Timeline, bars: Ints, at_ns: Ints, silence: Ints) -> Ints:
+        arrived_ns, barred = line.t_ns[1:], bars > 0
+        fresh = (line.t_ns - line.oldest_ns <= self._return_age_ns) & (line.t_ns < line.deadline_ns) & ~barred
+        admitted = _latch(self._admitted, fresh[1:], (arrived_ns > line.expiry_ns[:-1]) | barred[1:])
         ends_gap = np.where(arrived_ns > line.deadline_ns[:-1], arrived_ns, NEVER)
         resumed_ns = np.maximum.accumulate(np.concatenate(([self._resumed_ns], ends_gap)))
         self._admitted, self._resumed_ns = admitted[-1], resumed_ns[-1]
 
         i = _latest(line.t_ns, at_ns)
         gap_in_window = resumed_ns[i] > line.oldest_ns[i]
-        states = np.where(gap_in_window & ~fast[i], State.REFILLING, State.RATE)
+        states = np.where(barred[i], bars[i], np.where(gap_in_window, State.REFILLING, State.RATE))
         states = np.where(at_ns >= line.deadline_ns[i], silence, states)
         states[admitted[i] & (at_ns < line.expiry_ns[i])] = State.PRESENT
         if self.state == State.STARTING:

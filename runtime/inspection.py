@@ -9,17 +9,22 @@ from pathlib import Path
 
 import numpy as np
 
+from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG
 from limphome.runtime.core import Change
 from limphome.runtime.drives import Drive
 from limphome.runtime.faults import parse_faults
 from limphome.runtime.files import as_text, new_folder
 from limphome.runtime.health import State
-from limphome.runtime.rig import Rig, Sensor
+from limphome.runtime.link_file import default_timeout_ns
+from limphome.runtime.rig import CanLink, Rig, Sensor
 from limphome.runtime.rig_file import as_rig
 from limphome.runtime.rows import Arrivals
 from limphome.runtime.units import FOREVER, NO_TIMES, SECOND, PathLike
 
 RARE_SHARE = 0.02
+GAP_EDGES_NS = np.geomspace(1e5, 1e13, 401)
+USUAL_GAPS = 0.99  # a timeout should be twice as long as this share of the gaps
+RATE_TOLERANCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,13 @@ class SensorReport:
     max_gap_s: float | None
     rejected: int
     outages: list[Outage]
+    suggested: dict[str, float]  # rate_hz and timeout_s, where the rig's do not suit this drive
+
+
+@dataclass
+class BusReport:
+    error_frames: int = 0
+    dropped_frames: int = 0  # by the kernel of the host that recorded
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class Inspection:
     duration_s: float
     sensors: dict[str, SensorReport]
     stalls: list[tuple[float, float]]
+    buses: dict[str, BusReport]
 
 
 class _Tally:
@@ -54,7 +67,7 @@ class _Tally:
         self._sensor = sensor
         self._rows = self._rejected = self._max_gap_ns = 0
         self._latest_ns = NO_TIMES
-        self._gaps = np.zeros((2, 2))  # within the timeout and beyond it: their number, and their sum
+        self._gaps = np.zeros((2, len(GAP_EDGES_NS) + 1))  # by their length: how many, and their sum
 
     def add(self, arrivals: Arrivals) -> None:
         self._rows += len(arrivals.row_ns)
@@ -62,16 +75,24 @@ class _Tally:
         row_ns = np.concatenate((self._latest_ns, arrivals.row_ns))
         gaps_ns, self._latest_ns = np.diff(row_ns), row_ns[-1:]
         self._max_gap_ns = int(gaps_ns.max(initial=self._max_gap_ns))
-        long = gaps_ns > self._sensor.timeouts_ns[0]
-        self._gaps += [(len(each), each.sum()) for each in (gaps_ns[~long], gaps_ns[long])]
+        bins = GAP_EDGES_NS.searchsorted(gaps_ns)
+        self._gaps += [np.bincount(bins, weights, self._gaps.shape[1]) for weights in (None, gaps_ns)]
 
     def report(self, outages: list[Outage]) -> SensorReport:
+        sensor, counts = self._sensor, self._gaps[0].cumsum()
         # Silences are left out, unless they are so common that they are the sensor's way of sending.
-        silences_are_rare = self._gaps[1, 0] < RARE_SHARE * self._rows
-        count, span_ns = (self._gaps[0] if silences_are_rare else self._gaps.sum(axis=0)).tolist()
-        rate_hz = count * SECOND / span_ns if span_ns else None
+        within = int(GAP_EDGES_NS.searchsorted(sensor.timeouts_ns[0]))
+        silences_are_rare = counts[-1] - counts[within] < RARE_SHARE * self._rows
+        count, span_ns = self._gaps[:, : within + 1 if silences_are_rare else None].sum(axis=1).tolist()
+        rate_hz, suggested = count * SECOND / span_ns if span_ns else None, {}
+        if rate_hz:
+            if abs(rate_hz / sensor.rate_hz - 1) > RATE_TOLERANCE:
+                suggested["rate_hz"] = float(f"{rate_hz:.3g}")
+            usual_ns = GAP_EDGES_NS.take(counts.searchsorted(USUAL_GAPS * counts[-1]), mode="clip")
+            if 1.5 * usual_ns > (default_timeout_ns(rate_hz) if suggested else sensor.timeouts_ns[0]):
+                suggested["timeout_s"] = float(f"{2 * usual_ns / SECOND:.2g}")
         max_gap_s = self._max_gap_ns / SECOND if self._rows > 1 else None
-        return SensorReport(self._rows, rate_hz, self._sensor.rate_hz, max_gap_s, self._rejected, outages)
+        return SensorReport(self._rows, rate_hz, sensor.rate_hz, max_gap_s, self._rejected, outages, suggested)
 
 
 def inspect(
@@ -80,6 +101,7 @@ def inspect(
     """Read a drive through the core. With `csv_folder`, also write each sensor's rows there."""
     rig = as_rig(rig)
     tallies = list(map(_Tally, rig.sensors))
+    buses = {name: BusReport() for name, link in rig.links.items() if isinstance(link, CanLink)}
     changes: list[Change] = []
     stalls_ns: list[tuple[int, int]] = []
     with contextlib.nullcontext() if csv_folder is None else new_folder(csv_folder) as folder:
@@ -88,8 +110,12 @@ def inspect(
         for step in steps:
             for sensor, tally, arrivals in zip(rig.sensors, tallies, step.arrivals, strict=True):
                 tally.add(arrivals)
-                if folder:
+                if folder and sensor.width == len(sensor.signals):
                     _append_rows(folder / f"{sensor.name}.csv", sensor, arrivals)
+            for name in buses.keys() & step.block.packets.keys():
+                ids = step.block.packets[name].ids
+                buses[name].error_frames += int(((ids & ERROR_FLAG > 0) & (ids != DROPPED_ID)).sum())
+                buses[name].dropped_frames += step.block.packets[name].dropped()
             changes += step.changes
             stalls_ns += step.block.stalls_ns
             end_ns = step.block.until_ns
@@ -101,7 +127,7 @@ def inspect(
         ]
         reports[sensor.name] = tally.report(outages)
     stalls = [(begin / SECOND, end / SECOND) for begin, end in stalls_ns]
-    return Inspection(start_ns / SECOND, (end_ns - start_ns) / SECOND, reports, stalls)
+    return Inspection(start_ns / SECOND, (end_ns - start_ns) / SECOND, reports, stalls, buses)
 
 
 def outages_of(
@@ -111,7 +137,7 @@ def outages_of(
     spans = []
     left: Change | None = None
     for change in (change for change in changes if change.sensor == sensor):
-        if change.state != State.PRESENT:
+        if change.state.is_outage:
             left = left or change
         elif left:
             spans.append((left.t_ns, change.t_ns, left.state))

@@ -56,6 +56,13 @@ def label(
     end_s = None if end is None else _seconds(end, opened)
     if end_s is not None and end_s <= start_s:
         raise InputError(f"A label must end after it starts, and this one runs from {start_s:g} to {end_s:g} s.")
+    if not (recording and recording.is_under_way()):
+        first_ns, blocks = opened.read()
+        first_s, last_s = first_ns / SECOND, max((block.until_ns for block in blocks), default=first_ns) / SECOND
+        if start_s > last_s or (end_s is not None and end_s <= first_s):
+            raise InputError(
+                f"The drive runs from {first_s:.1f} to {last_s:.1f} s, and a label from {start_s:.1f} s misses it."
+            )
     _spans(opened)  # nothing is added to labels that cannot be read
     append_edit(opened.folder, Edit(EDITS_VERSION, start_s, end_s, name, dict(tags or {})))
     return list_labels(opened.folder, rig=opened.rig)

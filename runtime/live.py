@@ -16,10 +16,11 @@ from limphome.runtime.core import Core, Step
 from limphome.runtime.errors import InputError
 from limphome.runtime.files import require_unused
 from limphome.runtime.links import Links
+from limphome.runtime.links.push_port import Inlet
 from limphome.runtime.predictor import Prediction, Predictor
 from limphome.runtime.recording.records import RECORDING_VERSION, Event, Header, ModelFacts, events_of
 from limphome.runtime.recording.writer import Recorder
-from limphome.runtime.rig import Rig
+from limphome.runtime.rig import CanLink, PushLink, Rig
 from limphome.runtime.rig_file import as_rig
 from limphome.runtime.scoreboard import Scoreboard
 from limphome.runtime.timer import Tick, Timer
@@ -31,6 +32,7 @@ EVENT_LINES = {
     "sensor": (logging.INFO, "{name}: {detail}"),
     "link_up": (logging.INFO, "link {name} is up"),
     "link_down": (logging.WARNING, "link {name} is down, and will be tried again: {detail}"),
+    "dropped": (logging.WARNING, "link {name}: the kernel dropped {detail} frames"),
     "backend": (logging.ERROR, "{detail} The run goes on with {name}."),
 }
 
@@ -61,12 +63,13 @@ def run(
     group: str | None = None,
     on_prediction: Callable[[Prediction], object] | None = None,
     stop: threading.Event | None = None,
+    inlet: Inlet | None = None,
 ) -> RunSummary:
     """Answer at every tick and record to the new folder `out`, for `duration_s` or until `stop` is set.
 
     `rig` may differ from the bundle's in ports and timeouts. `on_prediction` is called on the tick's thread.
     """
-    session = _Session(require_unused(out), duration_ns(duration_s), group, stop)
+    session = _Session(require_unused(out), duration_ns(duration_s), group, stop, inlet)
     bundle = as_bundle(bundle)
     live_rig = bundle.fitting(rig)
     with open_for_run(bundle, backend) as opened:
@@ -80,9 +83,10 @@ def record(
     duration_s: float | None = None,
     group: str | None = None,
     stop: threading.Event | None = None,
+    inlet: Inlet | None = None,
 ) -> RunSummary:
     """Record the rig's links to the new folder `out`, with no model."""
-    return _Session(require_unused(out), duration_ns(duration_s), group, stop).go(as_rig(rig))
+    return _Session(require_unused(out), duration_ns(duration_s), group, stop, inlet).go(as_rig(rig))
 
 
 def duration_ns(duration_s: float | None) -> int:
@@ -116,12 +120,14 @@ class _Session:
     end_ns: int
     group: str | None
     stop: threading.Event | None
+    inlet: Inlet | None
 
     def go(
         self, rig: Rig, model: _Model | None = None, on_prediction: Callable[[Prediction], object] | None = None
     ) -> RunSummary:
         core, summary, scoreboard = Core(rig), RunSummary(), Scoreboard()
-        with contextlib.closing(Links(rig.links)) as links:
+        buses = [name for name, link in rig.links.items() if isinstance(link, CanLink)]
+        with contextlib.closing(Links(rig.links, self._inlet_for(rig))) as links:
             timer = Timer(rig.tick_hz)
             started, facts = datetime.now().astimezone().isoformat(), model.facts if model else None
             header = Header(RECORDING_VERSION, platform.node(), started, timer.start_monotonic_ns, self.group, facts)
@@ -130,7 +136,7 @@ class _Session:
                 for tick in timer.ticks(links, self.end_ns, self.stop or threading.Event()):
                     step = core.step(tick.block)
                     predictions, events = model.predict(step, timer) if model else ([], [])
-                    events += events_of(step)
+                    events += events_of(step, buses)
                     recorder.add(tick, events, predictions)
                     summary.add(tick, predictions)
                     if on_prediction and predictions:
@@ -139,6 +145,16 @@ class _Session:
                     scoreboard.add(predictions)
         scoreboard.show()
         return summary
+
+    def _inlet_for(self, rig: Rig) -> Inlet:
+        own = Inlet(rig)
+        if self.inlet is None:
+            for link in rig.links.values():
+                if isinstance(link, PushLink) and not link.source:
+                    log.warning("Nothing feeds the push link %s: the rig names no source for it.", link.name)
+        elif self.inlet.arrays != own.arrays:
+            raise InputError("The inlet was made for a rig with other push links.")
+        return self.inlet or own
 
 
 def _show(tick: Tick, events: list[Event]) -> None:

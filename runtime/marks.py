@@ -71,12 +71,13 @@ class Marker:
         marks = {sensor: each.astype(_MARK).tobytes() for sensor, each in self._smallest.items()}
         return MarkedDrive(name, group, marks)
 
-    def original(self) -> MarkedDrive | None:
+    def original(self, among: Sequence[MarkedDrive] | None = None) -> MarkedDrive | None:
         """Return a known drive that shares rows with this one.
 
         Those must be of sensors that hold most of its data, since a scripted command repeats from drive to drive.
         """
         for owner, sensors in self._found.items():
-            if 2 * sum(self._values[sensor] for sensor in sensors) > self._values.total():
+            most = 2 * sum(self._values[sensor] for sensor in sensors) > self._values.total()
+            if most and (among is None or self._known[owner] in among):
                 return self._known[owner]
         return None

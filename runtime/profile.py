@@ -3,6 +3,7 @@
 import msgspec
 import numpy as np
 
+from limphome.runtime.rig import Sensor
 from limphome.runtime.units import Doubles, Floats
 
 WILD_SHARE = 0.001  # this share of values, at either end, does not stretch a signal's deviation
@@ -16,6 +17,11 @@ class SensorProfile(msgspec.Struct, frozen=True):
     deviation: list[float]  # 1 for a signal that never moved
     levels: list[list[float]]  # quantiles of a window's mean
     spreads: list[list[float]]  # quantiles of a window's standard deviation
+
+
+def by_signal(windows: Floats, sensor: Sensor) -> Floats:
+    """Return [windows, signals, values]. All values of an array are of its one signal."""
+    return windows.reshape(len(windows), len(sensor.signals), -1)
 
 
 def levels_and_spreads(windows: Floats) -> tuple[Doubles, Doubles]:

@@ -7,9 +7,10 @@ from limphome.runtime.backends import open_backend
 from limphome.runtime.backends.base import TOLERANCES
 from limphome.runtime.bundle import Bundle, as_bundle
 from limphome.runtime.core import Core
-from limphome.runtime.drives import BLOCK_NS, Drive
+from limphome.runtime.drives import Drive, block_ns
 from limphome.runtime.errors import CheckError, InputError
 from limphome.runtime.faults import parse_faults
+from limphome.runtime.health import State
 from limphome.runtime.predictor import Prediction, Predictor
 from limphome.runtime.units import PathLike
 
@@ -41,6 +42,7 @@ def replay(
 class ReplayCheck:
     tolerance: float = 0.0  # the widest that any tick was given
     ticks: int = 0
+    unrecorded: int = 0  # further ticks, which cannot be redone for want of arrays that were left out
     disagreements: int = 0
     largest_difference: float = 0.0  # between probabilities
     first_disagreement: str | None = None
@@ -58,6 +60,9 @@ class ReplayCheck:
             )
 
     def add(self, recorded: Prediction, replayed: Prediction, tolerance: float) -> None:
+        if State.UNRECORDED.word in replayed.absent.values():
+            self.unrecorded += 1
+            return
         self.tolerance = max(self.tolerance, tolerance)
         self.ticks += 1
         pairs = zip(recorded.probs or (), replayed.probs or (), strict=False)
@@ -87,7 +92,7 @@ def check_replay(bundle: Bundle | PathLike, drive: PathLike, *, backend: str = "
     with open_backend(bundle, backend) as runner:
         check, ran_on = ReplayCheck(), facts.backend_description
         predictor = Predictor(recording.rig, runner, facts.calibration)
-        for block, stretch in recording.stretches(BLOCK_NS):
+        for block, stretch in recording.stretches(block_ns(recording.rig)):
             recorded, replayed = stretch.predictions(), predictor.predict(core.step(block))
             if len(recorded) != len(replayed):
                 raise InputError(f"The recording {drive} is damaged: a tick has no prediction.")
@@ -97,5 +102,7 @@ def check_replay(bundle: Bundle | PathLike, drive: PathLike, *, backend: str = "
                 same = ran_on == runner.description
                 check.add(before, now, SAME_BACKEND_TOLERANCE if same else TOLERANCES[bundle.manifest.precision])
     if not check.ticks:
-        raise InputError(f"{drive} holds no tick to compare with.")
+        raise InputError(
+            f"{drive} holds no tick to compare with{' whose arrays were recorded' * bool(check.unrecorded)}."
+        )
     return check

@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import dataclasses
+import math
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
+import tomli
+import tomli_w
+
+from limphome.runtime.can_checks import Checks
 from limphome.runtime.dbc import Signal
 
+if TYPE_CHECKING:
+    from limphome.runtime.decoders.base import SerialProtocol
+
+RIG_FILE = "rig.toml"
 UNLABELLED = -1
 
 
@@ -15,15 +26,23 @@ class SerialLink:
     name: str
     port: str
     baud: int
-    protocol: str
-    signals: tuple[str, ...]
+    protocol: SerialProtocol = field(compare=False)
+    signals: Mapping[str, str] = field(repr=False)  # each with its message
+    startup: bytes = b""  # sent whenever the port is opened
 
     def message_of(self, signal: str) -> Hashable:
-        return "line"
+        return self.signals[signal]
 
     def place_of(self, signal: str) -> Hashable:
         """Where a signal lies on the wire."""
-        return self.protocol, self.signals.index(signal)
+        return self.protocol.place_of(signal)
+
+
+@dataclass(frozen=True)
+class Request:
+    frame_id: int
+    data: bytes
+    period_ns: int
 
 
 @dataclass(frozen=True)
@@ -36,16 +55,50 @@ class CanLink:
     data_bitrate: int | None = None
     listen_only: bool = True
     log_channel: str | None = None
+    checks: Mapping[str, Checks] = field(default_factory=dict)  # by the message's name
+    requests: tuple[Request, ...] = ()
 
     def message_of(self, signal: str) -> Hashable:
         return self.signals[signal].message
 
     def place_of(self, signal: str) -> Hashable:
         found = self.signals[signal]
-        return found.message.frame_id, found.message.selectors, found.field
+        return found.message.frame_id & ~(0xFF * found.message.j1939), found.message.selectors, found.field
 
 
-Link = SerialLink | CanLink
+@dataclass(frozen=True)
+class Array:
+    """One row of a sensor on a push link. Unless the rig names its values, they are one signal, named as the sensor."""
+
+    sensor: str
+    signals: tuple[str, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    bytes_per_minute: float  # that are recorded
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class PushLink:
+    name: str
+    arrays: tuple[Array, ...]
+    signals: Mapping[str, str] = field(repr=False)  # each with its sensor
+    source: str | None = None  # a plug-in, with its options
+    options: Mapping[str, Any] = field(default_factory=dict)
+    topic: str | None = None  # where a ROS bag has its data
+
+    def message_of(self, signal: str) -> Hashable:
+        return self.signals[signal]
+
+    def place_of(self, signal: str) -> Hashable:
+        (array,) = (each for each in self.arrays if signal in each.signals)
+        return array.sensor, array.signals.index(signal), array.shape, array.dtype
+
+
+Link = SerialLink | CanLink | PushLink
 
 
 @dataclass(frozen=True)
@@ -56,6 +109,12 @@ class Feed:
     link: str
     signals: tuple[str, ...]
     timeouts_ns: tuple[int, ...]
+    ranges: tuple[tuple[float, float], ...] = field(default=(), kw_only=True)  # for each signal, if any has one
+
+    @property
+    def width(self) -> int:
+        """How many values a row has."""
+        return len(self.signals)
 
     @property
     def key(self) -> str:
@@ -64,15 +123,28 @@ class Feed:
 
 
 @dataclass(frozen=True)
+class Stillness:
+    """How long a sensor may repeat one row before it counts as frozen."""
+
+    seconds: float
+    at_zero: bool = True  # whether a row of zeros can be frozen too
+
+
+@dataclass(frozen=True)
 class Sensor(Feed):
     rate_hz: float
     window_rows: int
     frame: tuple[int, ...] = ()  # how the signals of a row are laid out, for a camera and the like
+    stillness: Stillness | None = None  # None until the rig sets it, or it is learned
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.frame) if self.frame else len(self.signals)
 
     @property
     def shape(self) -> tuple[int, int]:
         """The shape of one window: signals by rows, oldest row first."""
-        return len(self.signals), self.window_rows
+        return self.width, self.window_rows
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -133,6 +205,16 @@ class Rig:
             grouped[message] = (*grouped.get(message, ()), signal)
         return grouped
 
+    def with_stillness(self, limits: Iterable[Stillness | None]) -> Rig:
+        """Return the rig with these limits for the sensors that have none, also in the file that gets stored."""
+        document, sensors = tomli.loads(self.files[RIG_FILE].decode()), []
+        for sensor, limit in zip(self.sensors, limits, strict=True):
+            if limit and not sensor.stillness:
+                document["sensors"][sensor.name] |= {"frozen_s": limit.seconds, "frozen_at_zero": limit.at_zero}
+            sensors.append(dataclasses.replace(sensor, stillness=sensor.stillness or limit))
+        files = {**self.files, RIG_FILE: tomli_w.dumps(document).encode()}
+        return dataclasses.replace(self, sensors=tuple(sensors), files=files)
+
     def model_difference(self, other: Rig) -> str | None:
         """Say how `other` departs from what a model made for this rig needs, if it does."""
         ours, theirs = self._model_facts(), other._model_facts()
@@ -147,4 +229,5 @@ class Rig:
             facts[f"sensors.{sensor.name}.signals"] = list(sensor.signals)
             facts[f"sensors.{sensor.name}.rate_hz"] = sensor.rate_hz
             facts[f"the window of {sensor.name}"] = f"{sensor.window_rows} rows"
+            facts[f"sensors.{sensor.name}.shape"] = list(sensor.frame)
         return facts

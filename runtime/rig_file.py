@@ -8,28 +8,23 @@ from pathlib import Path
 
 import tomli_w
 
-from limphome.runtime.dbc import parse_dbc
-from limphome.runtime.decoders import SERIAL_PROTOCOLS
 from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.files import read_bounded
-from limphome.runtime.rig import CanLink, Link, Reference, Regime, Rig, Sensor, SerialLink
+from limphome.runtime.link_file import ARRAY_KEYS, RATE_RANGE_HZ, SPAN_RANGE_S, LinkParser, frame_of, timeout_ns
+from limphome.runtime.rig import RIG_FILE, Link, PushLink, Reference, Regime, Rig, Sensor, Stillness
 from limphome.runtime.section import Section
-from limphome.runtime.units import FOREVER, MILLISECOND, SECOND, PathLike, to_ns
+from limphome.runtime.units import FOREVER, SECOND, PathLike
 
 RIG_VERSION = 1
-RIG_FILE = "rig.toml"
 
 MAX_RIG_MB = 1
 MAX_DBC_MB = 32
 MAX_SENSORS = 32
 MAX_WINDOW_VALUES = 1_000_000
-RATE_RANGE_HZ = (0.01, 20_000.0)
-SPAN_RANGE_S = (0.001, 3600.0)
 
-TIMEOUT_PERIODS = 3
-MIN_TIMEOUT_NS = 40 * MILLISECOND
 UNKNOWN_RATE_TIMEOUT_NS = SECOND
 CODE_TOLERANCE = 0.01
+SENSOR_KEYS = ("link", "rate_hz", "signals", "timeout_s", "window_s", "shape", "ranges", "frozen_s", "frozen_at_zero")
 WATCHED_KEYS = ("link", "signal", "rate_hz", "timeout_s")
 
 # Links and sensors lend their names to files and graph inputs.
@@ -58,23 +53,11 @@ def stored_rig(files: Mapping[str, bytes], where: str) -> Rig:
     return _Parser(Section.parse(f"{where}: {RIG_FILE}", read(RIG_FILE)), read).rig()
 
 
-def _default_timeout_ns(rate_hz: float) -> int:
-    return max(to_ns(TIMEOUT_PERIODS / rate_hz), MIN_TIMEOUT_NS)
-
-
-def _timeout_ns(section: Section) -> int:
-    if "timeout_s" in section:
-        return to_ns(section.number("timeout_s", *SPAN_RANGE_S))
-    return _default_timeout_ns(section.number("rate_hz", *RATE_RANGE_HZ))
-
-
 class _Parser:
     def __init__(self, top: Section, read: Callable[[str], bytes]) -> None:
         self._top = top
-        self._read = read
-        self._files: dict[str, bytes] = {}
         self._links: dict[str, Link] = {}
-        self._own_timeouts: dict[tuple[str, str], int] = {}  # by link and message name
+        self._link_parser = LinkParser(read, top.sections("sensors"))
 
     def rig(self) -> Rig:
         top = self._top
@@ -89,17 +72,16 @@ class _Parser:
         tick_hz = task.number("tick_hz", 0.1, 1000)
         floor = task.number("accuracy_floor", 0, 1, 0)
         for name, section in self._named("links").items():
-            parse = {"serial": self._serial_link, "can": self._can_link}
-            self._links[name] = parse[section.choice("type", parse)](name, section)
+            self._links[name] = self._link_parser.link(name, section)
         sections = self._named("sensors")
         if not 1 <= len(sections) <= MAX_SENSORS:
             top.fail("sensors", f"expected 1 to {MAX_SENSORS} [sensors.NAME] tables, found {len(sections)}.")
         sensors = tuple(self._sensor(name, section, window_s) for name, section in sections.items())
         regimes = tuple(self._regime(*named, sensors) for named in self._named("regimes").items())
-        self._files[RIG_FILE] = tomli_w.dumps({"version": RIG_VERSION, **top.values}).encode()
+        files = {**self._link_parser.files, RIG_FILE: tomli_w.dumps({"version": RIG_VERSION, **top.values}).encode()}
         reference = self._reference(top.section("reference"), sensors, classes) if "reference" in top else None
         played = tuple(map(str, top.get("played_faults", list, [])))
-        return Rig(classes, tick_hz, self._links, sensors, regimes, self._files, floor, reference, played)
+        return Rig(classes, tick_hz, self._links, sensors, regimes, files, floor, reference, played)
 
     def _named(self, key: str) -> dict[str, Section]:
         sections = self._top.sections(key)
@@ -111,76 +93,28 @@ class _Parser:
                 self._top.fail(f"{key}.{name}", "another name differs from this only in letter case.")
         return sections
 
-    def _serial_link(self, name: str, section: Section) -> Link:
-        section.allow("type", "port", "baud", "protocol", "fields")
-        protocol = section.choice("protocol", SERIAL_PROTOCOLS, "lines")
-        baud = int(section.number("baud", 50, 50e6, 115_200))
-        return SerialLink(name, section.get("port", str), baud, protocol, section.numbered_names("fields"))
-
-    def _can_link(self, name: str, section: Section) -> Link:
-        from can.interfaces import VALID_INTERFACES
-
-        section.allow(
-            "type", "interface", "channel", "dbc", "bitrate", "data_bitrate", "listen_only", "log_channel", "messages"
-        )
-        dbc = section.get("dbc", str)
-        try:
-            content = self._read(dbc)
-        except InputError as error:
-            section.fail("dbc", str(error))
-        signals = parse_dbc(content)
-        if not signals:
-            section.fail("dbc", f"no message with signals could be read from {dbc}.")
-        section.values["dbc"] = f"{name}.dbc"
-        self._files[f"{name}.dbc"] = content
-        messages = {signal.message.name for signal in signals.values()}
-        for message, timing in section.sections("messages").items():
-            section.one_of("messages", message, messages, "message")
-            timing.allow("rate_hz", "timeout_s", "event")
-            self._own_timeouts[name, message] = FOREVER if timing.get("event", bool, False) else _timeout_ns(timing)
-        bitrate, data_bitrate = (
-            int(section.number(key, 1000, 20e6)) if key in section else None for key in ("bitrate", "data_bitrate")
-        )
-        return CanLink(
-            name,
-            section.choice("interface", sorted(VALID_INTERFACES), "socketcan"),
-            _channel(section, "channel"),
-            signals,
-            bitrate,
-            data_bitrate,
-            section.get("listen_only", bool, True),
-            _channel(section, "log_channel") if "log_channel" in section else None,
-        )
-
-    def _check_signal(self, section: Section, key: str, link: Link, signal: str) -> None:
-        section.one_of(key, signal, link.signals, f"signal on link {link.name} named")
-        if isinstance(link, CanLink):
-            found = link.signals[signal]
-            for field in (found.field, *(selector.field for selector in found.message.selectors)):
-                sizes = (32, 64) if field.floating else range(1, 65)
-                if field.size not in sizes or field.start < 0 or field.bytes_needed > 64:
-                    section.fail(key, f"the DBC gives {signal} a size or place that no number can have.")
-
-    def _own_timeout(self, link: Link, signal: str) -> int | None:
-        return self._own_timeouts.get((link.name, signal.rpartition(".")[0]))
-
     def _sensor(self, name: str, section: Section, window_s: float) -> Sensor:
-        section.allow("link", "rate_hz", "signals", "timeout_s", "window_s", "shape")
-        link = self._links[section.choice("link", self._links)]
-        signals = section.numbered_names("signals")
+        link, frame = self._links[section.choice("link", self._links)], frame_of(section)
+        pushed = isinstance(link, PushLink)
+        section.allow(*SENSOR_KEYS, *(ARRAY_KEYS if pushed else ()))
+        signals = (name,) if pushed and "signals" not in section else section.numbered_names("signals")
         for signal in signals:
-            self._check_signal(section, "signals", link, signal)
+            self._link_parser.check_signal(section, "signals", link, signal)
+        if frame and "signals" in section and math.prod(frame) != len(signals):
+            section.fail("shape", f"expected sizes whose product is the {len(signals)} signals, found {list(frame)}.")
         rate_hz = section.number("rate_hz", *RATE_RANGE_HZ)
         rows = max(1, round(section.number("window_s", *SPAN_RANGE_S, window_s) * rate_hz))
-        if rows * len(signals) > MAX_WINDOW_VALUES:
+        if rows * math.prod(frame or [len(signals)]) > MAX_WINDOW_VALUES:
             section.fail("window_s", f"a window may hold at most {MAX_WINDOW_VALUES:,} values.")
-        timeouts = tuple(self._own_timeout(link, signal) or _timeout_ns(section) for signal in signals)
+        timeouts = tuple(self._link_parser.own_timeout_ns(link, signal) or timeout_ns(section) for signal in signals)
         if timeouts[0] == FOREVER:
             section.fail("signals", f"the first signal sets the pace of rows, so {signals[0]} cannot be an event.")
-        frame = section.get("shape", list, [])
-        if frame and not (all(type(size) is int and size > 0 for size in frame) and math.prod(frame) == len(signals)):
-            section.fail("shape", f"expected sizes whose product is the {len(signals)} signals, found {frame!r}.")
-        return Sensor(name, link.name, signals, timeouts, rate_hz, rows, tuple(frame))
+        stillness = None
+        if "frozen_s" in section:
+            at_zero = section.get("frozen_at_zero", bool, True)
+            stillness = Stillness(section.number("frozen_s", SPAN_RANGE_S[0], math.inf), at_zero)
+        ranges = _ranges(section.section("ranges"), signals)
+        return Sensor(name, link.name, signals, timeouts, rate_hz, rows, frame, stillness, ranges=ranges)
 
     def _regime(self, name: str, section: Section, sensors: tuple[Sensor, ...]) -> Regime:
         section.allow(*WATCHED_KEYS, "edges", "names")
@@ -200,7 +134,7 @@ class _Parser:
         """Return the link, signal and timeout of a signal that the model need not see."""
         link = self._links[section.choice("link", self._links)]
         signal = section.get("signal", str)
-        self._check_signal(section, "signal", link, signal)
+        self._link_parser.check_signal(section, "signal", link, signal)
         shared = [
             timeout
             for sensor in sensors
@@ -208,9 +142,9 @@ class _Parser:
             if sensor.link == link.name and link.message_of(other) == link.message_of(signal)
         ]
         if "timeout_s" in section or "rate_hz" in section:
-            timeout = _timeout_ns(section)
+            timeout = timeout_ns(section)
         else:
-            timeout = self._own_timeout(link, signal) or max(shared, default=UNKNOWN_RATE_TIMEOUT_NS)
+            timeout = self._link_parser.own_timeout_ns(link, signal) or max(shared, default=UNKNOWN_RATE_TIMEOUT_NS)
         return link.name, (signal,), (timeout,)
 
 
@@ -237,6 +171,8 @@ def _coded_bands(section: Section, classes: tuple[str, ...]) -> tuple[tuple[floa
     return edges, ("", *(name for code in sorted(codes) for name in (codes[code], "")))
 
 
-def _channel(section: Section, key: str) -> str:
-    value = section.values.get(key)
-    return str(value) if type(value) is int else section.get(key, str)
+def _ranges(section: Section, signals: tuple[str, ...]) -> tuple[tuple[float, float], ...]:
+    """A signal is named in full, or by the part after its dot."""
+    names = [signal if signal in section else signal.rpartition(".")[2] for signal in signals]
+    section.allow(*names)
+    return tuple(section.span(n) if n in section else (-math.inf, math.inf) for n in names) if section.values else ()

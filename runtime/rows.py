@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from limphome.runtime.blocks import Samples
+from limphome.runtime.blocks import UNRECORDED, Samples
 from limphome.runtime.rig import Feed
 from limphome.runtime.units import FOREVER, NEVER, NO_TIMES, Doubles, Ints
 
@@ -29,10 +29,11 @@ class Arrivals:
 class _Columns:
     """Where the signals of one message go in a row."""
 
-    source: Ints
+    source: Ints | slice
     target: Ints
     timeout_ns: int
     leads: bool
+    ranges: Doubles | None  # the lowest and the highest values
 
 
 class Rows:
@@ -46,7 +47,7 @@ class Rows:
         self._columns: dict[tuple[str, ...], _Columns | None] = {}
         self._held = np.full(len(feed.signals), np.nan)
         self._deadlines = np.full(len(feed.signals), NEVER)
-        self._nothing = Arrivals(NO_TIMES, NO_TIMES, NO_TIMES, NO_TIMES, np.empty((0, len(feed.signals))), NO_TIMES)
+        self._nothing = Arrivals(NO_TIMES, NO_TIMES, NO_TIMES, NO_TIMES, np.empty((0, feed.width)), NO_TIMES)
 
     def add(self, messages: Sequence[Samples]) -> Arrivals:
         parts: list[tuple[_Columns, Samples]] = []
@@ -57,6 +58,10 @@ class Rows:
                 continue
             own = Samples(samples.signals, samples.t_ns, samples.order, samples.values[:, columns.source])
             valid = np.abs(own.values) <= LARGEST_VALUE
+            if columns.ranges is not None:
+                valid &= (columns.ranges[0] <= own.values) & (own.values <= columns.ranges[1]) | (
+                    own.values == UNRECORDED
+                )
             if not valid.all():
                 valid = np.all(valid, axis=1)
                 rejected.append(own.t_ns[~valid])
@@ -94,11 +99,12 @@ class Rows:
 
     def _columns_of(self, signals: tuple[str, ...]) -> _Columns | None:
         if signals not in self._columns:
-            target = [index for index, name in enumerate(self._feed.signals) if name in signals]
-            source = [signals.index(self._feed.signals[index]) for index in target]
-            self._columns[signals] = (
-                _Columns(np.array(source), np.array(target), self._feed.timeouts_ns[target[0]], target[0] == 0)
-                if target
-                else None
-            )
+            feed, places = self._feed, {name: place for place, name in enumerate(signals)}
+            self._columns[signals] = None
+            if target := [index for index, name in enumerate(feed.signals) if name in places]:
+                whole = signals == feed.signals  # as for an array, whose one signal has many values
+                source = slice(None) if whole else np.array([places[feed.signals[index]] for index in target])
+                ranges = np.array(feed.ranges)[target].T if feed.ranges else None
+                timeout_ns = feed.timeouts_ns[target[0]]
+                self._columns[signals] = _Columns(source, np.array(target), timeout_ns, target[0] == 0, ranges)
         return self._columns[signals]

@@ -63,6 +63,24 @@ class Section:
             self.fail(key, f"expected a number from {low:g} to {high:g}, found {value!r}.")
         return float(value)
 
+    def whole(self, key: str, low: int, high: int, default: int | None = None) -> int:
+        value = self._raw(key, default)
+        if type(value) is not int or not low <= value <= high:
+            self.fail(key, f"expected a whole number from {low} to {high}, found {value!r}.")
+        return value
+
+    def span(self, key: str) -> tuple[float, float]:
+        ends = self.get(key, list)
+        if len(ends) != 2 or not all(type(end) in (int, float) for end in ends) or not ends[0] <= ends[1]:
+            self.fail(key, f"expected the lowest and the highest value, such as [0, 250], found {ends!r}.")
+        return float(ends[0]), float(ends[1])
+
+    def hexadecimal(self, key: str) -> bytes:
+        text = self.get(key, str)
+        if not re.fullmatch(r"\s*((0[xX])?[0-9A-Fa-f]{2}[\s,]*)+", text):
+            self.fail(key, f'expected bytes in hexadecimal, such as "FA 01", found {text!r}.')
+        return bytes.fromhex(re.sub(r"0[xX]|,", "", text))
+
     def one_of(self, key: str, value: str, valid: Collection[str], what: str) -> str:
         if value not in valid:
             self.fail(key, f"there is no {what} {value!r}. {suggest(value, valid)}")
@@ -101,3 +119,8 @@ class Section:
     def sections(self, key: str) -> dict[str, Section]:
         parent = self.section(key)
         return {name: parent.section(name) for name in parent.values}
+
+    def listed(self, key: str) -> list[Section]:
+        """Return the tables in a list."""
+        by_place = {f"{key}[{place}]": each for place, each in enumerate(self.get(key, list, []))}
+        return list(map(Section(self.file, by_place, self.prefix).section, by_place))

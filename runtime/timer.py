@@ -51,7 +51,7 @@ class Timer:
                 now_ns = due_ns(due, self._tick_hz)
             if now_ns - last_read_ns > STALL_NS:
                 stalls.append((last_read_ns, now_ns))
-            links.read(now_ns)
+            links.read(now_ns, self.start_monotonic_ns)
             ending = stop.is_set() or read_ns >= end_ns
             if ticking or ending:
                 packets, events = links.take()

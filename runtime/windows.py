@@ -43,7 +43,7 @@ class Windows:
 class WindowCutter:
     def __init__(self, sensor: Sensor) -> None:
         self._length = sensor.window_rows
-        self._rows = np.full((self._length, len(sensor.signals)), np.nan, np.float32)
+        self._rows = np.full((self._length, sensor.width), np.nan, np.float32)
         self._row_ns = np.full(self._length, NEVER)
 
     def add(self, arrivals: Arrivals, made_ns: Ints, ticks_ns: Ints) -> tuple[Windows, Ints]:

@@ -6,6 +6,7 @@ since only its cost matters. Both sides must give the same values and labels.
 """
 
 import gzip
+import re
 import sys
 import tempfile
 import time
@@ -14,13 +15,17 @@ from pathlib import Path
 import can
 import cantools
 import numpy as np
+import pynmea2
 
 from limphome.export import export_model
 from limphome.export.model import FusionModel
 from limphome.runtime import load_rig, replay
 from limphome.runtime.backends.onnx_runtime import onnxruntime
+from limphome.runtime.blocks import Packets
+from limphome.runtime.decoders import make_decoder
 from limphome.runtime.drives import Drive
-from support.data import RAV4, RAV4_DBC, RAV4_SIGNALS, write_rav4_rig
+from support.data import DATA, RAV4, RAV4_DBC, RAV4_SIGNALS, write_rav4_rig
+from support.rigs import make_rig
 
 REPEATS = 3
 
@@ -82,7 +87,33 @@ def race(work, glue, ours):
     return results
 
 
+def nmea():
+    """A u-blox ZED-F9R's NMEA, UBX and RTCM, an epoch at a time as a live tick would get it."""
+    signals = ["RMC.lat", "RMC.lon", "RMC.speed_knots", "GGA.altitude", "GGA.hdop"]
+    stream = (DATA / "wire/gnss_ubx/ublox-zed-f9r.log").read_bytes()
+    epochs = re.split(rb"(?=\$GNRMC)", stream)[1:] * 200
+    ticks = [Packets.of([(number * 10**9, 0, epoch)]) for number, epoch in enumerate(epochs)]
+    rig = make_rig({"gnss": {"link": "port", "rate_hz": 1, "signals": signals}}, port={"protocol": "nmea"})
+
+    def glue():
+        rows, rest = [], b""
+        for epoch in epochs:
+            *lines, rest = (rest + epoch).split(b"\n")
+            for line in lines:
+                if (line := line[line.rfind(b"$") :])[3:6] in (b"RMC", b"GGA"):
+                    found = pynmea2.parse(line.decode("ascii"), check=True)
+                    if line[3:6] == b"RMC" and found.status == "A":
+                        rows += [found.latitude, found.longitude, found.spd_over_grnd]
+                    elif found.is_valid:
+                        rows += [found.altitude, float(found.horizontal_dil)]
+        return rows
+
+    theirs, ours = race("live NMEA", glue, lambda: list(map(make_decoder(rig, "port").decode, ticks)))
+    np.testing.assert_allclose(np.concatenate([each.values.ravel() for tick in ours for each in tick]), theirs)
+
+
 def main(folder):
+    nmea()
     rig, drive = load_rig(write_rav4_rig(folder / "rig.toml")), write_drive(folder / "drive", 10)
     theirs, ours = race(
         "log to decoded rows",

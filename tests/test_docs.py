@@ -5,7 +5,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,14 +12,7 @@ from limphome.calibration import audit
 from limphome.runtime import load_rig
 from limphome.runtime.drives.notes import read_notes
 from support.commands import limphome
-
-ROOT = Path(__file__).parents[1]
-
-
-def examples(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    assert found
-    return found
+from support.pages import ROOT, examples
 
 
 @pytest.fixture

@@ -79,4 +79,6 @@ def test_a_copied_bundle_works_with_no_extras(wheel, demo, tmp_path):
         "imu+current+odometry"
         in device("audit", "bundle", made / "trial", made / "drives/sim-20", "--html=page.html").stdout
     )
+    assert "Before > after" in device("calibrate", "bundle", made / "drives/sim-21", made / "drives/sim-22").stdout
+    assert "mud" in device("label", "drive", "mud", "--from=1").stdout
     assert "[train] extra" in device("export", made / "checkpoint.safetensors", "--out", "other", status=2).stderr

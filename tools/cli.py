@@ -49,7 +49,10 @@ def build_parser() -> argparse.ArgumentParser:
 
     record = command("record", "log a rig's links, with no model", "rig", out="DRIVE")
 
-    inspect = command("inspect", "show a drive's rates, gaps, rejects and outages", "rig", "drive")
+    inspect = command("inspect", "show a drive's rates, gaps, rejects and outages, or what a file offers")
+    inspect.add_argument("rig", type=Path, metavar="RIG", help="or a bundle; or, alone, a DBC, log, bag or rig to list")
+    inspect.add_argument("drive", type=Path, nargs="?", metavar="DRIVE")
+    repeated(inspect, "--dbc", "FILE", "name the frames of a CAN log that is listed")
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.add_argument("--csv", type=Path, metavar="DIR", help="write the decoded rows as DIR/SENSOR.csv")
 

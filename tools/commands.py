@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from limphome import calibration, runtime
+from limphome.calibration.auditing import refuse_inputs
 from limphome.calibration.fit import COVERAGE
 from limphome.calibration.report import report_text
 from limphome.runtime import CheckError, InputError, Prediction
@@ -48,7 +49,14 @@ def record(args: Namespace) -> None:
 
 
 def inspect(args: Namespace) -> None:
-    found = runtime.inspect(args.rig, args.drive, faults=args.fault, csv_folder=args.csv)
+    if args.drive is None:
+        if args.fault or args.csv:
+            raise InputError("--fault and --csv need a rig and a drive.")
+        listed = runtime.offers(args.rig, dbcs=args.dbc)
+        print(json_file(listed).decode().rstrip() if args.json else "\n".join(summaries.offers(listed)))
+        return
+    rig = runtime.load_bundle(args.rig).rig if args.rig.is_dir() else args.rig
+    found = runtime.inspect(rig, args.drive, faults=args.fault, csv_folder=args.csv)
     print(json_file(found).decode().rstrip() if args.json else summaries.inspection(found))
 
 
@@ -172,6 +180,8 @@ def label(args: Namespace) -> None:
 
 
 def audit(args: Namespace) -> None:
+    for out in (args.json, args.html):
+        refuse_inputs(out, args.bundle, args.drives)
     limits = calibration.Limits(args.min_floor, args.max_harm, args.max_ece, args.min_uplift, args.gate)
     found = calibration.audit(
         args.bundle,

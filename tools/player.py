@@ -1,6 +1,7 @@
 """Sending a drive in real time over pseudo-terminals: one for each link, with CAN as slcan."""
 
 import contextlib
+import logging
 import os
 import select
 import threading
@@ -18,10 +19,12 @@ from limphome.runtime.errors import InputError
 from limphome.runtime.faults import parse_faults
 from limphome.runtime.files import write_whole
 from limphome.runtime.live import duration_ns
-from limphome.runtime.rig import Rig, SerialLink
-from limphome.runtime.rig_file import RIG_FILE, as_rig
+from limphome.runtime.rig import RIG_FILE, PushLink, Rig, SerialLink
+from limphome.runtime.rig_file import as_rig
 from limphome.runtime.units import SECOND, PathLike
 from limphome.tools.wire import Wire
+
+log = logging.getLogger(__name__)
 
 WAIT_S = 0.02
 OTHER_LINKS_S = 1.0  # a reader opens all the links that it wants within this time of the first
@@ -59,9 +62,16 @@ class Player:
         self._faults = list(faults)
         parsed = parse_faults(self._faults, rig)
         self.drive_start_ns, self._blocks = Drive(drive, rig).read(all_frames=True)
-        self._wires = {name: Wire(rig, name, parsed, self.drive_start_ns) for name in rig.links}
+        self._wires = {}
+        for name, link in rig.links.items():
+            if isinstance(link, PushLink):
+                log.warning("The push link %s has no wire, so it is not played.", name)
+            else:
+                self._wires[name] = Wire(rig, link, parsed, self.drive_start_ns)
+        if not self._wires:
+            raise InputError("The rig has no serial or CAN link to play.")
         self._first = self._next_chunks()
-        self._terminals = {name: _Terminal() for name in rig.links}
+        self._terminals = {name: _Terminal() for name in self._wires}
         self.start_monotonic_ns: int | None = None  # when the drive's start was played
 
     @property
@@ -76,14 +86,17 @@ class Player:
         document = tomli.loads(self._rig.files[RIG_FILE].decode())
         if self._faults:
             document["played_faults"] = self._faults
-        for name, link in document["links"].items():
+        for name, port in self.ports.items():
+            link = document["links"][name]
+            for key in ("bitrate", "requests", "startup", "startup_hex"):  # no one is there to hear
+                link.pop(key, None)
             if isinstance(self._rig.links[name], SerialLink):
-                link["port"] = self.ports[name]
+                link["port"] = port
             else:
-                content = self._rig.files[link["dbc"]]
-                link.update(interface="slcan", channel=self.ports[name], dbc=f"{path.name}.{link['dbc']}")
-                link.pop("bitrate", None)
-                write_whole(path.with_name(link["dbc"]), content)
+                stored = link["dbc"] if isinstance(link["dbc"], list) else [link["dbc"]]
+                link.update(interface="slcan", channel=port, dbc=[f"{path.name}.{each}" for each in stored])
+                for each, copy in zip(stored, link["dbc"], strict=True):
+                    write_whole(path.with_name(copy), self._rig.files[each])
         write_whole(path, (BENCH_MARK + tomli_w.dumps(document)).encode())
 
     def play(self, *, duration_s: float | None = None, stop: threading.Event | None = None) -> float:

@@ -1,5 +1,6 @@
 """Results as text for the terminal."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -8,6 +9,7 @@ from limphome.calibration import Refit
 from limphome.runtime import Bundle, Inspection, Prediction, ReplayCheck
 from limphome.runtime.confidence import Calibration
 from limphome.runtime.labelling import LabelledSpan
+from limphome.runtime.offering import Offer
 from limphome.runtime.tabulate import tabulate
 
 MOST_OUTAGES_LISTED = 20
@@ -37,10 +39,28 @@ def inspection(found: Inspection) -> str:
         ]
         if len(sensor.outages) > MOST_OUTAGES_LISTED:
             lines.append(f"{name}: {len(sensor.outages) - MOST_OUTAGES_LISTED} more outages; --json lists all.")
+        if settings := ", ".join(f"{key} = {value:g}" for key, value in sensor.suggested.items()):
+            lines.append(f"{name}: this drive suggests {settings}.")
+    for name, bus in found.buses.items():
+        if bus.error_frames or bus.dropped_frames:
+            lines.append(
+                f"Link {name}: {bus.error_frames} error frames, and {bus.dropped_frames} that the kernel dropped."
+            )
     if found.stalls:
         longest = max(end - start for start, end in found.stalls)
         lines.append(f"Stalls of the host: {len(found.stalls)}, the longest of {longest:.3f} s.")
     return "\n".join(lines)
+
+
+def offers(found: Iterable[Offer]) -> Iterator[str]:
+    for each in found:
+        facts = [
+            each.detail,
+            f"{each.count} times" if each.count else "",
+            f"{each.rate_hz:.4g} Hz" if each.rate_hz else "",
+        ]
+        yield "  ".join(filter(None, [each.name, ", ".join(filter(None, facts))]))
+        yield from textwrap.wrap(", ".join(each.signals), 110, initial_indent="    ", subsequent_indent="    ")
 
 
 def calibration(fitted: Calibration) -> str:
@@ -127,4 +147,4 @@ def replay_check(check: ReplayCheck) -> str:
     return (
         f"All {check.ticks} ticks agree with the recording: the same subsets, and probabilities within "
         f"{check.largest_difference:.1e} ({check.tolerance:g} allowed)."
-    )
+    ) + (f" {check.unrecorded} more cannot be redone: their arrays were not recorded." if check.unrecorded else "")

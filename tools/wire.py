@@ -3,13 +3,16 @@
 import logging
 import math
 import struct
+from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
 from limphome.runtime.blocks import (
     ERROR_FLAG,
     EXTENDED_FLAG,
+    FRAME_LENGTHS,
     ID_MASK,
     REMOTE_FLAG,
     Block,
@@ -17,16 +20,16 @@ from limphome.runtime.blocks import (
     Packets,
     Samples,
 )
+from limphome.runtime.can_checks import Checks
 from limphome.runtime.dbc import Field, Message
 from limphome.runtime.decoders import make_decoder
-from limphome.runtime.decoders.lines import LinesDecoder
+from limphome.runtime.decoders.lines import Lines, LinesDecoder
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import SILENCING, Fault, Injector
 from limphome.runtime.rig import CanLink, Rig, SerialLink
+from limphome.runtime.units import Bools, Ints
 
 log = logging.getLogger(__name__)
-
-FRAME_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)  # by length code
 
 
 def slcan_line(frame_id: int, payload: bytes) -> bytes:
@@ -62,16 +65,25 @@ def encode_frame(message: Message, fields: Sequence[Field], values: Sequence[flo
     return payload.to_bytes(length, "little")
 
 
+def _among(ids: Ints, wanted: Sequence[tuple[int, int]]) -> Bools:
+    among: Bools = np.sum([ids & mask == number & mask for number, mask in wanted], axis=0) > 0
+    return among
+
+
 class Wire:
     """One link. Raw data is passed on as logged. Rows of tables, and messages that a fault alters, are encoded."""
 
-    def __init__(self, rig: Rig, name: str, faults: Sequence[Fault], start_ns: int) -> None:
-        self._link = link = rig.links[name]
+    def __init__(self, rig: Rig, link: SerialLink | CanLink, faults: Sequence[Fault], start_ns: int) -> None:
+        self._link, name = link, link.name
         self._start_ns = start_ns
         self._keys = [feed.key for feed in rig.feeds if feed.link == name]
         self._messages = list(rig.messages(name, rig.signals_on(name)).values())
         self._held = dict.fromkeys(rig.signals_on(name), math.nan)
-        self._lines = LinesDecoder(link) if isinstance(link, SerialLink) else None
+        self._serial = isinstance(link, SerialLink)
+        self._lines = None
+        if isinstance(link, SerialLink) and isinstance(link.protocol, Lines):
+            self._lines = LinesDecoder(link.protocol, link.baud)
+        self._sent: Counter[int] = Counter()  # by ID, for rolling counters
         self._warned = False
         sensors = {sensor.name: sensor for sensor in rig.sensors if sensor.link == name}
         ids = {sensor.name: set(map(self._id_of, sensor.signals)) for sensor in sensors.values()}
@@ -85,8 +97,11 @@ class Wire:
             for other in (other for other in ids if other != dropped and ids[other] & ids[dropped]):
                 log.warning("%s shares a message with %s, so on the wire it is dropped too.", other, dropped)
 
-    def _id_of(self, signal: str) -> int:
-        return self._link.signals[signal].message.frame_id if isinstance(self._link, CanLink) else 0
+    def _id_of(self, signal: str) -> tuple[int, int]:
+        """Return the ID of the packets that carry a signal, and the bits of it that count."""
+        if isinstance(self._link, SerialLink):
+            return 0, 0
+        return self._link.signals[signal].message.frame_id, self._link.signals[signal].message.mask
 
     def chunks(self, block: Block) -> list[tuple[int, bytes]]:
         """Return what to send, each with its time from the drive's start."""
@@ -95,7 +110,7 @@ class Wire:
         logged = block.packets.get(self._link.name) or Packets.of([])
         if self._decoder and logged:
             messages += [each for each in self._decoder.decode(logged) if self._id_of(each.signals[0]) in self._altered]
-            logged = Packets.of([packet for packet in logged.each() if packet[1] not in self._altered])
+            logged = Packets.of(list(compress(logged.each(), ~_among(logged.ids, self._altered))))
         elif self._lines and self._drops and logged:  # a drop takes whole lines
             t_ns, lines = self._lines.split(logged)
             logged = Packets.of([(t, 0, line + b"\n") for t, line in zip(t_ns.tolist(), lines, strict=True)])
@@ -104,9 +119,9 @@ class Wire:
         packets = Packets.join([logged, Packets.of([packet for each in messages for packet in self._encode(each)])])
         kept = np.ones(len(packets), bool)
         for fault, ids in self._drops:
-            kept &= ~(fault.covers(packets.t_ns - self._start_ns) & np.isin(packets.ids, ids))
+            kept &= ~(fault.covers(packets.t_ns - self._start_ns) & _among(packets.ids, ids))
         return [
-            (t_ns - self._start_ns, payload if self._lines else slcan_line(frame_id, payload))
+            (t_ns - self._start_ns, payload if self._serial else slcan_line(frame_id, payload))
             for (t_ns, frame_id, payload), keep in zip(packets.each(), kept.tolist(), strict=True)
             if keep
         ]
@@ -127,26 +142,35 @@ class Wire:
         return Samples(signals, lead.t_ns, lead.order, np.stack(columns, axis=1))
 
     def _encode(self, samples: Samples) -> list[Packet]:
-        rows = list(zip(samples.t_ns.tolist(), samples.values.tolist(), strict=True))
-        link, signals = self._link, samples.signals
-        if isinstance(link, SerialLink):
-            places = [signals.index(name) if name in signals else None for name in link.signals]
-            return [
-                (t_ns, 0, (",".join("0" if at is None else repr(row[at]) for at in places) + "\n").encode())
-                for t_ns, row in rows
-            ]
-        message, fields = link.signals[signals[0]].message, [link.signals[name].field for name in signals]
+        link, packets = self._link, []
+        for t_ns, row in zip(samples.t_ns.tolist(), samples.values.tolist(), strict=True):
+            values = dict(zip(samples.signals, row, strict=True))
+            try:
+                encoded = (
+                    (0, link.protocol.encode(values)) if isinstance(link, SerialLink) else self._frame(link, values)
+                )
+                packets.append((t_ns, *encoded))
+            except (OverflowError, ValueError):
+                if not self._warned:
+                    log.warning("Rows that link %s cannot carry are not sent, such as %s.", link.name, row)
+                self._warned = True
+        return packets
+
+    def _frame(self, link: CanLink, values: dict[str, float]) -> tuple[int, bytes]:
+        message = link.signals[next(iter(values))].message
         others = [link.signals[each[0]].message for each in self._messages]
         if any(each.frame_id == message.frame_id and len(each.selectors) != len(message.selectors) for each in others):
             raise InputError(
                 f"Frames of {message.name} cannot be rebuilt from a table: it is partly multiplexed. Play a CAN log."
             )
-        frames = []
-        for t_ns, row in rows:
-            try:
-                frames.append((t_ns, message.frame_id, encode_frame(message, fields, row)))
-            except (OverflowError, ValueError):
-                if not self._warned:
-                    log.warning("Rows that %s cannot carry are not sent, such as %s.", message.name, row)
-                self._warned = True
-        return frames
+        checks = link.checks.get(message.name, Checks())
+        settings = {field: valid[0] for field, valid in checks.flags}
+        settings |= {link.signals[name].field: value for name, value in values.items()}
+        if checks.counter:
+            self._sent[message.frame_id] += 1
+            settings[checks.counter] = self._sent[message.frame_id] % 2**checks.counter.size
+        if checks.checksum:
+            settings[checks.checksum[1]] = 0
+            unsealed = encode_frame(message, list(settings), list(settings.values()))
+            settings[checks.checksum[1]] = checks.checksum_of(message.frame_id, unsealed)
+        return message.frame_id, encode_frame(message, list(settings), list(settings.values()))

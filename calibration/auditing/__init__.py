@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -14,7 +15,7 @@ from limphome.calibration.auditing.survey import Survey
 from limphome.calibration.auditing.verdicts import Limits
 from limphome.runtime.backends import open_backend
 from limphome.runtime.bundle import Bundle, as_bundle
-from limphome.runtime.drives import Drive, groups_of, open_drives
+from limphome.runtime.drives import Drive, open_drives
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import Fault, parse_faults
 from limphome.runtime.replaying import as_driven
@@ -47,6 +48,7 @@ def audit(
         raise InputError(f"The number of windows to sweep on must be 0 or more, not {sweep_windows}.")
     opened = open_drives(drives, given := bundle.fitting(rig))
     opened = list(map(as_driven, opened)) if rig is None else opened
+    refuse_inputs(rows, bundle.folder, [drive.folder for drive in opened])
     parsed = parse_faults(faults, given, bundle.profiles)
     subsets = _subsets(opened, len(given.sensors), parsed)
     with contextlib.ExitStack() as stack:
@@ -57,7 +59,7 @@ def audit(
             written = stack.enter_context(tick_rows(rows, given))
         ours = Answerer(stack.enter_context(open_backend(bundle, backend)), subsets)
         theirs = Answerer(stack.enter_context(open_backend(other, backend)), subsets) if other else None
-        survey = Survey(ours, theirs, groups_of(opened), parsed, sweep_windows, written)
+        survey = Survey(ours, theirs, opened, parsed, sweep_windows, written)
         with tqdm(desc="Auditing", unit=" ticks", unit_scale=True, disable=None, leave=False) as progress:
             for drive in opened:
                 progress.set_postfix_str(f"drive {len(survey.passes) + 1} of {len(opened)}")
@@ -65,6 +67,14 @@ def audit(
         found = survey.figures(faults, given.accuracy_floor)
     found = dataclasses.replace(found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits))
     return dataclasses.replace(found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions)
+
+
+def refuse_inputs(out: PathLike | None, bundle: Path, drives: Sequence[Path]) -> None:
+    """Refuse to write over a file of the bundle or of a drive. An earlier page, or a drive's JSON, is neither."""
+    if out is not None and (path := Path(out)).is_file() and path.suffix != ".html":
+        for folder in (bundle, *(() if path.suffix == ".json" else drives)):
+            if folder.resolve() in (*path.resolve().parents, *path.parent.resolve().parents, path.parent.resolve()):
+                raise InputError(f"{path} is a file of {folder}. Choose another name; nothing was overwritten.")
 
 
 def _comparable(other: Bundle, bundle: Bundle) -> Bundle:

@@ -14,8 +14,9 @@ from limphome.runtime.units import Bools, Doubles, Ints
 from limphome.runtime.windows import Windows
 
 # With a subset or a sensor's position. "ours" and "theirs" are two bundles on the ticks that both could answer.
-Column = tuple[Literal["subset", "driven", "single", "average", "oracle", "ours", "theirs"], int]
-DRIVEN: Column = ("driven", 0)  # by the path for the sensors that were there
+Column = tuple[Literal["subset", "path", "driven", "single", "average", "oracle", "ours", "theirs"], int]
+PATH: Column = ("path", 0)  # for the sensors that were there
+DRIVEN: Column = ("driven", 0)  # the same, unless the floor forbids an answer
 AVERAGE: Column = ("average", 0)
 ORACLE: Column = ("oracle", 0)
 
@@ -49,9 +50,12 @@ class Answerer:
         return np.stack([self.confidence.apply(subsets, logits)[0] for subsets, logits in pairs])
 
     def columns(self, present: Bools, windows: Sequence[Windows], truth: Ints, floor: float) -> dict[Column, Answers]:
-        driven, by_subset = self.of_subsets(present, windows)
-        driven = driven.only(~self.confidence.below(floor, subsets_of(present)))
-        found: dict[Column, Answers] = {DRIVEN: driven} | {("subset", key): each for key, each in by_subset.items()}
+        path, by_subset = self.of_subsets(present, windows)
+        found: dict[Column, Answers] = {
+            DRIVEN: path.only(~self.confidence.below(floor, subsets_of(present))),
+            PATH: path,
+        }
+        found |= {("subset", subset): each for subset, each in by_subset.items()}
         probs = self.of_singles(present, windows)
         no_sets, heard = np.zeros(probs.shape[1:], bool), (~np.isnan(probs[:, :, :1])).sum(axis=0)
         singles = [Answers.of(each, no_sets) for each in probs]

@@ -40,7 +40,7 @@ class Clips:
 class ClipSampler:
     def __init__(self, rig: Rig, wanted: int) -> None:
         self._rig = rig
-        values = sum(2 * len(sensor.signals) * sensor.window_rows for sensor in rig.sensors)
+        values = sum(2 * sensor.width * sensor.window_rows for sensor in rig.sensors)
         fair = max(MIN_CLIPS, wanted * FULL_SAMPLE_SENSORS // len(rig.sensors))
         self._wanted = min(wanted, fair, max(1, MAX_VALUES // values))
         self._parts: list[Clips] = []

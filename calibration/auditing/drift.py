@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from limphome.runtime.core import Step
-from limphome.runtime.profile import QUANTILES, SensorProfile, levels_and_spreads
+from limphome.runtime.profile import QUANTILES, SensorProfile, by_signal, levels_and_spreads
 from limphome.runtime.rig import Rig
 
 BATCH_VALUES = 2**20
@@ -34,9 +34,11 @@ class DriftWatch:
         for index, (sensor, quantiles) in enumerate(zip(self._rig.sensors, self._quantiles, strict=True)):
             every = max(1, int(sensor.window_rows / sensor.rate_hz * self._rig.tick_hz / 2))  # half a window
             ticks = np.flatnonzero(step.present[:, index])[::every]
-            size = max(1, BATCH_VALUES // (len(sensor.signals) * max(sensor.window_rows, 2 * len(QUANTILES))))
+            size = max(1, BATCH_VALUES // (sensor.width * max(sensor.window_rows, 2 * len(QUANTILES))))
             for start in range(0, len(ticks), size):
-                found = np.stack(levels_and_spreads(step.windows[index].take(ticks[start : start + size])), axis=1)
+                found = np.stack(
+                    levels_and_spreads(by_signal(step.windows[index].take(ticks[start : start + size]), sensor)), axis=1
+                )
                 self._counts[index] += [
                     test(found[..., None], quantiles).sum(axis=0) for test in (np.less, np.less_equal)
                 ]

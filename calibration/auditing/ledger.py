@@ -9,29 +9,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from limphome.calibration.auditing.answering import DRIVEN, Column
+from limphome.calibration.auditing.answering import DRIVEN, PATH, Column
 from limphome.calibration.auditing.intervals import MIN_UNITS, Estimate, estimate, mean_by_unit
 from limphome.calibration.metrics import RIGHT, SUMS, WINDOWS, Answers, Scores, scores_of, summed, sums_of
+from limphome.runtime.marks import MarkedDrive
 from limphome.runtime.rig import UNLABELLED, Rig
-from limphome.runtime.units import FOREVER, SECOND, Bools, Doubles, Floats, Ints, to_ns
+from limphome.runtime.units import SECOND, Bools, Doubles, Floats, Ints, to_ns
 
 MIN_BLOCK_NS = 10 * SECOND
 BLOCK_WINDOWS = 5  # so that few windows reach from one block into the next
 MAX_BLOCKS = 64  # beyond this, blocks are doubled in length
 
-# Further sums, over labelled and unlabelled ticks alike.
+# Further sums, over labelled and unlabelled ticks alike. The first two are kept for DRIVEN only.
 TICKS, LABELLED, ANSWERED, ALL_CONFIDENCE, AGREED, WIDTH = range(SUMS, SUMS + 6)
 OVERALL = 0  # the regime that holds every tick
 _DRIVE, _BLOCK, _REGIME, _PRESENT, _INJECTED = range(5)
 
 
 class Ledger:
-    def __init__(self, rig: Rig, groups: Sequence[str]) -> None:
-        self._groups = np.unique(groups, return_inverse=True)[1]
+    def __init__(self, rig: Rig) -> None:
         window_s = max(sensor.window_rows / sensor.rate_hz for sensor in rig.sensors)
-        by_group = len(set(groups)) >= MIN_UNITS
-        self.block_ns = FOREVER if by_group else max(MIN_BLOCK_NS, to_ns(BLOCK_WINDOWS * window_s))
-        self._cells: dict[tuple[int, ...], Floats] = {}
+        self.block_ns = max(MIN_BLOCK_NS, to_ns(BLOCK_WINDOWS * window_s))
+        self._cells: dict[tuple[int, ...], tuple[Ints, Floats]] = {}  # only the columns with an answer, and their sums
         self._columns: list[Column] = []
 
     def add(
@@ -50,41 +49,68 @@ class Ledger:
         distinct, of_run = np.unique(keys[changes], axis=0, return_inverse=True)
         cells, count = of_run.ravel()[changes.cumsum() - 1].reshape(changes.shape), len(distinct)
         self._columns = list(answers)
-        sums = np.empty((count, len(answers), WIDTH), np.float32)
-        sums[:, :, TICKS] = summed(cells, count, np.ones(len(truth)))[:, None]
-        sums[:, :, LABELLED] = summed(cells, count, truth != UNLABELLED)[:, None]
+        sums, driven = np.zeros((count, len(answers), WIDTH), np.float32), self._columns.index(DRIVEN)
+        sums[:, driven, TICKS] = summed(cells, count, np.ones(len(truth)))
+        sums[:, driven, LABELLED] = summed(cells, count, truth != UNLABELLED)
         for index, each in enumerate(answers.values()):
             sums[:, index, :SUMS] = sums_of(each, truth, cells, count)
-            for place, values in enumerate((each.answered, each.confidence, each.right(answers[DRIVEN].labels))):
+            for place, values in enumerate((each.answered, each.confidence, each.right(answers[PATH].labels))):
                 sums[:, index, ANSWERED + place] = summed(cells, count, values)
         for key, cell in zip(distinct.tolist(), sums, strict=True):
-            self._put(tuple(key), cell)
+            kept = np.flatnonzero(cell.any(axis=1))
+            self._put(tuple(key), kept, cell[kept])
         while len({key[:_REGIME] for key in self._cells if key[_BLOCK]}) > MAX_BLOCKS:
             finer, self._cells, self.block_ns = self._cells, {}, 2 * self.block_ns
-            for (owner, block, *rest), cell in finer.items():
-                self._put((owner, block // 2, *rest), cell)
+            for owner, block, *rest in list(finer):
+                self._put((owner, block // 2, *rest), *finer.pop((owner, block, *rest)))
 
-    def _put(self, key: tuple[int, ...], cell: Floats) -> None:
-        self._cells[key] = cell + self._cells.get(key, np.float32(0))
+    def _put(self, key: tuple[int, ...], columns: Ints, sums: Floats) -> None:
+        if key in self._cells:
+            whole = np.zeros((len(self._columns), WIDTH), np.float32)
+            for at, values in (self._cells[key], (columns, sums)):
+                whole[at] += values
+            sums = whole[columns := np.flatnonzero(whole.any(axis=1))]
+        self._cells[key] = columns, sums
 
-    def units(self, drives: Ints, blocks: Ints) -> Ints:
-        """Number the units that a bootstrap draws: the groups, or else each drive's blocks."""
-        named = self._groups[drives] if self.block_ns == FOREVER else drives << 32 | blocks
+    def close(self, drives: Sequence[MarkedDrive]) -> tuple["Table", "Units"]:
+        """Hand over the sums. A copy among the drives has the name and group of its original."""
+        keys, cells = np.array(list(self._cells)), list(self._cells.values())
+        self._cells.clear()
+        rows = np.zeros((len(self._columns), len(keys)), np.int64)
+        sums, done = np.zeros((1 + sum(len(at) for at, _ in cells), WIDTH), np.float32), 1
+        while cells:
+            at, values = cells.pop()
+            rows[at, len(cells)], sums[done : done + len(at)] = np.arange(done, done + len(at)), values
+            done += len(at)
+        columns = dict(zip(self._columns, rows, strict=True))
+        groups = np.unique([drive.group for drive in drives], return_inverse=True)[1]
+        units = Units(groups, None)
+        if len(np.unique(groups[keys[sums[columns[PATH], WINDOWS].any(axis=1), _DRIVE]])) < MIN_UNITS:
+            units = Units(np.unique([f"{d.group}/{d.name}" for d in drives], return_inverse=True)[1], self.block_ns)
+        numbers = units.at(keys[:, _DRIVE], keys[:, _BLOCK] * self.block_ns)
+        return Table(columns, sums, np.arange(len(keys)), keys, numbers), units
+
+
+@dataclass(frozen=True)
+class Units:
+    """What a bootstrap draws: the groups if enough have labels, or else each drive's blocks of time."""
+
+    owners: Ints  # for each drive, the number of its group or of itself
+    block_ns: int | None
+
+    def at(self, drives: Ints, elapsed_ns: Ints) -> Ints:
+        named = (
+            self.owners[drives] if self.block_ns is None else self.owners[drives] << 32 | elapsed_ns // self.block_ns
+        )
         return np.unique(named, return_inverse=True)[1]
-
-    def table(self) -> "Table":
-        keys = np.array(list(self._cells))
-        columns = {column: index for index, column in enumerate(self._columns)}
-        units = self.units(keys[:, _DRIVE], keys[:, _BLOCK])
-        return Table(columns, np.stack(list(self._cells.values())), np.arange(len(keys)), keys, units)
 
 
 @dataclass(frozen=True)
 class Table:
     """Some cells of a ledger."""
 
-    columns: Mapping[Column, int]
-    _sums: Floats  # [all cells, columns, WIDTH]
+    columns: Mapping[Column, Ints]  # each cell's row in the sums, where the first is all zeros
+    _sums: Floats
     _cells: Ints
     _keys: Ints
     _units: Ints
@@ -107,13 +133,13 @@ class Table:
 
     @property
     def unit_count(self) -> int:
-        return len(self._by_unit(DRIVEN))
+        return len(self._by_unit(PATH))
 
     def where(self, cells: Bools) -> "Table":
         return dataclasses.replace(self, _cells=self._cells[cells])
 
     def _of(self, column: Column) -> Doubles:
-        return np.asarray(self._sums[self._cells, self.columns[column]], np.float64)
+        return np.asarray(self._sums[self.columns[column][self._cells]], np.float64)
 
     def total(self, column: Column = DRIVEN) -> Doubles:
         total: Doubles = self._of(column).sum(axis=0)

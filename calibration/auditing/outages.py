@@ -10,10 +10,10 @@ from limphome.calibration.auditing.answering import DRIVEN, Column
 from limphome.calibration.metrics import Answers
 from limphome.runtime.core import Change, Step
 from limphome.runtime.drives import Drive
-from limphome.runtime.faults import SILENCING, Fault, parse_faults
-from limphome.runtime.health import LEAVE_FACTOR, State
+from limphome.runtime.faults import ADDED, Fault, parse_faults
+from limphome.runtime.health import LEAVE_FACTOR
 from limphome.runtime.inspection import outages_of
-from limphome.runtime.rig import UNLABELLED, Rig, Sensor
+from limphome.runtime.rig import UNLABELLED, Rig, Sensor, SerialLink
 from limphome.runtime.subsets import subsets_of
 from limphome.runtime.units import NEVER, SECOND, Bools, Ints, to_ns
 
@@ -45,9 +45,9 @@ class Unnoticed:
 
 
 def _share_a_message(rig: Rig, one: Sensor, other: Sensor) -> bool:
-    return one.link == other.link and bool(
-        rig.messages(one.link, one.signals).keys() & rig.messages(other.link, other.signals).keys()
-    )
+    """On a serial link, the player drops all messages or none."""
+    shared = rig.messages(one.link, one.signals).keys() & rig.messages(other.link, other.signals).keys()
+    return one.link == other.link and (bool(shared) or isinstance(rig.links[one.link], SerialLink))
 
 
 class _SensorWatch:
@@ -67,7 +67,7 @@ class _SensorWatch:
         rows_ns = np.concatenate(([self._last_row_ns], step.arrivals[self.index].row_ns))
         recent = np.hstack([self._recent, outcomes[:, step.present[:, self.index]]])
         for change in (change for change in step.changes if change.sensor == name):
-            if change.state != State.PRESENT and not self._out:
+            if change.state.is_outage and not self._out:
                 injected = any(start <= change.t_ns < end for start, end in self._silenced_ns)
                 self._left_ns.append(change.t_ns)
                 self._injected.append(injected)
@@ -77,7 +77,7 @@ class _SensorWatch:
                     blind = recent[1:, slice(*recent[0].searchsorted([missed_ns, change.t_ns]))]
                     cost = costs.setdefault((name, injected), Unnoticed(name, injected))
                     _charge(cost, (change.t_ns - missed_ns) / SECOND, blind)
-            self._out = change.state != State.PRESENT
+            self._out = change.state.is_outage
         self._last_row_ns, self._recent = int(rows_ns[-1]), recent[:, recent[0] > rows_ns[-1]]
         latest = np.searchsorted(self._left_ns[earlier:], step.block.ticks_ns, "right") - 1
         out: Bools = np.array(self._injected[earlier:])[latest] & ~step.present[:, self.index]
@@ -119,7 +119,7 @@ class OutageWatch:
             silenced_ns = [
                 (start_ns + fault.from_ns, start_ns + fault.to_ns + lag_ns + late_ns)
                 for fault, lag_ns in own
-                if fault.kind in SILENCING
+                if fault.kind not in ADDED or sensor.ranges
             ]
             self._sensors.append(_SensorWatch(index, sensor, silenced_ns))
 

@@ -1,6 +1,7 @@
 """The regimes that ticks fall into: bands of the rig's signals, and the tags of drives and labels."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -14,20 +15,24 @@ MAX_VALUES = 24  # a tag with more is a remark or a serial number; further value
 OTHER = "(other)"
 
 
+def _folded(tags: Mapping[str, str]) -> dict[str, str]:
+    return {name.strip().casefold(): value.strip().casefold() for name, value in tags.items()}
+
+
 class Regimes:
-    def __init__(self) -> None:
+    def __init__(self, drives: Iterable[Drive]) -> None:
         self.names: list[tuple[str, str]] = [("", "")]  # by number; the first is OVERALL
         self._numbers: dict[tuple[str, str], int] = {}
         self._values: Counter[str] = Counter()
+        self._tags = dict.fromkeys(
+            name for d in drives for each in (d.notes.tags, *d.labels.tags) for name in _folded(each)
+        )
 
     def of(self, drive: Drive, step: Step) -> dict[str, tuple[list[str], Ints]]:
         """Return, for each way of dividing the ticks, some values and which of them each tick has."""
         stretches, of_tick = np.unique(drive.labels.stretch_at(step.block.ticks_ns), return_inverse=True)
-        tags = [{**drive.notes.tags, **dict(drive.labels.tags[stretch])} for stretch in stretches.tolist()]
-        found = {
-            name.strip().casefold(): ([each.get(name, UNKNOWN_REGIME).strip().casefold() for each in tags], of_tick)
-            for name in dict.fromkeys(name for each in tags for name in each)
-        }
+        tags = [_folded(drive.notes.tags) | _folded(drive.labels.tags[stretch]) for stretch in stretches.tolist()]
+        found = {name: ([each.get(name, UNKNOWN_REGIME) for each in tags], of_tick) for name in self._tags}
         for regime, bands in zip(drive.rig.regimes, step.bands.T, strict=True):
             found[regime.name] = [*regime.bands, UNKNOWN_REGIME], bands
         return found

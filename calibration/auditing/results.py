@@ -91,6 +91,7 @@ class Audit(Degradation):
     ticks: int
     labelled_ticks: int
     ticks_without_answer: int
+    ticks_below_floor: int
     ticks_without_sensors: int
     driven: Scores
     driven_accuracy: Estimate | None
@@ -104,6 +105,11 @@ class Audit(Degradation):
     drift: list[Drift]
     against: Against | None
     drives: list[DriveAudit]
+
+    @property
+    def scored(self) -> bool:
+        """Whether any sensor was present at a labelled tick."""
+        return any(subset.windows for subset in self.subsets)
 
     @property
     def problems(self) -> list[str]:

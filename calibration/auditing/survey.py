@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from limphome.calibration import metrics
-from limphome.calibration.auditing.answering import DRIVEN, Answerer, Column
+from limphome.calibration.auditing.answering import DRIVEN, PATH, Answerer, Column
 from limphome.calibration.auditing.clips import ClipSampler
 from limphome.calibration.auditing.degradation import comparisons, degradation, fullest_subset, uses
 from limphome.calibration.auditing.drift import DriftWatch
-from limphome.calibration.auditing.ledger import ALL_CONFIDENCE, ANSWERED, LABELLED, OVERALL, Ledger, Table
+from limphome.calibration.auditing.kinship import Kinship
+from limphome.calibration.auditing.ledger import ALL_CONFIDENCE, ANSWERED, LABELLED, OVERALL, Ledger, Table, Units
 from limphome.calibration.auditing.outages import OutageWatch, Unnoticed
 from limphome.calibration.auditing.regimes import Regimes
 from limphome.calibration.auditing.results import Against, Audit, DriveAudit, RegimeAudit
@@ -21,12 +22,12 @@ from limphome.calibration.auditing.timeline import TimelineWatch
 from limphome.calibration.auditing.timing import TimingWatch
 from limphome.calibration.metrics import Answers
 from limphome.runtime.core import Step
-from limphome.runtime.drives import Drive, shares_group
+from limphome.runtime.drives import Drive, groups_of
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import Fault
-from limphome.runtime.marks import Marker
+from limphome.runtime.marks import MarkedDrive
 from limphome.runtime.subsets import names_of, subsets_of
-from limphome.runtime.units import FOREVER, SECOND
+from limphome.runtime.units import SECOND
 
 if TYPE_CHECKING:
     from limphome.calibration.auditing.tick_rows import TickRows
@@ -38,7 +39,7 @@ class _Pass:
     start_ns: int
     outages: OutageWatch
     timeline: TimelineWatch
-    marker: Marker
+    kinship: Kinship
 
 
 class Survey:
@@ -46,17 +47,16 @@ class Survey:
         self,
         ours: Answerer,
         theirs: Answerer | None,
-        groups: Sequence[str],
+        drives: Sequence[Drive],
         faults: Sequence[Fault],
         sweep_windows: int,
         rows: "TickRows | None",
     ) -> None:
-        self._ours, self._theirs, self._groups, self._faults, self._rows = ours, theirs, groups, faults, rows
+        self._ours, self._theirs, self._faults, self._rows = ours, theirs, faults, rows
         self._rig = rig = ours.bundle.rig
-        bundles = [each.bundle for each in (ours, theirs) if each]
-        self._seen = [drive for each in bundles for drive in (*each.seen.trained_on, *each.seen.calibrated_on)]
-        self._seen_groups = {drive.group for drive in self._seen}.union(*(b.manifest.training_groups for b in bundles))
-        self._ledger, self._regimes, self._clips = Ledger(rig, groups), Regimes(), ClipSampler(rig, sweep_windows)
+        self._groups = groups_of(drives)
+        self._marked: list[MarkedDrive] = []
+        self._ledger, self._regimes, self._clips = Ledger(rig), Regimes(drives), ClipSampler(rig, sweep_windows)
         self._timing, self._drift = TimingWatch(), DriftWatch(rig, ours.bundle.profiles)
         self._unnoticed: dict[tuple[str, bool], Unnoticed] = {}
         self._ticks = 0
@@ -65,15 +65,15 @@ class Survey:
     def add(self, drive: Drive, progress: Callable[[int], object]) -> None:
         index, (start_ns, steps) = len(self.passes), drive.steps(self._faults, self._timing.add)
         outages = OutageWatch(drive, start_ns, self._faults, self._unnoticed)
-        self.passes.append(
-            own := _Pass(drive, start_ns, outages, TimelineWatch(drive.rig), Marker(drive.rig, self._seen))
-        )
+        bundles = [each.bundle for each in (self._ours, self._theirs) if each]
+        kinship = Kinship(bundles, self._marked, drive.name, self._groups[index])
+        self.passes.append(own := _Pass(drive, start_ns, outages, TimelineWatch(drive.rig), kinship))
         for (step, truth), other in zip(drive.labelled(start_ns, steps), self._their_steps(drive), strict=False):
             answers = self._ours.columns(step.present, step.windows, truth, drive.rig.accuracy_floor)
             answers |= self._compared(answers, step, other or step)
             injected, elapsed_ns = outages.add(step, answers, truth), step.block.ticks_ns - start_ns
             self._clips.add(index, elapsed_ns, step, truth)
-            own.marker.add(step)
+            own.kinship.add(step)
             if len(truth):
                 regimes = self._regimes.of(drive, step)
                 numbers = self._regimes.numbered(regimes, len(truth))
@@ -86,7 +86,8 @@ class Survey:
             progress(len(truth))
         if self._faults:  # they may have hidden the marks
             for step in drive.steps()[1]:
-                own.marker.add(step)
+                own.kinship.add(step)
+        self._marked.append(kinship.marked())
 
     def _their_steps(self, drive: Drive) -> Iterator[Step | None]:
         """The other bundle reads the drive for itself only if its windows differ."""
@@ -108,9 +109,10 @@ class Survey:
         """Return the audit, as yet without verdicts."""
         if not self._ticks:
             raise InputError("These drives are too short to hold a tick.")
-        bundle, ours, all_cells = self._ours.bundle, self._ours, self._ledger.table()
+        bundle, ours = self._ours.bundle, self._ours
+        all_cells, units = self._ledger.close(self._marked)
         table = all_cells.where(all_cells.regime == OVERALL)
-        fullest, block_ns = fullest_subset(table), self._ledger.block_ns
+        fullest = fullest_subset(table)
         drives = [self._drive(index, table.where(table.drive == index)) for index in range(len(self.passes))]
         return Audit(
             **vars(degradation(table, ours, fullest)),
@@ -125,11 +127,12 @@ class Survey:
             target_coverage=bundle.calibration.coverage,
             accuracy_floor=max(accuracy_floor, *(each.drive.rig.accuracy_floor for each in self.passes)),
             bootstrap_units=table.unit_count,
-            bootstrap_block_s=None if block_ns == FOREVER else block_ns / SECOND,
+            bootstrap_block_s=units.block_ns and units.block_ns / SECOND,
             seconds=sum(drive.seconds for drive in drives),
             ticks=self._ticks,
             labelled_ticks=table.count(LABELLED),
             ticks_without_answer=self._ticks - table.count(ANSWERED),
+            ticks_below_floor=round(table.total(PATH)[ANSWERED]) - table.count(ANSWERED),
             ticks_without_sensors=table.where(table.present == 0).count(),
             driven=table.scores(DRIVEN),
             driven_accuracy=table.estimate(DRIVEN, metrics.accuracy_of),
@@ -139,26 +142,39 @@ class Survey:
             unnoticed=list(self._unnoticed.values()),
             timing=self._timing.timing([stall for each in self.passes for stall in each.outages.stalls_ns]),
             regimes=self._by_regime(all_cells, fullest),
-            sweeps=self._sweeps(fullest),
+            sweeps=self._sweeps(fullest, units),
             drift=self._drift.drifts(),
             against=Against(self._theirs.bundle.name, comparisons(table, ours)) if self._theirs else None,
             drives=drives,
         )
 
     def _cautions(self) -> list[str]:
-        ran = [each.drive.recording.header.model for each in self.passes if each.drive.recording]
+        found, recordings = [], [each.drive.recording for each in self.passes if each.drive.recording]
+        if self._theirs and (count := sum(each.kinship.seen_as(1) is not None for each in self.passes)):
+            found.append(
+                f"The other model, {self._theirs.bundle.name}, has seen {count} of these drives, which flatters it."
+            )
         ours = self._ours.bundle.graphs_hash, self._ours.bundle.calibration
+        ran = [each.header.model for each in recordings]
         if count := sum((facts.graphs_hash, facts.calibration) != ours for facts in ran if facts):
-            return [f"Another model or calibration ran on {count} of these drives. The answers here are this bundle's."]
-        return []
+            found.append(
+                f"Another model or calibration ran on {count} of these drives. The answers here are this bundle's."
+            )
+        if played := dict.fromkeys(fault for each in recordings for fault in each.rig.played_faults):
+            found.append(f"Some recordings are of a bench test, with these faults injected: {', '.join(played)}.")
+        if count := sum(drive.group != group for drive, group in zip(self._marked, self._groups, strict=True)):
+            found.append(f"{count} of these drives hold the data of another, so they do not narrow the intervals.")
+        longest_ns = max(each.outages.end_ns - each.start_ns for each in self.passes)
+        if any(fault.from_ns > longest_ns for fault in self._faults):
+            found.append("A fault begins after every drive has ended, so it does nothing.")
+        return found
 
     def _drive(self, index: int, table: Table) -> DriveAudit:
         own, group, sensors = self.passes[index], self._groups[index], self._rig.sensor_names
-        original = own.marker.original()
         return DriveAudit(
             own.drive.name,
             group,
-            original.name if original else group if shares_group(group, self._seen_groups) else None,
+            own.kinship.seen_as(0),
             dict(own.drive.notes.tags),
             (own.outages.end_ns - own.start_ns) / SECOND,
             table.count(),
@@ -182,8 +198,7 @@ class Survey:
                 found.append((2 if scored.accuracy is None else scored.accuracy, audit))
         return [audit for _, audit in sorted(found, key=lambda pair: pair[0])]
 
-    def _sweeps(self, fullest: int) -> Sweeps | None:
+    def _sweeps(self, fullest: int, units: Units) -> Sweeps | None:
         if not fullest or (clips := self._clips.clips(fullest)) is None:
             return None
-        units = self._ledger.units(clips.drives, clips.elapsed_ns // self._ledger.block_ns)
-        return sweep(self._ours, clips, units, fullest)
+        return sweep(self._ours, clips, units.at(clips.drives, clips.elapsed_ns), fullest)

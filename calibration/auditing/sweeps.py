@@ -32,7 +32,7 @@ MILD_LEVELS = 2
 DROP_CHANCES = (0.0, 0.1, 0.25, 0.5, 0.75)
 BRITTLE_MARGIN = 0.05
 
-Verdict = Literal["graceful", "brittle", "too little data"]
+Verdict = Literal["graceful", "brittle", "unclear", "too little data"]
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,9 @@ class _Sweeper:
         found = list(map(self._mean, losses))
         if any(each.clearly_above(BRITTLE_MARGIN) for each in found):
             return "brittle"
-        return "graceful" if all(each.low is not None for each in found) else "too little data"
+        if any(each.low is None for each in found):
+            return "too little data"
+        return "unclear" if any(each.value > BRITTLE_MARGIN for each in found) else "graceful"
 
     def _spoilt(self, index: int, kind: str, level: float) -> tuple[list[Windows], Bools]:
         """Send the clips, end to end, through the core with this fault. Return the windows and the health."""

@@ -81,7 +81,7 @@ def findings(audit: Audit, limits: Limits) -> list[Finding]:
 
 
 def _leaks(audit: Audit) -> Iterator[Finding]:
-    if seen := [f"{drive.name} (as {drive.seen_as})" for drive in audit.drives if drive.seen_as]:
+    if seen := [d.name + f" (as {d.seen_as})" * (d.seen_as != d.name) for d in audit.drives if d.seen_as]:
         more = f" and {len(seen) - 5} more" if len(seen) > 5 else ""
         yield Finding("seen", f"Training or calibration saw {', '.join(seen[:5])}{more}.")
 

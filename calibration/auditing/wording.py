@@ -10,14 +10,20 @@ from limphome.calibration.auditing.results import Audit
 MOST_NAMED = 5
 
 
+def _plain(number: float, form: str) -> str:
+    """Never "-0.0"."""
+    return format(float(format(number, form)) + 0.0, form)
+
+
 def _spelt(figure: Estimate | float | None, form: str, scale: int, unit: str) -> str:
     if figure is None:
         return "-"
     if not isinstance(figure, Estimate):
-        return f"{scale * figure:{form}}{unit}"
+        return f"{_plain(scale * figure, form)}{unit}"
     if figure.low is None or figure.high is None:
-        return f"{scale * figure.value:{form}}{unit} (too little data)"
-    return f"{scale * figure.value:{form}}{unit} ({scale * figure.low:{form}} to {scale * figure.high:{form}})"
+        return f"{_plain(scale * figure.value, form)}{unit} (too little data)"
+    value, low, high = (_plain(scale * each, form) for each in (figure.value, figure.low, figure.high))
+    return f"{value}{unit} ({low} to {high})"
 
 
 def percent(figure: Estimate | float | None) -> str:
@@ -55,7 +61,7 @@ def method(audit: Audit) -> str:
     if audit.bootstrap_block_s is None:
         return f"Brackets give 95% intervals, by a bootstrap over {counted(audit.bootstrap_units, 'group')}."
     return (
-        f"Brackets give 95% intervals. With fewer than {MIN_UNITS} groups, the bootstrap is over "
+        f"Brackets give 95% intervals. With under {MIN_UNITS} labelled groups, the bootstrap is over "
         f"{counted(audit.bootstrap_units, 'block')} of {duration(audit.bootstrap_block_s)}, "
         "so they do not show how another day would go."
     )
@@ -88,7 +94,7 @@ def answer(audit: Audit) -> dict[str, str]:
     return {"What failed": _failures(audit), "What it cost": _cost(audit), "The contract": _contract(audit)}
 
 
-def _outages(outages: Sequence[DriveOutage]) -> str:
+def _outages(outages: Sequence[DriveOutage], never: Sequence[str]) -> str:
     seconds: dict[str, float] = {}
     for outage in outages:
         seconds[outage.sensor] = seconds.get(outage.sensor, 0) + outage.end_s - outage.start_s
@@ -96,15 +102,17 @@ def _outages(outages: Sequence[DriveOutage]) -> str:
     for sensor in sorted(seconds, key=lambda sensor: -seconds[sensor])[:MOST_NAMED]:
         reasons = Counter(outage.reason for outage in outages if outage.sensor == sensor)
         times = "once" if reasons.total() == 1 else f"{reasons.total():,} times"
-        parts.append(f"{sensor} was out {times}, for {duration(seconds[sensor])} ({', '.join(reasons)})")
+        extent = "throughout" if sensor in never else f"{times}, for {duration(seconds[sensor])}"
+        parts.append(f"{sensor} was out {extent} ({', '.join(reasons)})")
     return "; ".join(parts) + (f"; and {len(seconds) - MOST_NAMED} more sensors" if len(seconds) > MOST_NAMED else "")
 
 
 def _failures(audit: Audit) -> str:
     real, injected = ([each for each in audit.outages if each.injected == kind] for kind in (False, True))
-    text = f"In {duration(audit.seconds)} of driving, " + (f"{_outages(real)}." if real else "no sensor failed.")
+    never = [name for name in audit.sensors if not any(name in use.sensors for use in audit.uses)]
+    text = f"In {duration(audit.seconds)} of driving, " + (f"{_outages(real, never)}." if real else "no sensor failed.")
     if injected:
-        text += f" By injected faults, {_outages(injected)}."
+        text += f" By injected faults, {_outages(injected, never)}."
     if audit.timing and audit.timing.missed_ticks:
         text += f" The host stalled, and missed {counted(audit.timing.missed_ticks, 'tick')}."
     return text
@@ -112,6 +120,10 @@ def _failures(audit: Audit) -> str:
 
 def _cost(audit: Audit) -> str:
     silent = f"There was no answer at {percent(audit.ticks_without_answer / audit.ticks)} of the ticks."
+    if audit.ticks_below_floor:
+        silent += f" At {percent(audit.ticks_below_floor / audit.ticks)}, that was because of the rig's accuracy floor."
+    if audit.scored and not audit.driven.windows:
+        return silent
     if not audit.driven.windows:
         guess = f" Going by its own confidence, the model was {percent(audit.estimated_accuracy)} right: an estimate."
         return (

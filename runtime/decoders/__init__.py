@@ -1,27 +1,27 @@
 """From a link's raw packets to samples."""
 
-from collections.abc import Callable
-from typing import Protocol
-
-from limphome.runtime.blocks import Packets, Samples
+from limphome.runtime.decoders.base import Decoder, SerialProtocol
+from limphome.runtime.decoders.binary import Binary
 from limphome.runtime.decoders.can import CanDecoder
-from limphome.runtime.decoders.lines import LinesDecoder
-from limphome.runtime.rig import CanLink, Rig, SerialLink
+from limphome.runtime.decoders.garbage import GarbageWatch
+from limphome.runtime.decoders.lines import Lines
+from limphome.runtime.decoders.nmea import Nmea
+from limphome.runtime.decoders.push import PushDecoder
+from limphome.runtime.decoders.ubx import Ubx
+from limphome.runtime.rig import CanLink, PushLink, Rig
 
-
-class Decoder(Protocol):
-    def decode(self, packets: Packets) -> list[Samples]:
-        """Return the samples that these packets complete, one entry for each message."""
-
-    def opened(self, t_ns: int) -> None:
-        """Note that the link was opened at this time, with nothing known of what came before."""
-
-
-SERIAL_PROTOCOLS: dict[str, Callable[[SerialLink], Decoder]] = {"lines": LinesDecoder}
+SERIAL_PROTOCOLS: dict[str, type[SerialProtocol]] = {"lines": Lines, "nmea": Nmea, "ubx": Ubx, "binary": Binary}
 
 
 def make_decoder(rig: Rig, name: str) -> Decoder:
-    link = rig.links[name]
+    link, signals = rig.links[name], rig.signals_on(name)
+    if isinstance(link, PushLink):
+        return PushDecoder(link.arrays)
+    messages = rig.messages(name, signals)
+    decoder: Decoder
     if isinstance(link, CanLink):
-        return CanDecoder({signal: link.signals[signal] for signal in rig.signals_on(name)})
-    return SERIAL_PROTOCOLS[link.protocol](link)
+        decoder = CanDecoder({signal: link.signals[signal] for signal in signals}, link.checks)
+    else:
+        decoder = link.protocol.decoder({str(key): each for key, each in messages.items()}, link.baud)
+    quiet_ns = min(min(feed.timeouts_ns) for feed in rig.feeds if feed.link == name) // 2
+    return GarbageWatch(decoder, messages.values(), quiet_ns, can=isinstance(link, CanLink))

@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from limphome.runtime.blocks import Packets, Samples
-from limphome.runtime.dbc import Field, Message, Signal
-from limphome.runtime.units import Doubles, Ints
+from limphome.runtime.can_checks import Checks
+from limphome.runtime.dbc import SOURCE_BITS, Field, Message, Signal
+from limphome.runtime.units import NEVER, SECOND, Bools, Doubles, Ints
 
 Words = NDArray[np.uint64]
 
 # Lets a word be read at any place in the last frame, however short that frame is.
 PADDING = bytes(64 + 16)
+SENDER_HOLD_NS = 3 * SECOND  # three periods of the common slow J1939 groups
 
 
 class _Fields:
@@ -32,6 +34,9 @@ class _Fields:
         self._factor = np.array([field.factor for field in fields])
         self._offset = np.array([field.offset for field in fields])
         self._bytes_needed = np.array([field.bytes_needed for field in fields])
+        self._highest = None
+        if any(field.unavailable_from for field in fields):
+            self._highest = np.array([(field.unavailable_from or 2**64) - 1 for field in fields], np.uint64)
 
     def read(self, words: Words, starts: Ints, lengths: Ints) -> Doubles:
         """Return [frames, fields], with NaN where a frame ends before a field does."""
@@ -51,6 +56,8 @@ class _Fields:
             values *= self._factor
             values += self._offset
         values[lengths[:, None] < self._bytes_needed] = np.nan
+        if self._highest is not None:
+            values[raw > self._highest] = np.nan
         return values
 
     @staticmethod
@@ -62,17 +69,63 @@ class _Fields:
         return top >> np.uint64(spill) | ninth << np.uint64(64 - spill)
 
 
+class _Checker:
+    """Applies the rig's checks to the frames of one ID."""
+
+    def __init__(self, checks: Checks) -> None:
+        self._checks = checks
+        own = [checks.counter, checks.checksum[1] if checks.checksum else None]
+        self._fields = _Fields([*(field or Field(0, 1, False) for field in own), *(flag for flag, _ in checks.flags)])
+        self._counts: dict[int, float] = {}  # by ID, since each J1939 sender has a counter of its own
+
+    def sound(self, packets: Packets, frames: Ints, words: Words, starts: Ints) -> Bools:
+        checks, ids, lengths = self._checks, packets.ids[frames], packets.lengths[frames]
+        counts, sums, *flags = self._fields.read(words, starts[frames], lengths).T
+        sound = np.ones(len(frames), bool)
+        if checks.checksum:
+            places = zip(ids.tolist(), starts[frames].tolist(), lengths.tolist(), strict=True)
+            sound &= sums == [checks.checksum_of(number, packets.data[at : at + size]) for number, at, size in places]
+        for number in set(ids.tolist()) if checks.counter else ():  # one that skips has only lost frames on the way
+            if len(own := np.flatnonzero(sound & (ids == number))):
+                sound[own] = ~np.isnan(counts[own]) & (np.diff(counts[own], prepend=self._counts.get(number, -1)) != 0)
+                self._counts[number] = counts[own[-1]]
+        for values, (_, valid) in zip(flags, checks.flags, strict=True):
+            sound &= np.isin(values, valid)
+        return sound
+
+
+class _Senders:
+    """Several units may send one J1939 group. They are not mixed: the lowest address that has values is heard."""
+
+    def __init__(self) -> None:
+        self._address, self._heard_ns = 0, NEVER
+
+    def heard(self, t_ns: Ints, addresses: Ints, values: Doubles) -> Bools:
+        useful, heard = np.isfinite(values).sum(axis=1) > 0, np.ones(len(t_ns), bool)
+        if (addresses == self._address).all():
+            self._heard_ns = int(t_ns[useful].max(initial=self._heard_ns))
+            return heard
+        for index, (t, address) in enumerate(zip(t_ns.tolist(), addresses.tolist(), strict=True)):
+            vacant = t - self._heard_ns > SENDER_HOLD_NS
+            if useful[index] and (vacant or address <= self._address):
+                self._address, self._heard_ns = address, t
+            heard[index] = vacant or address == self._address
+        return heard
+
+
 class CanDecoder:
-    def __init__(self, signals: Mapping[str, Signal]) -> None:
+    def __init__(self, signals: Mapping[str, Signal], checks: Mapping[str, Checks] | None = None) -> None:
         names: dict[Message, list[str]] = {}
         for name, signal in signals.items():
             names.setdefault(signal.message, []).append(name)
         self._messages = [
             (
-                message.frame_id,
+                message,
                 [(_Fields([selector.field]), selector.ranges) for selector in message.selectors],
                 tuple(group),
                 _Fields([signals[name].field for name in group]),
+                _Checker(checks[message.name]) if checks and message.name in checks else None,
+                None if message.mask & SOURCE_BITS else _Senders(),
             )
             for message, group in names.items()
         ]
@@ -85,12 +138,18 @@ class CanDecoder:
         words: Words = np.ndarray(len(padded) - 7, "<u8", padded, strides=(1,))
         starts = packets.lengths.cumsum() - packets.lengths
         decoded = []
-        for frame_id, selectors, names, fields in self._messages:
-            frames = np.flatnonzero(packets.ids == frame_id)
+        for message, selectors, names, fields, checker, senders in self._messages:
+            frames = np.flatnonzero(message.matches(packets.ids))
+            unsound = frames[~checker.sound(packets, frames, words, starts)] if checker and len(frames) else None
             for multiplexer, ranges in selectors:
                 value = multiplexer.read(words, starts[frames], packets.lengths[frames])[:, 0]
                 frames = frames[np.any([(low <= value) & (value <= high) for low, high in ranges], axis=0)]
             if len(frames):
                 values = fields.read(words, starts[frames], packets.lengths[frames])
-                decoded.append(Samples(names, packets.t_ns[frames], frames, values))
+                if unsound is not None and len(unsound):
+                    values[np.isin(frames, unsound)] = np.nan
+                samples = Samples(names, packets.t_ns[frames], frames, values)
+                if senders:
+                    samples = samples[senders.heard(samples.t_ns, packets.ids[frames] & SOURCE_BITS, values)]
+                decoded += [samples] if len(samples.t_ns) else []
         return decoded

@@ -1,9 +1,13 @@
-"""The `lines` protocol: one sample a line, as numbers between commas."""
+"""The `lines` protocol: one sample a line, as numbers between separators."""
+
+import re
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
 from limphome.runtime.blocks import Packets, Samples
-from limphome.runtime.rig import SerialLink
+from limphome.runtime.decoders.base import Decoder, SerialProtocol, Signals
+from limphome.runtime.section import Section
 from limphome.runtime.units import MILLISECOND, NEVER, SECOND, Doubles, Ints
 
 MAX_LINE_BYTES = 4096
@@ -15,14 +19,35 @@ TORN_AFTER_OPEN_NS = 50 * MILLISECOND
 MAX_PAUSE_NS = 500 * MILLISECOND
 
 NEWLINE = ord("\n")
-# float() would read "1_0" as ten.
-NORMALISE = bytes.maketrans(b"\r_", b"\n?")
+_LABEL_END = re.compile(rb"[:=][ \t]*")
+NORMALISE = bytes.maketrans(b"\r", b"\n")
+SEPARATORS = (b";", b",", b"|")  # the first that a line has is its separator; with none, that is any blank
+
+
+class Lines(SerialProtocol):
+    KEYS = ("fields", "separator", "prefix")
+
+    def __init__(self, section: Section) -> None:
+        super().__init__(section)
+        self.fields = section.numbered_names("fields")
+        self.separator, self.prefix = (section.get(key, str, "").encode() for key in ("separator", "prefix"))
+        self.messages = {"line": self.fields}
+
+    def decoder(self, wanted: Mapping[str, Signals], baud: int) -> Decoder:
+        return LinesDecoder(self, baud)
+
+    def place_of(self, signal: str) -> Hashable:
+        return "lines", self.fields.index(signal)
+
+    def encode(self, values: Mapping[str, float]) -> bytes:
+        return self.prefix + (self.separator or b",").join(b"%r" % values.get(n, 0) for n in self.fields) + b"\n"
 
 
 class LinesDecoder:
-    def __init__(self, link: SerialLink) -> None:
-        self._signals = link.signals
-        self._byte_ns = BITS_PER_BYTE * SECOND // link.baud
+    def __init__(self, protocol: Lines, baud: int) -> None:
+        self._signals, self._separator, self._prefix = protocol.fields, protocol.separator, protocol.prefix
+        self._labels = [name.encode().lower() for name in protocol.fields]
+        self._byte_ns = BITS_PER_BYTE * SECOND // baud
         self._partial = b""
         self._partial_ns = NEVER  # when its first byte arrived
         self._torn_until_ns = NEVER
@@ -33,6 +58,9 @@ class LinesDecoder:
 
     def decode(self, packets: Packets) -> list[Samples]:
         t_ns, lines = self.split(packets)
+        if self._prefix:  # other lines are someone else's
+            own = [at for at, line in enumerate(lines) if line.startswith(self._prefix)]
+            t_ns, lines = t_ns[own], [lines[at][len(self._prefix) :].lstrip(b" \t,;:") for at in own]
         return [Samples(self._signals, t_ns, np.arange(len(lines)), self._parse(lines))] if lines else []
 
     def split(self, packets: Packets) -> tuple[Ints, list[bytes]]:
@@ -59,13 +87,24 @@ class LinesDecoder:
         return ended_ns[keep], [line for line, kept in zip(lines, keep.tolist(), strict=True) if kept]
 
     def _parse(self, lines: list[bytes]) -> Doubles:
-        width = len(self._signals)
-        unreadable = [np.nan] * width
+        width, separator = len(self._signals), self._separator or b","
         values: list[float] = []
         for line in lines:
-            fields = line.split(b",")
-            try:
-                values += list(map(float, fields)) if len(fields) == width else unreadable
+            fields = line.split(separator)
+            try:  # float() would read "1_0" as ten
+                values += list(map(float, fields)) if len(fields) == width and b"_" not in line else self._dressed(line)
             except ValueError:
-                values += unreadable
+                values += self._dressed(line)
         return np.array(values).reshape(-1, width)
+
+    def _dressed(self, line: bytes) -> list[float]:
+        """Read a line with another separator, one at its end, or each field's own name before its number."""
+        separator = self._separator.strip() or next((each for each in SEPARATORS if each in line), None)
+        fields = _LABEL_END.sub(b":", line).strip().removesuffix(separator or b"").split(separator)
+        try:
+            pairs = zip(fields, self._labels, strict=True)
+            return [
+                float(field.strip().lower().removeprefix(label + b":").replace(b"_", b"?")) for field, label in pairs
+            ]
+        except ValueError:
+            return [np.nan] * len(self._labels)

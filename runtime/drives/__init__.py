@@ -9,22 +9,28 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
-from limphome.runtime.blocks import Block
+from limphome.runtime.blocks import OMITTED_FLAG, Block
 from limphome.runtime.core import Core, Step
 from limphome.runtime.drives.labels import Labels, class_of, read_labels
 from limphome.runtime.drives.notes import EPOCH, NOTES_FILE, read_notes
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import Fault
 from limphome.runtime.recording.reader import Recording, Stretch, segments_in
-from limphome.runtime.rig import UNLABELLED, Rig
+from limphome.runtime.rig import UNLABELLED, PushLink, Rig
 from limphome.runtime.ticks import ticks_between
-from limphome.runtime.units import SECOND, Ints, PathLike
+from limphome.runtime.units import SECOND, Ints, PathLike, to_ns
 
 log = logging.getLogger(__name__)
 
 BLOCK_NS = 120 * SECOND
+BLOCK_VALUES = 8_000_000
 
 Watch = Callable[[Stretch], None]  # is shown each part of a recording as it is read
+
+
+def block_ns(rig: Rig) -> int:
+    """Return how much time to read at once, which for a camera is little."""
+    return min(BLOCK_NS, to_ns(BLOCK_VALUES / sum(sensor.width * sensor.rate_hz for sensor in rig.sensors)))
 
 
 class _Data(Protocol):
@@ -39,16 +45,26 @@ class _Recorded:
     def __init__(self, folder: Path, recording: Recording, rig: Rig, watch: Watch | None) -> None:
         self._recording = recording
         self._rig = rig
-        self._watch = watch
+        self._folder, self._watch = folder, watch
         for sensor in rig.sensors:
             if type(recording.rig.links.get(sensor.link)) is not type(rig.links[sensor.link]):
                 log.warning("%s has no link %s, so %s is absent throughout.", folder, sensor.link, sensor.name)
 
     def blocks(self, span_ns: int) -> Iterator[Block]:
         after_ns, tick_hz = 0, self._rig.tick_hz
+        pushed = {name for name, link in self._recording.rig.links.items() if isinstance(link, PushLink)}
         for block, stretch in self._recording.stretches(span_ns):
             if self._watch:
                 self._watch(stretch)
+            for link in [
+                name for name in pushed & set(block.packets) if (block.packets[name].ids & OMITTED_FLAG).any()
+            ]:
+                log.warning(
+                    "%s lacks some arrays of link %s. There, its sensor is left out as `unrecorded`.",
+                    self._folder,
+                    link,
+                )
+                pushed.remove(link)
             if tick_hz != self._recording.rig.tick_hz:
                 block = dataclasses.replace(block, ticks_ns=ticks_between(after_ns, block.until_ns, 0, tick_hz))
             after_ns = block.until_ns
@@ -119,7 +135,7 @@ class Drive:
             from limphome.runtime.drives.logs import Logs
 
             data = Logs(self.folder, self.rig, self.notes, all_frames=all_frames)
-        return data.start_ns, data.blocks(BLOCK_NS)
+        return data.start_ns, data.blocks(block_ns(self.rig))
 
     def steps(self, faults: Sequence[Fault] = (), watch: Watch | None = None) -> tuple[int, Iterator[Step]]:
         """Return the time at which the drive starts, and what the core makes of each block."""

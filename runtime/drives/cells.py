@@ -96,6 +96,10 @@ class Sheet:
             raise self.lacks(names[0])
         return column
 
+    def widened(self, width: int) -> Sheet:
+        """For a format whose rows may have more cells than its header has names."""
+        return Sheet(self.path, self.separator, self.names + [""] * (width - len(self.names)), self.header_line)
+
     def lacks(self, name: str) -> InputError:
         return InputError(f"{self.path} has no column {name!r}. {suggest(name, self.names)}")
 
@@ -199,7 +203,7 @@ class Cells:
         certain = cells.str.contains(_DECIMAL_COMMA) & ~cells.str.contains(_THOUSANDS)
         return bool(certain.any()) and not cells.str.contains(r"^[+-]?\d*\.\d").any()
 
-    def times(self, column: int, zero: datetime = EPOCH) -> tuple[Ints, Bools]:
+    def times(self, column: int, zero: datetime = EPOCH, unit: str | None = None) -> tuple[Ints, Bools]:
         """Return times to the microsecond, from numbers or ISO 8601 dates, and which cells held one.
 
         Dates count from `zero`, and are in its zone unless they give their own.
@@ -210,7 +214,8 @@ class Cells:
         else:
             for row in cells.head(MAX_TITLE_LINES).str.contains(r"^\d+[:/].*\d").arg_true()[:1]:
                 self.fail(row, f"write the time {cells[row]!r} in seconds, or like 2026-03-14 09:30:00.25.")
-            unit = match[1].strip().casefold() if (match := _UNIT.search(name.strip()[-200:])) else "s"
+            match = _UNIT.search(name.strip()[-200:])
+            unit = unit or (match[1].strip().casefold() if match else "s")
             if unit not in TIME_UNITS_NS:
                 raise InputError(f"{self.sheet.path}: column {name!r} must be in s, ms, us or ns.")
             seconds = self.numbers(column) / (SECOND / TIME_UNITS_NS[unit])

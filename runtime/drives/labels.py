@@ -1,6 +1,6 @@
 """What was true when, from labels.csv, from `limphome label`, and from the label of the whole drive."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -33,7 +33,7 @@ class _Span:
 class Labels:
     from_ns: Ints
     classes: Ints  # the class that holds from each of those times on
-    tags: Sequence[Tags]  # likewise
+    tags: Sequence[Mapping[str, str]]  # likewise
     otherwise: int  # the label of the whole drive
     listed_ns: tuple[int, int] | None  # from the first start in labels.csv to its last end
 
@@ -57,14 +57,15 @@ def read_labels(folder: Path, otherwise: int, classes: Sequence[str], zero: date
         start_ns = to_ns(edit.start_s)
         following = (span.start_ns for span in spans if span.start_ns > start_ns)
         end_ns = min(following, default=FOREVER) if edit.end_s is None else to_ns(edit.end_s)
-        spans.append(_Span(start_ns, end_ns, label, line, tuple(edit.tags.items())))
+        spans.append(_Span(start_ns, end_ns, label, line, tuple((k.casefold(), v) for k, v in edit.tags.items())))
     from_ns = np.unique([NEVER, *(span.start_ns for span in spans), *(span.end_ns for span in spans)])
-    latest = np.full(len(from_ns), -1)
-    for index, span in enumerate(spans):
-        latest[slice(*from_ns.searchsorted([span.start_ns, span.end_ns]))] = index
-    spans.append(_Span(NEVER, NEVER, UNSAID, 0))
-    held = [spans[index] for index in latest.tolist()]
-    return Labels(from_ns, np.array([span.label for span in held]), [span.tags for span in held], otherwise, listed_ns)
+    found, tags = np.full(len(from_ns), UNSAID), [dict[str, str]() for _ in from_ns]
+    for span in spans:  # a later one changes the label, and of the tags only those that it names
+        first, last = from_ns.searchsorted([span.start_ns, span.end_ns])
+        found[first:last] = span.label
+        for held in tags[first:last] if span.tags else ():
+            held.update(span.tags)
+    return Labels(from_ns, found, tags, otherwise, listed_ns)
 
 
 def _extent(path: Path, spans: Sequence[_Span]) -> tuple[int, int]:
@@ -84,7 +85,11 @@ def _spans(path: Path, classes: Sequence[str], zero: datetime) -> list[_Span]:
 
     sheet = Sheet.open(path, COLUMNS)
     start, end, label = columns = [sheet.need(name) for name in COLUMNS]
-    others = {index: name for index, name in enumerate(sheet.names) if index not in columns and name.strip()}
+    others = {
+        index: name.strip().casefold()
+        for index, name in enumerate(sheet.names)
+        if index not in columns and name.strip()
+    }
     spans = []
     for cells in sheet.cells([*columns, *others]):
         overflowing = cells.overflowing()

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from limphome.runtime.blocks import Block, Packets, Samples
 from limphome.runtime.drives.notes import Notes
 from limphome.runtime.drives.sources import Source, SourceFinder
 from limphome.runtime.errors import InputError
 from limphome.runtime.rig import Rig
 from limphome.runtime.ticks import ticks_between
-from limphome.runtime.units import FOREVER, NEVER, SECOND
+from limphome.runtime.units import FOREVER, NEVER, NO_TIMES, SECOND
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +37,8 @@ class _Cursor:
             if piece is None:
                 self.exhausted = True
                 return
+            if self.last_ns == NEVER:
+                self._check_resolution(piece)
             if isinstance(piece, Packets):
                 self.packets, times = Packets.join([self.packets, piece]), [piece.t_ns]
             else:
@@ -43,6 +47,23 @@ class _Cursor:
                 self.first_ns, self.last_ns = (
                     min(self.first_ns, int(each[0])),
                     max(self.last_ns, int(each[-1])),
+                )
+
+    def _check_resolution(self, piece: Packets | list[Samples]) -> None:
+        """Refuse a clock that stands still for longer than a sensor may be silent, while several of its rows come."""
+        if isinstance(piece, Packets):
+            t_ns, kinds = piece.t_ns, piece.ids
+        else:
+            t_ns = max((each.t_ns for each in piece), key=len, default=NO_TIMES)
+            kinds = np.zeros_like(t_ns)
+        steps_ns, most = np.diff(t_ns), np.unique(kinds, return_counts=True)[1].max(initial=0)
+        steps_ns = steps_ns[steps_ns > 0]
+        for sensor in self.source.feeds:
+            if len(steps_ns) and most >= 2 * len(steps_ns) and sensor.timeouts_ns[0] <= steps_ns.min():
+                raise InputError(
+                    f"{self.source.path}: its times move in steps of {steps_ns.min() / SECOND:g} s, which is too "
+                    f"coarse for {sensor.name}, with a timeout of {sensor.timeouts_ns[0] / SECOND:g} s. Use a log with "
+                    "finer times or, if its rows do come in bursts, a longer timeout_s."
                 )
 
     def take(self, until_ns: int) -> tuple[Packets, list[Samples]]:
@@ -84,7 +105,8 @@ class Logs:
                 if cursor.exhausted and latest.first_ns - cursor.last_ns > MAX_APART_NS:
                     raise InputError(
                         f"{cursor.source.path} ends at {cursor.last_ns / SECOND:.3f} s and {latest.source.path} "
-                        f"begins at {latest.first_ns / SECOND:.3f} s. A drive's files must be on one clock."
+                        f"begins at {latest.first_ns / SECOND:.3f} s. A drive's files must be on one clock; "
+                        "offset_s under [files] in drive.toml shifts one."
                     )
             if all(cursor.exhausted for cursor in cursors):
                 until_ns = end_ns = max(cursor.last_ns for cursor in cursors)

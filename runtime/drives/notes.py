@@ -21,6 +21,9 @@ class LogFile:
     path: Path
     time: str | None = None  # the name of its time column
     columns: Mapping[str, str] = field(default_factory=dict)  # by signal
+    time_unit: str | None = None
+    offset_ns: int = 0  # added to its times
+    topic: str | None = None  # in a bag
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,10 @@ class Notes:
     tags: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, list[LogFile]] = field(default_factory=dict)  # by sensor, link or regime
     decode_with: str | None = None  # whose links hold, where a recording's and the rig's differ
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def file_named(folder: Path, name: str) -> Path | None:
@@ -65,16 +72,23 @@ def read_notes(folder: Path, rig: Rig) -> Notes:
 def _log_file(folder: Path, files: Section, name: str, entry: object, rig: Rig) -> LogFile:
     values = entry if isinstance(entry, dict) else {"file": entry}
     section = Section(files.file, values, f"{files.prefix}{name}.")
-    section.allow("file", "time", "columns")
+    section.allow("file", "time", "time_unit", "offset_s", "topic", "columns")
     path = folder / section.get("file", str)
-    if not path.is_file():
+    if not path.exists():
         section.one_of(
             "file",
             section.get("file", str),
-            [each.name for each in folder.iterdir() if each.is_file()],
+            [each.name for each in folder.iterdir()],
             "file",
         )
     columns = section.section("columns")
     signals = [signal for feed in rig.feeds for signal in feed.signals]
     columns.allow(*signals, *(signal.rpartition(".")[2] for signal in signals))
-    return LogFile(path, section.get("time", str, "") or None, {key: columns.get(key, str) for key in columns.values})
+    return LogFile(
+        path,
+        section.get("time", str, "") or None,
+        {key: columns.get(key, str) for key in columns.values},
+        section.choice("time_unit", ("s", "ms", "us", "ns")) if "time_unit" in section else None,
+        round(section.number("offset_s", -2e9, 2e9, 0) * 1e6) * 1000,
+        section.get("topic", str, "") or None,
+    )

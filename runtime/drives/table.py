@@ -1,21 +1,24 @@
-"""Tables: CSV files with a time column and a column for each signal."""
+"""Tables: CSV or Parquet files with a time column and a column for each signal."""
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from limphome.runtime.blocks import Samples
 from limphome.runtime.drives.cells import Cells, Sheet
-from limphome.runtime.drives.notes import LogFile
+from limphome.runtime.drives.notes import LogFile, suffix_of
+from limphome.runtime.drives.parquet import ParquetSheet
 from limphome.runtime.drives.text import TimeOrder
 from limphome.runtime.errors import InputError
 from limphome.runtime.units import NEVER, SECOND, Ints
 
 log = logging.getLogger(__name__)
 
+SUFFIXES = (".csv", ".tsv", ".parquet")
 TIME_NAMES = ("time", "timestamp", "time_s")
 SHORT_TIME_NAME = re.compile(r"[\s#]*t\s*([(\[].*)?")  # only in lower case: T is a temperature
 
@@ -23,8 +26,13 @@ SHORT_TIME_NAME = re.compile(r"[\s#]*t\s*([(\[].*)?")  # only in lower case: T i
 WRONG_UNIT_FACTOR = 300
 
 
+def open_sheet(path: Path, wanted: Collection[str]) -> Sheet:
+    return (ParquetSheet if suffix_of(path) == ".parquet" else Sheet).open(path, wanted)
+
+
 @dataclass(frozen=True)
 class Table:
+    file: LogFile
     sheet: Sheet
     time_column: int
     columns: Mapping[str, int]  # by signal, for the signals that it has
@@ -33,7 +41,7 @@ class Table:
     def open(cls, file: LogFile, signals: Sequence[str]) -> "Table":
         time_names = [file.time] if file.time else TIME_NAMES
         short_names = [signal.rpartition(".")[2] for signal in signals]
-        sheet = Sheet.open(file.path, [*time_names, "t", *signals, *short_names, *file.columns.values()])
+        sheet = open_sheet(file.path, [*time_names, "t", *signals, *short_names, *file.columns.values()])
         time_column = sheet.need(*time_names, *filter(SHORT_TIME_NAME.fullmatch, [] if file.time else sheet.names))
         columns: dict[str, int] = {}
         for signal, short in zip(signals, short_names, strict=True):
@@ -45,7 +53,7 @@ class Table:
                     f"{file.path}: column {sheet.names[column]!r} could be {other} or {signal}. Name it in full."
                 )
             columns[signal] = column
-        return cls(sheet, time_column, columns)
+        return cls(file, sheet, time_column, columns)
 
 
 def read_tables(
@@ -59,11 +67,11 @@ def read_tables(
     for table in tables:
         for cells in table.sheet.cells([table.time_column, *table.columns.values()]):
             torn = cells.torn()
-            t_ns, timed = cells.times(table.time_column)
+            t_ns, timed = cells.times(table.time_column, unit=table.file.time_unit)
             _warn_of_untimed(cells, np.flatnonzero(~timed), table)
             if not timed.any():
                 continue
-            t_ns = time_order.check(t_ns[timed], table.sheet.path, cells.lines[timed])
+            t_ns = time_order.check(t_ns[timed] + table.file.offset_ns, table.sheet.path, cells.lines[timed])
             if last_order == NEVER and period_ns:
                 _check_unit(t_ns, period_ns, table)
             # Counts up from the time itself, so that rows of one file and times across files both compare.

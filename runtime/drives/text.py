@@ -1,5 +1,6 @@
 """Log files as text: in pieces of whole lines, so that memory does not grow with the file."""
 
+import contextlib
 import gzip
 import zlib
 from collections.abc import Iterator
@@ -33,6 +34,25 @@ def pieces(path: Path) -> Iterator[tuple[int, str]]:
                 line += text.count("\n")
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+@contextlib.contextmanager
+def failing_as(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a library makes of a damaged file into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} cannot be read as {kind}: {str(error)[:200] or type(error).__name__}.") from error
+
+
+@contextlib.contextmanager
+def needing_extra(path: Path, extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(f"Reading {path} needs {error.name}. Install Limphome with its [{extra}] extra.") from error
 
 
 class TimeOrder:

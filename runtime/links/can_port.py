@@ -1,4 +1,4 @@
-"""CAN buses, through python-can."""
+"""CAN adapters other than SocketCAN, through python-can."""
 
 import contextlib
 import fcntl
@@ -10,12 +10,12 @@ from typing import Any
 
 import can
 
-from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, ID_MASK, REMOTE_FLAG
-from limphome.runtime.links.base import LinkError
+from limphome.runtime.blocks import ERROR_FLAG, ID_MASK, Packet, frame_id_of
+from limphome.runtime.links.base import MAX_FRAMES, LinkError
 from limphome.runtime.links.serial_port import open_error
 from limphome.runtime.rig import CanLink
 
-MAX_FRAMES = 20_000  # in one call, so that a flood cannot hold up the tick
+SEND_S = 0.001
 DRIVER_ERRORS = (can.CanError, OSError, termios.error)
 
 # python-can warns of every bus that failed to open, when that bus is collected. We report the failure itself.
@@ -28,8 +28,6 @@ class CanPort:
         options: dict[str, Any] = {"bitrate": link.bitrate} if link.bitrate else {}
         with contextlib.ExitStack() as stack:
             try:
-                if link.interface == "socketcan":
-                    options["fd"] = True  # adds FD frames to the classic ones
                 if link.interface == "slcan":
                     options.update(listen_only=link.listen_only, timeout=0, sleep_after_open=0)
                     # Locked before python-can opens it, which would close the channel of whoever has it.
@@ -45,8 +43,8 @@ class CanPort:
             if self._bus.fileno() >= 0:
                 self._fileno = self._bus.fileno()
 
-    def read(self) -> list[tuple[int, bytes]]:
-        frames: list[tuple[int, bytes]] = []
+    def read(self) -> list[Packet]:
+        frames: list[Packet] = []
         for _ in range(MAX_FRAMES):
             try:
                 message = self._bus.recv(0)
@@ -55,19 +53,19 @@ class CanPort:
                     break
                 raise LinkError(f"{self._name} has gone away ({error}).") from error
             except (ValueError, IndexError):  # a garbled line from an slcan adapter
-                frames.append((ERROR_FLAG, b""))
+                frames.append((0, ERROR_FLAG, b""))
                 continue
             if message is not None:
-                flags = (
-                    EXTENDED_FLAG * message.is_extended_id
-                    | REMOTE_FLAG * message.is_remote_frame
-                    | ERROR_FLAG * message.is_error_frame
-                )
-                frames.append((message.arbitration_id & ID_MASK | flags, bytes(message.data)))
+                frames.append((0, frame_id_of(message), bytes(message.data)))
             # slcan also gives None for an adapter's acknowledgement, with frames waiting behind it.
             elif self._fileno is None or not select.select([self._fileno], [], [], 0)[0]:
                 break
         return frames
+
+    def send(self, frame_id: int, payload: bytes) -> None:
+        message = can.Message(arbitration_id=frame_id & ID_MASK, is_extended_id=frame_id > ID_MASK, data=payload)
+        with contextlib.suppress(*DRIVER_ERRORS):  # a full queue or a lost link; reading reports the latter
+            self._bus.send(message, SEND_S)
 
     def fileno(self) -> int | None:
         return self._fileno

@@ -6,11 +6,13 @@ import termios
 
 import serial
 
+from limphome.runtime.blocks import Packet
 from limphome.runtime.links.base import LinkError, PortInUseError
 from limphome.runtime.rig import SerialLink
 
 READ_BYTES = 4096
 MAX_READS = 256  # in one call, so that a flood cannot hold up the tick
+STARTUP_S = 2.0  # to write the start-up string in
 
 ADVICE = {
     errno.ENOENT: "there is no such port. Is the device plugged in?",
@@ -29,11 +31,13 @@ class SerialPort:
     def __init__(self, link: SerialLink) -> None:
         self._name = link.port
         try:
-            self._port = serial.Serial(link.port, link.baud, timeout=0, exclusive=True)
+            self._port = serial.Serial(link.port, link.baud, timeout=0, write_timeout=STARTUP_S, exclusive=True)
+            if link.startup:
+                self._port.write(link.startup)
         except (OSError, ValueError, termios.error) as error:
             raise open_error(link.port, error) from error
 
-    def read(self) -> list[tuple[int, bytes]]:
+    def read(self) -> list[Packet]:
         chunks: list[bytes] = []
         try:
             while len(chunks) < MAX_READS and (chunk := self._port.read(READ_BYTES)):
@@ -41,7 +45,7 @@ class SerialPort:
         except OSError as error:
             if not chunks:  # otherwise the next call meets the same error, and nothing read is lost
                 raise LinkError(f"{self._name} has gone away.") from error
-        return [(0, b"".join(chunks))] if chunks else []
+        return [(0, 0, b"".join(chunks))] if chunks else []
 
     def fileno(self) -> int | None:
         return self._port.fileno()

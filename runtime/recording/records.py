@@ -1,5 +1,7 @@
 """The records of a recording."""
 
+from collections.abc import Iterable
+
 import msgspec
 import numpy as np
 
@@ -48,15 +50,17 @@ class TickRecord(msgspec.Struct, frozen=True):
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     t_ns: int
-    kind: str  # link_up, link_down, sensor, stall or backend
+    kind: str  # link_up, link_down, sensor, stall, dropped or backend
     name: str = ""
     detail: str = ""
     until_ns: int = 0
 
 
-def events_of(step: Step) -> list[Event]:
+def events_of(step: Step, buses: Iterable[str]) -> list[Event]:
     block = step.block
+    dropped = {bus: block.packets[bus].dropped() for bus in buses if bus in block.packets}
     return [
+        *(Event(block.until_ns, "dropped", bus, str(count)) for bus, count in dropped.items() if count),
         *(
             Event(each.t_ns, "link_up" if each.up else "link_down", each.link, each.detail)
             for each in block.link_events

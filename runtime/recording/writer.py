@@ -9,6 +9,7 @@ import shutil
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -18,6 +19,7 @@ from limphome.runtime.errors import CheckError, InputError
 from limphome.runtime.files import require_unused
 from limphome.runtime.predictor import Prediction
 from limphome.runtime.recording import records
+from limphome.runtime.recording.budget import Budget
 from limphome.runtime.recording.records import Event, Header, TickRecord
 from limphome.runtime.rig import Rig
 from limphome.runtime.timer import Tick
@@ -49,6 +51,7 @@ class Recorder:
         topics |= {records.RAW_PREFIX + link: records.RAW_ENCODING for link in rig.links}
         self._channels = {topic: self._mcap.register_channel(topic, kind, 0) for topic, kind in topics.items()}
         self._consumed = dict.fromkeys(rig.links, 0)
+        self._budget = Budget(rig)
         self._backlog = MAX_BACKLOG_S * rig.tick_hz
         self._queue: queue.SimpleQueue[_Entry] = queue.SimpleQueue()
         self._closing = threading.Event()
@@ -62,6 +65,7 @@ class Recorder:
         if self._queue.qsize() > self._backlog:
             self._report("the disk is too slow, so ticks are being left out")
         elif self._thread.is_alive():
+            tick = replace(tick, block=replace(tick.block, packets=self._budget.apply(tick.block.packets)))
             # Encoded here, since the caller goes on to hand the predictions to the user's code.
             self._queue.put((tick, dict(self._consumed), events, list(map(msgspec.json.encode, predictions))))
 

@@ -44,10 +44,14 @@ def test_each_refit_is_kept(planted, field, copy):
     assert undo_calibration(bundle) == fits[0] != fits[1]
 
 
-def test_after_is_scored_on_groups_that_the_fit_never_saw(planted, copy, tmp_path):
-    unlike = [*write_drives(tmp_path, 5, 1, change=weaker), planted.drives[0]]
-    first = calibrate(bundle := copy(planted.sound), unlike).subsets[0]
-    assert first.after.ece > audit(bundle, unlike, sweep_windows=0).subsets[0].ece + 0.01
+def test_a_temperature_that_does_not_carry_over_to_other_groups_is_not_taken(planted, copy, tmp_path):
+    def stronger(values, sign, noise, _):
+        values[:] = 2 * sign[:, None] + noise
+
+    unlike = [*write_drives(tmp_path, 5, 1, change=weaker), *write_drives(tmp_path, 6, 1, change=stronger)]
+    for each in calibrate(copy(planted.sound), unlike).subsets:
+        assert (each.new.temperature, each.after.ece) == (each.old.temperature, each.before.ece)
+        assert each.new.accuracy == pytest.approx(each.before.accuracy)
 
 
 def test_subsets_with_a_sensor_that_was_dead_keep_their_values(planted, field, copy):
@@ -65,7 +69,9 @@ def test_drives_that_cannot_give_an_honest_fit_are_refused(planted, field, copy,
     before = contents(bundle := copy(planted.sound))
     for drive in field[1:3]:
         (drive / "labels.csv").write_text("start,end,label\n0,60,up\n60,60.5,down")
+    (field[3] / "labels.csv").write_text("start,end,label\n5,10,down")
     for drives, message in (
+        (field[2:4], "too few groups for their classes"),
         (field[:1], "too few groups"),
         (field[1:3], "too few classes"),
         ([*field, planted.training[0]], "was trained on drive-0-0"),
@@ -89,4 +95,8 @@ def test_a_subset_that_is_expected_below_the_rigs_floor_gives_no_answer(planted,
     }
     found = audit(bundle, planted.drives[:1], faults=faults, sweep_windows=0)
     assert found.ticks - found.ticks_without_answer == 8 + np.sum([tick.label is not None for tick in ticks])
+    assert found.ticks_below_floor == sum(tick.no_answer == "below_floor" for tick in ticks)
+    silent = audit(bundle, planted.drives[:1], faults=["a:drop", "b:drop"], sweep_windows=0)
+    assert "because of the rig's accuracy floor" in silent.answer["What it cost"]
+    assert (silent.scored, silent.subsets[-1].agreement) == (True, 1)
     assert (found.checks[0].name, found.checks[0].limit, found.passed) == ("floor", 0.84, True)

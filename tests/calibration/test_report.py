@@ -31,7 +31,7 @@ def test_the_page_shows_in_a_browser_and_names_stay_text_there_and_in_the_rows(n
     assert all(figure in shown.stdout for figure in re.findall(r"[\d.]+%", text))
     header, first, *others = csv.reader(rows.read_text().splitlines())
     assert first[:2] == ["'=HYPERLINK(1)<img src=x>", "<script>alert(1)</script>"]
-    assert (first[header.index("regime.<b>")], others[-1][header.index("regime.<b>")]) == ("'@<img src=x>", "")
+    assert (first[header.index("regime.<b>")], others[-1][header.index("regime.<b>")]) == ("'@<img src=x>", "unknown")
     assert len(others) + 1 == 2 * 1199
 
 

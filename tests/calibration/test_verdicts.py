@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from limphome.calibration import Limits, audit
+from limphome.calibration import Limits, audit, calibrate
 from limphome.runtime import InputError
 from support.commands import limphome, refusal
 from support.planted import Bayes, write_drives
@@ -95,7 +95,7 @@ def test_a_drive_with_one_sensor_dead_throughout_gets_a_useful_audit(planted, co
     drive = copy(planted.drives[0])
     (drive / "all.csv").write_text((drive / "all.csv").read_text().replace("time,a", "time,gone"))
     found = audit(planted.sound, [drive], limits=Limits(gate=True))
-    assert "a was out once, for 118.9 s (timeout)" in found.answer["What failed"]
+    assert "a was out throughout (timeout)" in found.answer["What failed"]
     assert all((each.accuracy is None) == ("a" in each.sensors) for each in found.subsets)
     assert found.fullest == [each.sensor for each in found.leave_one_out] == ["b", "c"]
     assert found.fusion.uplift.low > 0
@@ -136,3 +136,33 @@ def test_wrong_options_are_refused_before_the_work(planted, tmp_path):
     with pytest.raises(InputError, match="holds no data"):
         audit(planted.sound, [planted.drives[0], tmp_path], rows=tmp_path / "rows.csv")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_neither_an_unlabelled_drive_nor_copies_of_one_count_as_further_groups(planted, copy, tmp_path):
+    (unlabelled := copy(planted.drives[4])).joinpath("labels.csv").unlink()
+    copies = [shutil.copytree(planted.drives[0], tmp_path / f"copy-{number}") for number in range(5)]
+    assert audit(planted.sound, [*planted.drives[:4], unlabelled], sweep_windows=0).bootstrap_units == 48
+    one, five = (audit(planted.sound, each, sweep_windows=0) for each in (copies[:1], copies))
+    assert vars(five.driven_accuracy) == pytest.approx(vars(one.driven_accuracy))
+
+
+def test_what_only_the_other_model_has_seen_is_not_held_against_this_one(planted, copy):
+    calibrate(other := copy(planted.sound), planted.drives[:2])
+    found = audit(planted.sound, planted.drives, against=other, limits=Limits(gate=True), sweep_windows=0)
+    assert (found.seen_groups, found.passed) == ([], True)
+    assert "The other model, sound, has seen 2 of these drives, which flatters it." in found.cautions
+
+
+def test_a_tag_divides_all_of_the_time_in_any_letter_case(planted, tmp_path):
+    first, second = write_drives(tmp_path, 19, 2, 300)
+    (first / "labels.csv").write_text("start,end,label,Weather\n0,110,up,WET\n")
+    (first / "drive.toml").write_text("tags = {weather = 'Sunny'}")
+    regimes = audit(planted.sound, [second, first], sweep_windows=0).regimes
+    seconds = {each.value: round(each.seconds) for each in regimes if each.regime == "weather"}
+    assert seconds == {"wet": 110, "sunny": 190, "unknown": 300}
+
+
+def test_no_output_replaces_an_input(planted, copy):
+    bundle, drive = copy(planted.sound), copy(planted.drives[0])
+    for option in (f"--rows={drive}/all.csv", f"--json={bundle}/manifest.json"):
+        assert "nothing was overwritten" in refusal("audit", bundle, drive, option)

@@ -108,6 +108,17 @@ def test_a_sensor_that_most_drives_lack_is_learned_from_those_that_have_it():
     assert (singles == new.labels[:, None]).mean(axis=0) == pytest.approx([0.69, 0.99], abs=0.06)
 
 
+def test_sensors_that_were_never_seen_together_borrow_a_confidence_and_one_in_a_single_group_is_too_few(caplog):
+    dataset = drawn(lambda labels, _, rng: rng.normal(3.0 * labels, 1, (2, len(labels))), 4)
+    dataset.present[:] = dataset.groups[:, None] % 2 == [0, 1]
+    found = training.fit(dataset, QUICK, 0)
+    assert [fit.sensors for fit in found.calibration.subsets] == [["x"], ["y"]]
+    assert "Too few drives have x+y together" in caplog.text
+    assert accuracy(found, dataset, 0b11) > 0.93
+    with pytest.raises(InputError, match="Too few groups have y"):
+        training.fit(dataset.select(dataset.groups < 3), QUICK, 0)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_folds_are_whole_groups_and_each_has_every_class_when_a_group_has_only_one(material, seed):
     dataset = load_dataset(material.rig, material.training)

@@ -8,8 +8,8 @@ from support.rigs import MS, frame, make_rig, run_core
 END_MS = 4000
 RIG = make_rig(
     {
-        "text": {"link": "port", "rate_hz": 100, "signals": ["y", "x"]},
-        "one": {"link": "bus", "rate_hz": 100, "signals": ["FAST.b"], "window_s": 0.01},
+        "text": {"link": "port", "rate_hz": 100, "signals": ["y", "x"], "frozen_s": 0.1},
+        "one": {"link": "bus", "rate_hz": 100, "signals": ["FAST.b"], "window_s": 0.01, "frozen_s": 0.02},
         "mixed": {"link": "bus", "rate_hz": 100, "signals": ["FAST.a", "SLOW.c", "GEAR.gear"]},
     },
     messages={"SLOW": {"rate_hz": 25}, "GEAR": {"event": True}},
@@ -103,7 +103,7 @@ def test_the_troubled_drives_reach_every_state():
         packets, events = troubled_drive(np.random.default_rng(seed))
         (step,) = run_core(RIG, packets, END_MS * MS, ticks_ns=range(0, END_MS * MS, MS), link_events=events)
         states.update(np.unique(step.states))
-    assert len(states) == 7
+    assert len(states) == 8
 
 
 def test_a_window_is_the_newest_rows_with_the_signals_in_the_sensors_order():

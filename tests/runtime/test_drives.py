@@ -1,14 +1,11 @@
 import dataclasses
 import gzip
 
-import can
 import numpy as np
 import pytest
 
 from limphome.runtime import InputError, drives, inspect, load_dataset
-from limphome.runtime.blocks import EXTENDED_FLAG, Packets
 from limphome.runtime.drives import Drive, groups_of, open_drives, text
-from limphome.runtime.drives.candump import read_candump
 from support.rigs import MS, make_rig, serial_rig
 
 CLEAN = "time,x,y\n0.5,1.25,-2\n0.51,1234.5,4\n0.52,5,6e-3\n"
@@ -195,21 +192,6 @@ def test_a_bus_is_never_guessed(write):
             CAN_RIG, links={**CAN_RIG.links, "bus": dataclasses.replace(CAN_RIG.links["bus"], log_channel=channel)}
         )
         assert rows_of(folder, rig)[1] == [[3, 2]]
-
-
-def test_a_log_with_no_times_is_refused(write):
-    with pytest.raises(InputError, match=r"line 1: .* is not a frame as `candump -l` writes"):
-        rows_of(write(bus__log="  can0  100   [2]  01 02\n"), CAN_RIG)
-
-
-@pytest.mark.parametrize("name", ["multiple_CAN.log", "savvycan_candump.log"])
-def test_real_logs_give_the_frames_that_python_can_reads(data, name):
-    path = data / "wire/can_formats" / name
-    with can.CanutilsLogReader(path) as reader:
-        expected = [(m.timestamp, m.arbitration_id | EXTENDED_FLAG * m.is_extended_id, bytes(m.data)) for m in reader]
-    found = Packets.join(list(read_candump([path], CAN_RIG.links["bus"], [], all_frames=True))).each()
-    assert [packet[1:] for packet in found] == [packet[1:] for packet in expected]
-    np.testing.assert_allclose([p[0] / 1e9 for p in found], [p[0] for p in expected], rtol=0, atol=1e-6)
 
 
 def labels_at(folder, seconds):

@@ -24,7 +24,7 @@ def rows_under(fault, rig=RIG):
 
 @pytest.mark.parametrize(
     ("fault", "expected"),
-    [("freeze", 999), ("bias=-2.5", N - 2.5), ("drift=3", N + 3 * (T - 10)), ("occlude=0.25", N * (N % 100 >= 25))],
+    [("freeze", 999), ("bias=-2.5", N - 2.5), ("drift=3", N + 3 * (T - 10))],
 )
 def test_a_fault_changes_its_sensors_values_for_its_time(fault, expected):
     t, values = rows_under(f"s:{fault}@10-20")
@@ -46,6 +46,14 @@ def test_delayed_samples_come_late_and_never_out_of_order():
     t, values = rows_under("s:delay=0.5@10-20")
     assert values.tolist() == [*range(1950), *range(2000, 3000)]
     np.testing.assert_allclose(t, values / 100 + 0.5 * WITHIN[values.astype(int)])
+
+
+@pytest.mark.parametrize(("rows", "spans"), [(1, 250), (50, 20)])
+def test_a_share_of_rows_is_occluded_in_spans_however_short_the_window(rows, spans):
+    rig = make_rig({"s": {**SENSOR, "signals": ["x"]}}, window_s=rows / 100)
+    hidden = rows_under("s:occlude=0.25@10-20", rig)[1] != N
+    assert (hidden[WITHIN].mean(), hidden[~WITHIN].any()) == (pytest.approx(0.25, abs=0.01), False)
+    assert np.diff(hidden).sum() / 2 == pytest.approx(spans, rel=0.3)
 
 
 def test_a_camera_is_occluded_in_part_of_each_frame():

@@ -107,6 +107,7 @@ def test_dates_are_on_the_recordings_wall_clock_and_in_its_zone_unless_they_say(
         ("snad", {"start": 1}, "Did you mean 'sand'"),
         ("sand", {"start": 2, "end": 1}, "must end after it starts"),
         ("sand", {"start": "noon"}, "in seconds, or like"),
+        ("sand", {"start": 99}, "misses it"),
         ("sand", {"start": "nan"}, "is no time"),
     ],
 )
@@ -115,6 +116,18 @@ def test_a_wrong_label_is_refused_and_leaves_no_trace(live, name, options, messa
     with pytest.raises(InputError, match=message):
         label(live[0], name, **options)
     assert contents(live[0]) == before
+
+
+def test_a_correction_keeps_the_tags_and_a_line_that_a_power_cut_tore_costs_only_itself(live, copy):
+    with (drive := copy(live[0])).joinpath("labels.jsonl").open("a") as file:
+        file.write('{"version":1,"start_s":1')
+    assert list_labels(drive) == list_labels(live[0])
+    assert vars(label(drive, "sand", start=3.9)[-1]) == {
+        "start_s": 3.9,
+        "end_s": None,
+        "label": "sand",
+        "tags": {"driver": "gravel"},
+    }
 
 
 def test_a_drive_of_logs_is_labelled_with_the_rigs_classes(material, copy):

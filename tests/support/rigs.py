@@ -23,13 +23,15 @@ BO_ 258 GEAR: 1 A
 """
 
 
-def make_rig(sensors, *, dbc=DBC, window_s=0.1, tick_hz=100, fields=("x", "y"), messages=None, **tables):
+def make_rig(
+    sensors, *, dbc=DBC, window_s=0.1, tick_hz=100, fields=("x", "y"), messages=None, port=None, bus=None, **tables
+):
     """Return a rig with the serial link `port` and the CAN link `bus`."""
     document = {
         "task": {"classes": ["p", "q"], "window_s": window_s, "tick_hz": tick_hz},
         "links": {
-            "port": {"type": "serial", "port": "unused", "fields": list(fields)},
-            "bus": {"type": "can", "channel": "unused", "dbc": "bus.dbc", "messages": messages or {}},
+            "port": {"type": "serial", "port": "unused", **(port or {"fields": list(fields)})},
+            "bus": {"type": "can", "channel": "unused", "dbc": "bus.dbc", "messages": messages or {}, **(bus or {})},
         },
         "sensors": sensors,
         **tables,

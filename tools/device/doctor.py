@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from limphome.runtime import InputError, Rig, inspect, load_bundle, load_rig, record
+from limphome.runtime import InputError, Rig, inspect, load_bundle, load_rig, plugins, record
 from limphome.runtime.backends import nvidia, offline_cores
 from limphome.runtime.backends.cuda_graphs import find_graph_driver
 from limphome.runtime.health import RETURN_FACTOR
 from limphome.runtime.inspection import SensorReport
 from limphome.runtime.recording.writer import MIN_FREE_MB
-from limphome.runtime.rig import CanLink, Link, Sensor
+from limphome.runtime.rig import CanLink, Link, PushLink, Sensor, SerialLink
 from limphome.runtime.units import PathLike
 from limphome.tools.device import system
 from limphome.tools.device.can_setup import bring_up
@@ -42,7 +42,7 @@ class Finding:
 
 
 def doctor(target: PathLike | None = None, *, disk: PathLike = ".") -> list[Finding]:
-    """Check the machine and, given a rig or bundle, its links. It listens to them, and sends nothing."""
+    """Check the machine and, given a rig or bundle, its links. It listens to them, and sends only what the rig asks."""
     rig = None if target is None else load_bundle(target).rig if Path(target).is_dir() else load_rig(target)
     versions = ", ".join(f"{name} {version}" for name, version in system.versions().items())
     findings = [Finding("ok", "versions", versions), *_gpu(), *_power(), _disk(Path(disk))]
@@ -50,7 +50,7 @@ def doctor(target: PathLike | None = None, *, disk: PathLike = ".") -> list[Find
         usable = {}
         for name, link in rig.links.items():
             findings += (found := list(_link(link)))
-            if all(finding.status != "fail" for finding in found):
+            if all(finding.status != "fail" for finding in found) and (not isinstance(link, PushLink) or link.source):
                 usable[name] = link
         findings += _rates(rig, usable)
     return findings
@@ -107,7 +107,13 @@ def _disk(folder: Path) -> Finding:
 
 def _link(link: Link) -> Iterator[Finding]:
     topic = f"link {link.name}"
-    if not isinstance(link, CanLink):
+    if isinstance(link, PushLink):
+        if link.source and link.source not in plugins.plugin_names(plugins.SOURCES):
+            fix = f"{shlex.quote(sys.executable)} -m pip install PACKAGE  # the one that has it"
+            yield Finding("fail", topic, f"no installed package has the source {link.source}", fix)
+        elif not link.source:
+            yield Finding("note", topic, "a program feeds it, so it is not checked")
+    elif isinstance(link, SerialLink):
         yield from _port(topic, Path(link.port))
     elif link.interface == "slcan":
         yield from _port(topic, Path(link.channel.partition("@")[0]))
@@ -196,7 +202,9 @@ def _rates(rig: Rig, links: dict[str, Link]) -> Iterator[Finding]:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             record(
-                dataclasses.replace(rig, links=links, sensors=tuple(sensors), regimes=()), scratch, duration_s=listen_s
+                dataclasses.replace(rig, links=links, sensors=tuple(sensors), regimes=(), reference=None),
+                scratch,
+                duration_s=listen_s,
             )
         except InputError as error:
             yield Finding("fail", "links", str(error), "sudo dmesg | tail  # shows what the driver says")
@@ -214,6 +222,8 @@ def _rate(sensor: Sensor, report: SensorReport, link: Link, listen_s: float) -> 
             if link.interface == "socketcan"
             else (f"{shlex.quote(sys.executable)} -m can.logger -i {link.interface} -c {shlex.quote(link.channel)}")
         )
+    elif isinstance(link, PushLink):
+        look = "limphome record rig.toml --out check --duration 5"
     else:
         look = f"{shlex.quote(sys.executable)} -m serial.tools.miniterm {shlex.quote(link.port)} {link.baud}"
     if report.rejected > report.rows:

@@ -1,0 +1,88 @@
+"""CAN logs of any format, as one link's packets."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from limphome.runtime.blocks import Packets
+from limphome.runtime.dbc import Message
+from limphome.runtime.drives.can_logs.asc import read_asc
+from limphome.runtime.drives.can_logs.by_library import read_blf, read_mf4, read_trc
+from limphome.runtime.drives.can_logs.candump import read_candump
+from limphome.runtime.drives.can_logs.frames import Reader
+from limphome.runtime.drives.can_logs.sheets import open_frames, read_sheet
+from limphome.runtime.drives.notes import LogFile, suffix_of
+from limphome.runtime.drives.text import TimeOrder
+from limphome.runtime.errors import InputError, suggest
+from limphome.runtime.rig import CanLink
+
+READERS: dict[str, Reader] = {
+    ".log": read_candump,
+    ".txt": read_candump,
+    ".asc": read_asc,
+    ".blf": read_blf,
+    ".trc": read_trc,
+    ".mf4": read_mf4,
+}
+
+
+def reader_for(path: Path) -> Reader | None:
+    """Return None for a file that holds no raw frames."""
+    return read_sheet if suffix_of(path) in (".csv", ".tsv") and open_frames(path) else READERS.get(suffix_of(path))
+
+
+def packets_of(frames: pl.DataFrame) -> Packets:
+    lengths = (frames["data"].str.len_bytes() // 2).cast(pl.Int64).to_numpy()
+    data = bytes.fromhex(frames["data"].str.join().item())
+    return Packets(frames["t_ns"].to_numpy(), frames["id"].to_numpy(), lengths, data)
+
+
+def read_can_logs(
+    files: Sequence[LogFile], link: CanLink, messages: Collection[Message], all_frames: bool
+) -> Iterator[Packets]:
+    """Yield the frames of logs that continue one another, a piece at a time.
+
+    Unless `all_frames`, those of other messages may be left out.
+    """
+    time_order = TimeOrder()
+    for file in files:
+        channels = _Channels(file.path, link, messages)
+        for frames in (reader_for(file.path) or read_candump)(file.path, None if all_frames else messages):
+            if len(frames := channels.select(frames)):
+                t_ns = time_order.check(
+                    frames["t_ns"].to_numpy() + file.offset_ns, file.path, frames["line"].to_numpy()
+                )
+                yield packets_of(frames.with_columns(t_ns=t_ns))
+        channels.finish()
+
+
+class _Channels:
+    """Picks one bus from a log. The same ID may mean something else on another, so none is guessed."""
+
+    def __init__(self, path: Path, link: CanLink, messages: Collection[Message]) -> None:
+        self._path = path
+        self._link = link
+        self._messages = messages
+        self._seen: set[str] = set()
+
+    def _is_chosen(self, channel: str) -> bool:
+        return self._link.log_channel in (None, channel, re.sub(r"^\D*", "", channel))
+
+    def select(self, frames: pl.DataFrame) -> pl.DataFrame:
+        ids = frames["id"].to_numpy()
+        self._seen.update(frames["channel"].filter(np.any([each.matches(ids) for each in self._messages], 0)).unique())
+        chosen = sorted(filter(self._is_chosen, self._seen))
+        if len(chosen) > 1:
+            raise InputError(
+                f"{self._path} holds frames from several buses ({', '.join(chosen)}). "
+                f"Name one with links.{self._link.name}.log_channel in the rig."
+            )
+        return frames if self._link.log_channel is None else frames.filter(pl.col("channel").is_in(chosen))
+
+    def finish(self) -> None:
+        if self._link.log_channel and self._seen and not any(map(self._is_chosen, self._seen)):
+            hint = suggest(self._link.log_channel, sorted(self._seen))
+            raise InputError(f"{self._path} has none of the rig's frames on bus {self._link.log_channel!r}. {hint}")

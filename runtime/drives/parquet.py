@@ -1,0 +1,41 @@
+"""Parquet tables, read by the same rules as CSV."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from limphome.runtime.drives.cells import Cells, Sheet
+from limphome.runtime.drives.text import failing_as
+
+PIECE_ROWS = 100_000
+
+
+def _as_text(name: str, dtype: pl.DataType) -> pl.Expr:
+    column = pl.col(name)
+    if isinstance(dtype, pl.Datetime):
+        column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if dtype.time_zone else column
+    elif isinstance(dtype, pl.Duration):
+        column = column.dt.total_microseconds() / 1e6
+    elif dtype.is_float() or dtype == pl.Boolean:
+        column = column.cast(pl.Float64)
+    return column.cast(pl.String)
+
+
+class ParquetSheet(Sheet):
+    @classmethod
+    def open(cls, path: Path, wanted: Collection[str]) -> Sheet:
+        with failing_as(path, "Parquet"):
+            return cls(path, "", pl.scan_parquet(path, glob=False).collect_schema().names(), 0)
+
+    def cells(self, columns: Collection[int]) -> Iterator[Cells]:
+        with failing_as(self.path, "Parquet"):
+            table = pl.scan_parquet(self.path, glob=False)
+            types, first = table.collect_schema().dtypes(), 1
+            table = table.rename({name: str(at) for at, name in enumerate(self.names)})
+            texts = {str(at): _as_text(str(at), types[at]) for at in columns} | {str(len(types)): pl.lit("")}
+            while len(frame := table.slice(first - 1, PIECE_ROWS).select(**texts).collect()):
+                yield Cells(self, frame, np.arange(first, first := first + len(frame)), np.full(len(frame), len(types)))
