@@ -15,6 +15,7 @@ from limphome.runtime.subsets import mask_of, names_of
 from limphome.runtime.units import Floats
 
 BATCH = 256
+BATCH_VALUES = 4_000_000
 KNOWN_CASES = 4
 
 # What an absent input may do to the logits: rounding, and no more.
@@ -87,7 +88,8 @@ def logits_of(module: nn.Module, windows: Sequence[Floats], subset: int) -> Floa
 
 def dataset_logits(module: nn.Module, dataset: Dataset, subsets: Sequence[int]) -> Floats:
     """Return [subsets, examples, classes]."""
-    batches = (dataset.take(slice(start, start + BATCH)) for start in range(0, len(dataset), BATCH))
+    size = max(1, min(BATCH, BATCH_VALUES // sum(each.width * each.window_rows for each in dataset.rig.sensors)))
+    batches = (dataset.take(slice(start, start + size)) for start in range(0, len(dataset), size))
     return np.concatenate([[logits_of(module, windows, each) for each in subsets] for windows in batches], axis=1)
 
 

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,7 +18,7 @@ from limphome.export.recipe import Recipe
 from limphome.export.robustness import Spoiler, distillation_loss
 from limphome.export.statistics import Statistics
 from limphome.runtime.dataset import Dataset
-from limphome.runtime.units import Bools, Doubles
+from limphome.runtime.units import Bools, Doubles, Ints
 
 BATCH = 128
 EPOCHS = 8
@@ -47,7 +49,9 @@ def teach(
     dataset: Dataset,
     recipe: Recipe,
     rng: np.random.Generator,
+    pool: Executor,
 ) -> None:
+    """No two pupils share a weight, so the order in which the `pool` takes them changes nothing."""
     steps = int(np.clip(math.ceil(EPOCHS * len(dataset) / BATCH), *STEP_RANGE))
     parameters = [parameter for pupil in pupils for parameter in pupil.learner.parameters()]
     device = parameters[0].device
@@ -64,14 +68,15 @@ def teach(
         masks = torch.tensor(np.stack([present, sampler.draw(present, rng)]), dtype=torch.float32, device=device)
         labels = torch.tensor(dataset.labels[batch], device=device)
         optimiser.zero_grad()
-        for pupil in pupils:
-            if len(rows := torch.tensor(np.flatnonzero(pupil.examples[batch]), device=device)):
-                own = [(views[sensor][0][rows], views[sensor][1][rows]) for sensor in pupil.sensors]
-                torch.autograd.backward(
-                    _loss(pupil.learner, own, masks[:, rows][:, :, pupil.sensors], labels[rows], recipe)
-                )
+        list(pool.map(partial(_learn, batch=batch, views=views, masks=masks, labels=labels, recipe=recipe), pupils))
         optimiser.step()
         schedule.step()
+
+
+def _learn(pupil: Pupil, batch: Ints, views: Views, masks: Tensor, labels: Tensor, recipe: Recipe) -> None:
+    if len(rows := torch.tensor(np.flatnonzero(pupil.examples[batch]), device=labels.device)):
+        own = [(views[sensor][0][rows], views[sensor][1][rows]) for sensor in pupil.sensors]
+        torch.autograd.backward(_loss(pupil.learner, own, masks[:, rows][:, :, pupil.sensors], labels[rows], recipe))
 
 
 def _loss(learner: Learner, views: Views, masks: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:

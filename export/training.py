@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ from limphome.runtime.units import Ints, PathLike
 log = logging.getLogger(__name__)
 
 MAX_WIDTH = 2048
+THREADS = 2  # more would only wait for Python's lock
 
 
 def train(
@@ -63,6 +65,11 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
             )
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     log.info("Training on %d windows from %d groups, on %s.", len(dataset), len(dataset.groups_used()), device.type)
+    if unwatched := [sensor.name for sensor in dataset.rig.sensors if not sensor.stillness]:
+        log.info(
+            "No freeze will be noticed in %s, which may stand still. frozen_s in the rig sets a limit.",
+            ", ".join(unwatched),
+        )
     with _repeatable(seed):
         fronts, profiles = list(map(Statistics, dataset.rig.sensors)), dataset.profiles
         for sensor, front in enumerate(fronts):
@@ -72,7 +79,8 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
         singles = [_CrossFit(dataset.of_sensor(sensor), [sensor], fronts, folds, recipe) for sensor in wanted]
         pupils = [pupil for each in (fused, *singles) for pupil in each.pupils.values()]
         modules = torch.nn.ModuleList([*fronts, *(pupil.learner for pupil in pupils)]).to(device)
-        teach(pupils, fronts, dataset, recipe, rng)
+        with ThreadPoolExecutor(THREADS, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            teach(pupils, fronts, dataset, recipe, rng, pool)
         modules.cpu().eval()
         held_out, calibration = fused.calibrate(rng)
         baselines = Baselines([each.model for each in singles]) if singles else None

@@ -3,17 +3,16 @@
 import contextlib
 import dataclasses
 import io
-import re
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from limphome.runtime.blocks import EXTENDED_FLAG, ID_MASK
+from limphome.runtime.dbc_text import essentials, j1939_test, lines_of
 from limphome.runtime.units import Bools, Ints
 
 ALL_BITS = 0xFFFFFFFF
 SOURCE_BITS = 0xFF
-_NUMBERED = re.compile(rb"\b(BO_|SG_|SIG_VALTYPE_|SG_MUL_VAL_)[ \t]+(\d{4,9})(?=[ \t])")
 
 
 @dataclass(frozen=True)
@@ -73,6 +72,7 @@ def group_mask(frame_id: int) -> int:
 class Signal:
     message: Message
     field: Field
+    flaw: str | None = None  # why it cannot be decoded for sure
 
 
 def parse_dbc(content: bytes, j1939: bool | None = None) -> dict[str, Signal]:
@@ -84,27 +84,27 @@ def parse_dbc(content: bytes, j1939: bool | None = None) -> dict[str, Signal]:
 
     # canmatrix prints the lines that it cannot read, and standard output is for results.
     with contextlib.redirect_stdout(io.StringIO()):
-        matrix = dbc.load(io.BytesIO(_NUMBERED.sub(_flagged, b"\n".join(content.splitlines()))))
-    messages = []
+        matrix = dbc.load(io.BytesIO(essentials(lines := lines_of(content))))
+    messages, is_j1939 = [], j1939_test(lines)
     for frame in matrix.frames:
         frame_id = frame.arbitration_id.id | (EXTENDED_FLAG if frame.arbitration_id.extended else 0)
-        declared = "J1939" in str(frame.attribute("VFrameFormat", matrix) or matrix.attributes.get("ProtocolType"))
-        by_group = frame.arbitration_id.extended and (declared if j1939 is None else j1939)
+        by_group = frame.arbitration_id.extended and (is_j1939(frame_id) if j1939 is None else j1939)
         messages.append(Message(frame.name, frame_id, frame.size, mask=group_mask(frame_id) if by_group else ALL_BITS))
-    listed, signals = Counter(each.frame_id & each.mask for each in messages), {}
+    listed, signals = Counter(each.frame_id & each.mask for each in messages), dict[str, Signal]()
     for frame, message in zip(matrix.frames, messages, strict=True):
         if message.j1939 and listed[message.frame_id & message.mask] > 1:  # the DBC tells its senders apart
             message = dataclasses.replace(message, mask=message.mask | 0xFFFF)
         for signal in frame.signals:
             selected = dataclasses.replace(message, selectors=_selectors(frame, signal))
-            signals[f"{frame.name}.{signal.name}"] = Signal(selected, _field(signal, message.j1939))
+            lost = signal.mux_val is not None and not selected.selectors
+            found = Signal(selected, _field(signal, message.j1939), "it has no multiplexer" if lost else None)
+            add_signal(signals, f"{frame.name}.{signal.name}", found)
     return signals
 
 
-def _flagged(found: re.Match[bytes]) -> bytes:
-    """Some DBCs leave the flag off their 29-bit IDs, and canmatrix then reads none of those messages."""
-    number = int(found[2])
-    return b"%s %d" % (found[1], number | EXTENDED_FLAG) if 0x7FF < number <= ID_MASK else found[0]
+def add_signal(signals: dict[str, Signal], name: str, signal: Signal) -> None:
+    if signals.setdefault(name, signal) != signal:
+        signals[name] = dataclasses.replace(signal, flaw="it is defined in two ways")
 
 
 def _field(signal: Any, j1939: bool) -> Field:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG
+from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, UNRECORDED
 from limphome.runtime.core import Change
 from limphome.runtime.drives import Drive
 from limphome.runtime.faults import parse_faults
@@ -158,5 +158,6 @@ def _append_rows(path: Path, sensor: Sensor, arrivals: Arrivals) -> None:
     with path.open("a", encoding="utf-8", newline="") as file:
         if not file.tell():
             csv.writer(file, lineterminator="\n").writerow(["time", *map(as_text, sensor.signals)])
-        columns = {str(index): column for index, column in enumerate((arrivals.row_ns / SECOND, *arrivals.rows.T))}
+        rows = np.column_stack([arrivals.row_ns / SECOND, arrivals.rows])[arrivals.rows[:, -1] != UNRECORDED]
+        columns = {str(index): column for index, column in enumerate(rows.T)}
         file.write(pl.DataFrame(columns).write_csv(include_header=False))

@@ -8,8 +8,9 @@ from limphome.runtime import plugins
 from limphome.runtime.blocks import EXTENDED_FLAG, ID_MASK
 from limphome.runtime.can_checks import Checks
 from limphome.runtime.checksums import CHECKSUMS, MAKERS_CHECKSUMS
-from limphome.runtime.dbc import Field, Signal, parse_dbc
+from limphome.runtime.dbc import Field, Signal, add_signal, parse_dbc
 from limphome.runtime.decoders import SERIAL_PROTOCOLS
+from limphome.runtime.decoders.base import SerialProtocol
 from limphome.runtime.errors import InputError
 from limphome.runtime.rig import Array, CanLink, Link, PushLink, Request, SerialLink
 from limphome.runtime.section import Section
@@ -24,7 +25,7 @@ MAX_STANDARD_ID = 0x7FF
 RECORD_MB_PER_MINUTE = 60
 DTYPES = ("uint8", "int8", "uint16", "int16", "int32", "float16", "float32", "float64")
 TIMING_KEYS = ("rate_hz", "timeout_s", "event")
-ARRAY_KEYS = ("dtype", "record_mb_per_minute")  # of a sensor on a push link
+ARRAY_KEYS = ("dtype", "record_mb_per_minute", "field", "fill")  # of a sensor on a push link
 
 
 def default_timeout_ns(rate_hz: float) -> int:
@@ -49,7 +50,6 @@ class LinkParser:
         self._read, self._sensors = read, sensors
         self.files: dict[str, bytes] = {}  # the DBCs, by the names that they are stored under
         self._timeouts_ns: dict[tuple[str, str], int] = {}  # by link and message name
-        self._in_two_dbcs: set[tuple[str, str]] = set()
 
     def link(self, name: str, section: Section) -> Link:
         parse = {"serial": self._serial, "can": self._can, "push": self._push}
@@ -63,8 +63,6 @@ class LinkParser:
         if isinstance(link, CanLink):
             found = link.signals[signal]
             _check_fields(section, key, signal, found)
-            if (link.name, signal) in self._in_two_dbcs:
-                section.fail(key, f"the DBCs of link {link.name} disagree on {signal}.")
             if found.message.j1939 and found.message.length > 8 and not link.data_bitrate:
                 section.fail(key, f"{found.message.name} spans several frames, and J1939's transport is not read.")
 
@@ -87,6 +85,8 @@ class LinkParser:
                 "protocol", chosen, [*SERIAL_PROTOCOLS, *plugins.plugin_names(plugins.PROTOCOLS)], "protocol"
             )
             kind = plugins.load_plugin(plugins.PROTOCOLS, chosen)
+            if not (isinstance(kind, type) and issubclass(kind, SerialProtocol)):
+                section.fail("protocol", f"the plug-in {chosen!r} is no subclass of StreamProtocol.")
         section.allow("type", "port", "baud", "protocol", "messages", "startup", "startup_hex", *kind.KEYS)
         startup = section.get("startup", str, "").encode()
         startup += section.hexadecimal("startup_hex") if "startup_hex" in section else b""
@@ -106,7 +106,9 @@ class LinkParser:
             names = own.numbered_names("signals") if "signals" in own else (sensor,)
             shape, dtype = frame_of(own) or (len(names),), "float64" if "signals" in own else "float32"
             budget = own.number("record_mb_per_minute", 0, math.inf, RECORD_MB_PER_MINUTE) * 2**20
-            arrays.append(Array(sensor, names, shape, own.choice("dtype", DTYPES, dtype), budget))
+            fill = own.number("fill", -1e30, 1e30) if "fill" in own else None
+            dtype, field = own.choice("dtype", DTYPES, dtype), own.get("field", str, "data")
+            arrays.append(Array(sensor, names, shape, dtype, budget, field, fill))
             for signal in names:
                 if signals.setdefault(signal, sensor) != sensor:
                     own.fail("signals", f"{signals[signal]} has a signal {signal!r} too. Give each a link of its own.")
@@ -129,7 +131,9 @@ class LinkParser:
                 if not all(each.message.j1939 for each in members.values()):
                     own.fail("source", f"{message} is no J1939 message. Set j1939 = true for the link if it is.")
                 source = own.whole("source", 0, 255)
-                signals |= {k: Signal(each.message.from_source(source), each.field) for k, each in members.items()}
+                signals |= {
+                    k: Signal(each.message.from_source(source), each.field, each.flaw) for k, each in members.items()
+                }
             if (found := _checks(own, {key.partition(".")[2]: each for key, each in members.items()})) != Checks():
                 checks[message] = found
         bitrate, data_bitrate = (
@@ -162,7 +166,8 @@ class LinkParser:
                 section.fail("dbc", str(error))
             if not (found := parse_dbc(content, j1939)):
                 section.fail("dbc", f"no message with signals could be read from {dbc}.")
-            self._in_two_dbcs |= {(name, key) for key, each in found.items() if signals.setdefault(key, each) != each}
+            for key, each in found.items():
+                add_signal(signals, key, each)
             stored.append(f"{name}.{len(stored) + 1}.dbc" if stored else f"{name}.dbc")
             self.files[stored[-1]] = content
         section.values["dbc"] = stored if several else stored[0]
@@ -170,6 +175,8 @@ class LinkParser:
 
 
 def _check_fields(section: Section, key: str, name: str, signal: Signal) -> None:
+    if signal.flaw:
+        section.fail(key, f"the DBC leaves {name} in doubt: {signal.flaw}.")
     for field in (signal.field, *(selector.field for selector in signal.message.selectors)):
         sizes = (32, 64) if field.floating else range(1, 65)
         if field.size not in sizes or field.start < 0 or field.bytes_needed > 64:
@@ -189,7 +196,7 @@ def _checks(section: Section, signals: Mapping[str, Signal]) -> Checks:
         return Field(found.start, found.size, found.big_endian)
 
     checksum = None
-    if "checksum" in section:
+    if "checksum" in section or "checksum_signal" in section:
         kind = section.choice("checksum", [*MAKERS_CHECKSUMS, *(name for name in CHECKSUMS if name != "none")])
         checksum = kind, (place := raw("checksum_signal", "CHECKSUM"))
         if kind in CHECKSUMS and (place.start % 8 or place.size != 8 * CHECKSUMS[kind].size):

@@ -8,8 +8,10 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tomli
 import tomli_w
+from numpy.typing import NDArray
 
 from limphome.runtime.can_checks import Checks
 from limphome.runtime.dbc import Signal
@@ -75,6 +77,13 @@ class Array:
     shape: tuple[int, ...]
     dtype: str
     bytes_per_minute: float  # that are recorded
+    field: str = "data"  # of a ROS message
+    fill: float | None = None  # stands in for each value that is not finite
+
+    def filled(self, values: NDArray[Any]) -> NDArray[Any]:
+        if self.fill is None or values.dtype.kind != "f":
+            return values
+        return np.where(np.isfinite(values), values, values.dtype.type(self.fill))
 
     @property
     def size(self) -> int:

@@ -105,12 +105,14 @@ class _Parser:
         rate_hz = section.number("rate_hz", *RATE_RANGE_HZ)
         rows = max(1, round(section.number("window_s", *SPAN_RANGE_S, window_s) * rate_hz))
         if rows * math.prod(frame or [len(signals)]) > MAX_WINDOW_VALUES:
-            section.fail("window_s", f"a window may hold at most {MAX_WINDOW_VALUES:,} values.")
+            section.fail(
+                "window_s" if rows > 1 else "shape", f"a window may hold at most {MAX_WINDOW_VALUES:,} values."
+            )
         timeouts = tuple(self._link_parser.own_timeout_ns(link, signal) or timeout_ns(section) for signal in signals)
         if timeouts[0] == FOREVER:
             section.fail("signals", f"the first signal sets the pace of rows, so {signals[0]} cannot be an event.")
         stillness = None
-        if "frozen_s" in section:
+        if "frozen_s" in section or "frozen_at_zero" in section:
             at_zero = section.get("frozen_at_zero", bool, True)
             stillness = Stillness(section.number("frozen_s", SPAN_RANGE_S[0], math.inf), at_zero)
         ranges = _ranges(section.section("ranges"), signals)

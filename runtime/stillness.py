@@ -1,5 +1,7 @@
 """Frozen sensors: learning from drives how long a sensor may repeat itself, and judging rows by that."""
 
+import re
+
 import numpy as np
 
 from limphome.runtime.blocks import UNRECORDED
@@ -8,12 +10,22 @@ from limphome.runtime.rig import Sensor, Stillness
 from limphome.runtime.units import Bools, Doubles, Ints
 
 MIN_ROWS_TO_LEARN = 200
-MAX_REPEATED_SHARE = 0.1  # a sensor that repeats itself more often may well stand still for good reason
-MAX_LIVELY_RUN = 8  # rows
+# A sensor that has repeated itself for longer than both of these may well stand still for good reason.
+MAX_LIVELY_RUN = 8
+MAX_LIVELY_S = 0.25
 MARGIN = 4
 MIN_FROZEN_ROWS = 10
 MIN_FROZEN_S = 0.1
+ZERO = 1e-9  # scaling can leave a raw zero a little off
+GRAVITY = (9.81, 1000.0, 1.0)  # in m/s², mg and g
+POSITION = re.compile(r"(?i)NAV-|(.*[._])?(lat|lon|latitude|longitude|altitude)$")  # receivers hold these at rest
 STEADY_LEVEL = 0.7  # the lowest level of a signal such as gravity, as a share of its highest
+
+
+def _at_rest(rows: Doubles) -> Bools:
+    """A speed of zero is enough, whatever a heading beside it holds."""
+    resting: Bools = np.abs(rows).min(axis=1) < ZERO
+    return resting
 
 
 class Repeats:
@@ -34,7 +46,7 @@ class Repeats:
         self._last, before, self._run = rows[-1].copy(), self._run, 1
         if not same.any():
             return None
-        same &= (rows[:, -1] != UNRECORDED) & (self._at_zero | rows.any(axis=1))
+        same &= (rows[:, -1] != UNRECORDED) & (self._at_zero | ~_at_rest(rows))
         places = np.arange(len(rows))
         runs: Ints = places + 1 - np.maximum.accumulate(np.where(same, -before, places))
         self._run = int(runs[-1])
@@ -44,29 +56,30 @@ class Repeats:
 class StillnessLearner:
     def __init__(self, sensor: Sensor) -> None:
         self._sensor = sensor
-        self._repeats = Repeats(at_zero=False)
-        self._rows = self._repeated = self._longest = self._zeros = 0
+        self._repeats = {at_zero: Repeats(at_zero=at_zero) for at_zero in (True, False)}
+        self._longest, self._rows = dict.fromkeys(self._repeats, 1), 0
 
     def add(self, rows: Doubles) -> None:
         self._rows += len(rows)
-        self._zeros += len(rows) - int(rows.any(axis=1).sum())
-        if (runs := self._repeats.of(rows)) is not None:
-            self._repeated += int((runs > 1).sum())
-            self._longest = max(self._longest, int(runs.max()))
+        for at_zero, repeats in self._repeats.items():
+            if (runs := repeats.of(rows)) is not None:
+                self._longest[at_zero] = max(self._longest[at_zero], int(runs.max()))
 
     def stillness(self, profile: SensorProfile) -> Stillness | None:
         """Return a limit for a sensor that never stood still, other than at zero."""
-        moving = self._rows - self._zeros
-        if moving < MIN_ROWS_TO_LEARN or self._repeated > MAX_REPEATED_SHARE * moving or self._longest > MAX_LIVELY_RUN:
+        sensor, at_zero = self._sensor, _feels_gravity(profile) or self._sensor.width > len(self._sensor.signals)
+        longest = self._longest[at_zero]
+        lively = longest <= max(MAX_LIVELY_RUN, MAX_LIVELY_S * sensor.rate_hz)
+        if self._rows < MIN_ROWS_TO_LEARN or not lively or all(map(POSITION.match, sensor.signals)):
             return None
-        rate_hz = self._sensor.rate_hz
-        seconds = max(MIN_FROZEN_S, max(MIN_FROZEN_ROWS, MARGIN * self._longest) / rate_hz)
-        return Stillness(seconds, at_zero=not self._zeros and _feels_gravity(profile))
+        return Stillness(max(MIN_FROZEN_S, max(MIN_FROZEN_ROWS, MARGIN * longest) / sensor.rate_hz), at_zero)
 
 
 def _feels_gravity(profile: SensorProfile) -> bool:
-    """Wheels read zero at rest. An IMU cannot: one of its signals keeps its level while others swing about zero."""
-    levels = np.array(profile.levels)
+    """Wheels read zero at rest. An IMU cannot: some of its signals keep a level that adds up to gravity."""
+    levels, mean = np.array(profile.levels), np.array(profile.mean)
     sizes = np.abs(levels)
     steady = (levels[:, 0] * levels[:, -1] > 0) & (sizes.min(axis=1) > STEADY_LEVEL * sizes.max(axis=1))
-    return bool(steady.any() and (np.abs(profile.mean) < np.array(profile.deviation)).sum() >= 2)
+    units = GRAVITY if len(mean) >= 6 else GRAVITY[:2]  # a robot's odometry may well keep to 1 m/s
+    swinging = (np.abs(mean) < np.array(profile.deviation)).sum()
+    return bool(swinging >= 2 and np.isclose(np.linalg.norm(mean[steady]), units, rtol=0.1).any())

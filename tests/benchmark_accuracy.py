@@ -131,7 +131,7 @@ def report(seeds, plain):
         rows.append([subset, spelt(first.draws(subset)), over_seeds, str(specialist), own, least])
         rows[-1].append(f"{plain.draws(subset)[0]:.1f}")
     means = [spelt(first.mean()), spread([each.mean()[0] for each in seeds]), f"{np.mean([*SPECIALISTS.values()]):.1f}"]
-    header = ["sensors", "accuracy, %", "three seeds", "specialist", "baseline", "least gain on a subset", "no dropout"]
+    header = ["sensors", "accuracy, %", "three seeds", "specialist", "baseline", "least gain on a subset", "plain"]
     table(header, [*rows, ["mean", *means, "-", "-", f"{plain.mean()[0]:.1f}"]])
     rows = [
         [

@@ -48,7 +48,7 @@ def encode_frame(message: Message, fields: Sequence[Field], values: Sequence[flo
         *((each.field, each.ranges[0][0]) for each in message.selectors),
     ]
     length = max(message.length, *(field.bytes_needed for field, _ in settings))
-    payload = 0
+    payload, unused = 0, (1 << 8 * length) - 1 if message.j1939 else 0
     for field, value in settings:
         scaled = (value - field.offset) / (field.factor or 1)
         if field.floating:
@@ -62,7 +62,9 @@ def encode_frame(message: Message, fields: Sequence[Field], values: Sequence[flo
             payload |= int.from_bytes((raw << 8 * length - field.start - field.size).to_bytes(length, "big"), "little")
         else:
             payload |= raw << field.start
-    return payload.to_bytes(length, "little")
+    for field, _ in settings if message.j1939 else ():  # what J1939 does not have, it sends as ones
+        unused &= ~(((1 << field.size) - 1) << field.start) if not field.big_endian else 0
+    return (payload | unused).to_bytes(length, "little")
 
 
 def _among(ids: Ints, wanted: Sequence[tuple[int, int]]) -> Bools:

@@ -28,6 +28,7 @@ class DriveOutage:
     end_s: float
     reason: str
     injected: bool
+    to_the_end: bool  # of its drive, as when one log merely stops before the others
 
 
 @dataclass
@@ -152,6 +153,7 @@ class OutageWatch:
                 (back_ns - self._start_ns) / SECOND,
                 state.word,
                 watch.was_injected(left_ns),
+                back_ns == self.end_ns,
             )
             for watch in self._sensors
             for left_ns, back_ns, state in outages_of(watch.sensor.name, self._changes, self.stalls_ns, self.end_ns)

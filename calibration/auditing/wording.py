@@ -103,7 +103,9 @@ def _outages(outages: Sequence[DriveOutage], never: Sequence[str]) -> str:
         reasons = Counter(outage.reason for outage in outages if outage.sensor == sensor)
         times = "once" if reasons.total() == 1 else f"{reasons.total():,} times"
         extent = "throughout" if sensor in never else f"{times}, for {duration(seconds[sensor])}"
-        parts.append(f"{sensor} was out {extent} ({', '.join(reasons)})")
+        last = sum(outage.to_the_end for outage in outages if outage.sensor == sensor and sensor not in never)
+        ending = f"; {last} until a drive's end" if last else ""
+        parts.append(f"{sensor} was out {extent} ({', '.join(reasons)}{ending})")
     return "; ".join(parts) + (f"; and {len(seconds) - MOST_NAMED} more sensors" if len(seconds) > MOST_NAMED else "")
 
 
@@ -130,18 +132,20 @@ def _cost(audit: Audit) -> str:
             f"No answer has a label, so accuracy is not measured.{guess if audit.estimated_accuracy else ''} {silent}"
         )
     text = f"As driven, the answers were {percent(audit.driven_accuracy)} right"
-    reduced = [use for use in audit.uses if use.windows and len(use.sensors) < len(audit.fullest)]
-    full = [use for use in audit.uses if use.windows and use.sensors == audit.fullest]
-    if audit.outages and reduced and full:
-        whole, less = (
-            sum(use.windows * (use.accuracy or 0) for use in uses) / sum(use.windows for use in uses)
-            for uses in (full, reduced)
-        )
-        text += (
-            f": {percent(whole)} with {joined(audit.fullest)}, and {percent(less)} "
-            f"in the {duration(sum(use.seconds for use in reduced))} with fewer sensors"
-        )
-    return f"{text}. {silent}"
+    scored = [use for use in audit.uses if use.windows]
+    fewer = [use for use in scored if not use.injected and len(use.sensors) < len(audit.fullest) and audit.outages]
+    parts = {
+        f"with {joined(audit.fullest)}": [use for use in scored if not use.injected and use.sensors == audit.fullest],
+        "with fewer sensors": fewer,
+        "under injected faults": [use for use in scored if use.injected],
+    }
+    told = [
+        f"{percent(sum(use.windows * (use.accuracy or 0) for use in uses) / sum(use.windows for use in uses))} "
+        f"in {duration(sum(use.seconds for use in uses))} {when}"
+        for when, uses in parts.items()
+        if uses
+    ]
+    return f"{text}: {', '.join(told)}. {silent}" if len(told) > 1 else f"{text}. {silent}"
 
 
 def _contract(audit: Audit) -> str:

@@ -17,11 +17,9 @@ def make_decoder(rig: Rig, name: str) -> Decoder:
     link, signals = rig.links[name], rig.signals_on(name)
     if isinstance(link, PushLink):
         return PushDecoder(link.arrays)
-    messages = rig.messages(name, signals)
-    decoder: Decoder
+    quiet_ns = min(min(feed.timeouts_ns) for feed in rig.feeds if feed.link == name) // 2
     if isinstance(link, CanLink):
         decoder = CanDecoder({signal: link.signals[signal] for signal in signals}, link.checks)
-    else:
-        decoder = link.protocol.decoder({str(key): each for key, each in messages.items()}, link.baud)
-    quiet_ns = min(min(feed.timeouts_ns) for feed in rig.feeds if feed.link == name) // 2
-    return GarbageWatch(decoder, messages.values(), quiet_ns, can=isinstance(link, CanLink))
+        return GarbageWatch(decoder, decoder.groups, quiet_ns, can=True)
+    messages = {str(key): each for key, each in rig.messages(name, signals).items()}
+    return GarbageWatch(link.protocol.decoder(messages, link.baud), messages.values(), quiet_ns, can=False)

@@ -115,9 +115,11 @@ class _Senders:
 
 class CanDecoder:
     def __init__(self, signals: Mapping[str, Signal], checks: Mapping[str, Checks] | None = None) -> None:
-        names: dict[Message, list[str]] = {}
+        # Each signal of a J1939 group may come from another sender, so they are decoded one by one.
+        names: dict[tuple[Message, str], list[str]] = {}
         for name, signal in signals.items():
-            names.setdefault(signal.message, []).append(name)
+            names.setdefault((signal.message, "" if signal.message.mask & SOURCE_BITS else name), []).append(name)
+        self.groups = list(map(tuple, names.values()))
         self._messages = [
             (
                 message,
@@ -127,7 +129,7 @@ class CanDecoder:
                 _Checker(checks[message.name]) if checks and message.name in checks else None,
                 None if message.mask & SOURCE_BITS else _Senders(),
             )
-            for message, group in names.items()
+            for (message, _), group in names.items()
         ]
 
     def opened(self, t_ns: int) -> None:

@@ -45,7 +45,9 @@ class Lines(SerialProtocol):
 
 class LinesDecoder:
     def __init__(self, protocol: Lines, baud: int) -> None:
-        self._signals, self._separator, self._prefix = protocol.fields, protocol.separator, protocol.prefix
+        self._signals, self._separator = protocol.fields, protocol.separator
+        whole = rb"(?![A-Za-z0-9_])" * protocol.prefix[-1:].isalnum()  # so that IMU2 is no IMU
+        self._prefix = re.compile(re.escape(protocol.prefix) + whole + rb"[ \t,;:=]*") if protocol.prefix else None
         self._labels = [name.encode().lower() for name in protocol.fields]
         self._byte_ns = BITS_PER_BYTE * SECOND // baud
         self._partial = b""
@@ -59,8 +61,8 @@ class LinesDecoder:
     def decode(self, packets: Packets) -> list[Samples]:
         t_ns, lines = self.split(packets)
         if self._prefix:  # other lines are someone else's
-            own = [at for at, line in enumerate(lines) if line.startswith(self._prefix)]
-            t_ns, lines = t_ns[own], [lines[at][len(self._prefix) :].lstrip(b" \t,;:") for at in own]
+            own = {at: line[found.end() :] for at, line in enumerate(lines) if (found := self._prefix.match(line))}
+            t_ns, lines = t_ns[list(own)], list(own.values())
         return [Samples(self._signals, t_ns, np.arange(len(lines)), self._parse(lines))] if lines else []
 
     def split(self, packets: Packets) -> tuple[Ints, list[bytes]]:

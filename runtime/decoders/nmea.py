@@ -83,7 +83,9 @@ SENTENCES = {
         lambda cells: cells[8:9] != [b"N"] and cells[1] in (b"T", b""),
         {1: "T", 5: "N", 8: "A"},
     ),
-    "GSA": _Sentence(_numbers(pdop=14, hdop=15, vdop=16), lambda cells: int(cells[1]) > 1, {1: "3", 16: ""}),
+    "GSA": _Sentence(
+        _numbers(pdop=14, hdop=15, vdop=16), lambda cells: int(cells[1]) > 1 and len(cells) <= 18, {1: "3", 16: ""}
+    ),
     "GST": _Sentence(_numbers(lat_error=5, lon_error=6, altitude_error=7)),
     "HDT": _Sentence(_numbers(heading=0), with_fix={1: "T"}),
     "ROT": _Sentence({"rate": _Number(0, 1 / 60)}, lambda cells: cells[1] == b"A", {1: "A"}),
@@ -98,13 +100,15 @@ class Nmea(StreamProtocol):
         self._talker, declared = section.get("talker", str, "").upper(), section.section("sentences")
         if not re.fullmatch(f"({ANY_TALKER})?", self._talker):
             section.fail("talker", f"expected two letters, such as GN, found {self._talker!r}.")
-        self._own = {}
+        own = {}
         for name in declared.values:
             names = declared.get(name, list)
-            if not re.fullmatch(r"[A-Z0-9]{3,12}", name) or not all(isinstance(each, str) for each in names):
+            if not re.fullmatch(r"[A-Z0-9]{3,12}(,[A-Z0-9]+)?", name) or not all(
+                isinstance(each, str) for each in names
+            ):
                 declared.fail(name, 'expected a name as it stands after the $, and its cells\' names, or "" to skip.')
-            self._own[name] = _Sentence({cell: _Number(at) for at, cell in enumerate(names) if cell})
-        self._sentences = SENTENCES | self._own
+            own[name] = _Sentence({cell: _Number(at) for at, cell in enumerate(names) if cell})
+        self._sentences = SENTENCES | own
         self.messages = {name: tuple(f"{name}.{cell}" for cell in s.fields) for name, s in self._sentences.items()}
 
     def _field(self, signal: str) -> _Number | _Angle:
@@ -116,7 +120,7 @@ class Nmea(StreamProtocol):
 
     def reader(self, wanted: Mapping[str, Signals]) -> Reader:
         talker, tail = self._talker or ANY_TALKER, b""
-        heads = "|".join(name if name in self._own else talker + name for name in wanted)
+        heads = "|".join(talker + name if len(name) == 3 else name for name in wanted)
         pattern = re.compile(
             rf"\$(({heads}),([ -#%-)+-~]{{0,{MAX_BODY_BYTES}}}))(?:\*([0-9A-Fa-f]{{2}})|[\r\n])".encode()
         )
@@ -148,7 +152,7 @@ class Nmea(StreamProtocol):
         cells = dict(self._sentences[name].with_fix)
         for signal, value in values.items():
             cells |= self._field(signal).write(value)
-        head = name if name in self._own else (self._talker or "GP") + name
+        head = (self._talker or "GP") + name if len(name) == 3 else name
         text = ",".join([head, *(cells.get(at, "") for at in range(max(cells) + 1))]).encode()
         return b"$%s*%02X\r\n" % (text, xor8(text))
 

@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from limphome.runtime.blocks import Samples
+from limphome.runtime.drives.cells import TIME_UNITS_NS
 from limphome.runtime.drives.notes import LogFile
 from limphome.runtime.drives.text import TimeOrder, failing_as
 from limphome.runtime.errors import InputError
 from limphome.runtime.rig import Array
+from limphome.runtime.units import SECOND
 
 PIECE_VALUES = 1_000_000
 MAX_TIME_S = 4e9
@@ -20,7 +22,11 @@ def read_arrays(files: Sequence[LogFile], array: Array) -> Iterator[list[Samples
     for file in files:
         with failing_as(file.path, "an .npz with `time` and `values`"), zipfile.ZipFile(file.path) as archive:
             with archive.open("time.npy") as member:
-                seconds = np.lib.format.read_array(member).astype(np.float64)
+                times = np.lib.format.read_array(member)
+            if times.dtype.kind in "mM":  # spans or dates
+                seconds = times.astype(f"{times.dtype.kind}8[us]").astype(np.int64) / 1e6
+            else:
+                seconds = times.astype(np.float64) * TIME_UNITS_NS[file.time_unit or "s"] / SECOND
             with archive.open("values.npy") as member:  # read in pieces, which np.load cannot do
                 np.lib.format.read_magic(member)
                 shape, by_column, dtype = np.lib.format.read_array_header_1_0(member)
@@ -36,4 +42,6 @@ def read_arrays(files: Sequence[LogFile], array: Array) -> Iterator[list[Samples
                     t_ns = np.rint(seconds[order] * 1e6).astype(np.int64) * 1000 + file.offset_ns
                     values = np.frombuffer(member.read(len(order) * array.size * dtype.itemsize), dtype)
                     rows = values.reshape(len(order), array.size).astype(np.promote_types(dtype, np.float32))
-                    yield [Samples(array.signals, time_order.check(t_ns, file.path, order + 1), order, rows)]
+                    yield [
+                        Samples(array.signals, time_order.check(t_ns, file.path, order + 1), order, array.filled(rows))
+                    ]

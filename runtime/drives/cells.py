@@ -212,7 +212,7 @@ class Cells:
         if cells.head(MAX_TITLE_LINES).str.contains(_ISO_DATE).any():
             seconds = _date_seconds(cells, zero)
         else:
-            for row in cells.head(MAX_TITLE_LINES).str.contains(r"^\d+[:/].*\d").arg_true()[:1]:
+            for row in cells.head(MAX_TITLE_LINES).str.contains(r"^\d+[:/].*\d|\d:\d\d").arg_true()[:1]:
                 self.fail(row, f"write the time {cells[row]!r} in seconds, or like 2026-03-14 09:30:00.25.")
             match = _UNIT.search(name.strip()[-200:])
             unit = unit or (match[1].strip().casefold() if match else "s")

@@ -11,7 +11,7 @@ from limphome.runtime.blocks import Block, Packets, Samples
 from limphome.runtime.drives.notes import Notes
 from limphome.runtime.drives.sources import Source, SourceFinder
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig import Rig
+from limphome.runtime.rig import CanLink, Link, Rig, Sensor
 from limphome.runtime.ticks import ticks_between
 from limphome.runtime.units import FOREVER, NEVER, NO_TIMES, SECOND
 
@@ -19,11 +19,14 @@ log = logging.getLogger(__name__)
 
 # A file that ends this long before another begins is on another clock.
 MAX_APART_NS = 60 * SECOND
+MIN_ROWS_TO_JUDGE = 20
+WRONG_RATE_FACTOR = 100  # more rows than a second's burst, or a multiplexer's other values, can explain
 
 
 @dataclass
 class _Cursor:
     source: Source
+    link: Link
     pieces: Iterator[Packets | list[Samples]]
     packets: Packets = field(default_factory=lambda: Packets.of([]))
     samples: list[Samples] = field(default_factory=list)
@@ -38,7 +41,7 @@ class _Cursor:
                 self.exhausted = True
                 return
             if self.last_ns == NEVER:
-                self._check_resolution(piece)
+                self._check_clock(piece)
             if isinstance(piece, Packets):
                 self.packets, times = Packets.join([self.packets, piece]), [piece.t_ns]
             else:
@@ -49,21 +52,27 @@ class _Cursor:
                     max(self.last_ns, int(each[-1])),
                 )
 
-    def _check_resolution(self, piece: Packets | list[Samples]) -> None:
-        """Refuse a clock that stands still for longer than a sensor may be silent, while several of its rows come."""
-        if isinstance(piece, Packets):
-            t_ns, kinds = piece.t_ns, piece.ids
-        else:
-            t_ns = max((each.t_ns for each in piece), key=len, default=NO_TIMES)
-            kinds = np.zeros_like(t_ns)
-        steps_ns, most = np.diff(t_ns), np.unique(kinds, return_counts=True)[1].max(initial=0)
-        steps_ns = steps_ns[steps_ns > 0]
-        for sensor in self.source.feeds:
-            if len(steps_ns) and most >= 2 * len(steps_ns) and sensor.timeouts_ns[0] <= steps_ns.min():
+    def _check_clock(self, piece: Packets | list[Samples]) -> None:
+        """Refuse times that cannot be when each sensor's rows came."""
+        for sensor in (feed for feed in self.source.feeds if isinstance(feed, Sensor)):
+            if isinstance(piece, Packets):
+                assert isinstance(self.link, CanLink)
+                t_ns = piece.t_ns[self.link.signals[sensor.signals[0]].message.matches(piece.ids)]
+            else:
+                t_ns = next((each.t_ns for each in piece if sensor.signals[0] in each.signals), NO_TIMES)
+            if len(t_ns) < MIN_ROWS_TO_JUDGE:
+                continue
+            steps_s, timeout_s = np.diff(np.unique(t_ns)) / SECOND, sensor.timeouts_ns[0] / SECOND
+            if len(t_ns) > WRONG_RATE_FACTOR * (1 + steps_s.sum() * sensor.rate_hz):
                 raise InputError(
-                    f"{self.source.path}: its times move in steps of {steps_ns.min() / SECOND:g} s, which is too "
-                    f"coarse for {sensor.name}, with a timeout of {sensor.timeouts_ns[0] / SECOND:g} s. Use a log with "
-                    "finer times or, if its rows do come in bursts, a longer timeout_s."
+                    f"{self.source.path}: {len(t_ns)} rows of {sensor.name} lie within {steps_s.sum():g} s. Are its "
+                    "times too coarse, in another unit, or the steps between rows, as `candump -td` writes them?"
+                )
+            if 0 < 2 * len(steps_s) <= len(t_ns) and (step_s := np.median(steps_s)) >= timeout_s:
+                raise InputError(
+                    f"{self.source.path}: its times move in steps of {step_s:g} s, which is too coarse for "
+                    f"{sensor.name}, with a timeout of {timeout_s:g} s. Use a log with finer times or, if its rows "
+                    "do come in bursts, a longer timeout_s."
                 )
 
     def take(self, until_ns: int) -> tuple[Packets, list[Samples]]:
@@ -89,7 +98,7 @@ class Logs:
                 log.warning("%s has no data for %s, which is absent throughout.", folder, sensor.name)
 
     def _open(self) -> list[_Cursor]:
-        cursors = [_Cursor(source, source.read()) for source in self._sources]
+        cursors = [_Cursor(source, self._rig.links[source.link], source.read()) for source in self._sources]
         for cursor in cursors:
             cursor.read_past(NEVER)
         return [cursor for cursor in cursors if cursor.last_ns != NEVER]
@@ -110,6 +119,10 @@ class Logs:
                     )
             if all(cursor.exhausted for cursor in cursors):
                 until_ns = end_ns = max(cursor.last_ns for cursor in cursors)
+                for early in (cursor for cursor in cursors if cursor.last_ns < latest.first_ns):
+                    log.warning(
+                        "%s ends before %s begins. Are they on one clock?", early.source.path, latest.source.path
+                    )
             packets: dict[str, Packets] = {}
             samples: dict[str, list[Samples]] = {}
             for cursor in cursors:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
-from limphome.runtime.errors import check_version
+from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.files import read_bounded
 from limphome.runtime.rig import Rig
 from limphome.runtime.section import Section
@@ -41,7 +41,10 @@ def suffix_of(path: Path) -> str:
 
 def file_named(folder: Path, name: str) -> Path | None:
     """Find a file in any letter case, gzipped or not."""
-    return next((path for path in sorted(folder.iterdir()) if path.name.lower() in (name, f"{name}.gz")), None)
+    found = [path for path in sorted(folder.iterdir()) if path.name.lower() in (name, f"{name}.gz")]
+    if len(found) > 1:
+        raise InputError(f"{folder} has both {found[0].name} and {found[1].name}. Keep one of them there.")
+    return found[0] if found else None
 
 
 def read_notes(folder: Path, rig: Rig) -> Notes:

@@ -19,7 +19,7 @@ def _as_text(name: str, dtype: pl.DataType) -> pl.Expr:
     if isinstance(dtype, pl.Datetime):
         column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if dtype.time_zone else column
     elif isinstance(dtype, pl.Duration):
-        column = column.dt.total_microseconds() / 1e6
+        column = column + pl.datetime(1970, 1, 1)  # as a date, so that no unit in its name applies
     elif dtype.is_float() or dtype == pl.Boolean:
         column = column.cast(pl.Float64)
     return column.cast(pl.String)

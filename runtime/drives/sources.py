@@ -59,7 +59,8 @@ class SourceFinder:
     def _files(self, name: str) -> list[LogFile]:
         if name in self._notes.files:
             return self._notes.files[name]
-        found = [file_named(self._folder, name.lower() + suffix) for suffix in SUFFIXES]
+        suffixes = [each for each in SUFFIXES if each != ".txt" or name in self._rig.links]  # else it is a note
+        found = [file_named(self._folder, name.lower() + suffix) for suffix in suffixes]
         if len(paths := list(filter(None, found))) > 1:
             raise InputError(
                 f"{self._folder} has both {paths[0].name} and {paths[1].name}. Choose under [files] in drive.toml."
@@ -108,14 +109,12 @@ class SourceFinder:
             mapped = {
                 name: own[0].columns.get(name) or own[0].columns.get(name.rpartition(".")[2]) for name in feed.signals
             }
-            whole_array = feed.width > len(feed.signals)
-            paths = {
-                name: path or ("data" if whole_array else name)
-                for name, path in mapped.items()
-                if path or len(own) == len(files)
-            }
+            arrays = link.arrays if isinstance(link, PushLink) else ()
+            array = next((each for each in arrays if each.signals == feed.signals == (each.sensor,)), None)
+            alone = len(own) == len(files)
+            paths = {name: path or (array.field if array else name) for name, path in mapped.items() if path or alone}
             if paths:
-                read = partial(read_bags, own, topic, paths, feed.width if whole_array else len(paths))
+                read = partial(read_bags, own, topic, paths, array)
                 sources.append(Source(own[0].path, link.name, [feed], read))
         return sources
 

@@ -1,5 +1,6 @@
 """Push links: arrays from the user's program, or from a source plug-in that the rig names."""
 
+import logging
 import threading
 import time
 from collections import deque
@@ -12,10 +13,17 @@ from limphome.runtime.blocks import UNRECORDED, Packet
 from limphome.runtime.decoders.push import packet_id
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.links.base import LinkError
-from limphome.runtime.rig import PushLink, Rig
+from limphome.runtime.rig import Array, PushLink, Rig
 
-MAX_WAITING_BYTES = 32 * 2**20  # of one link, between two reads; older arrays give way
+log = logging.getLogger(__name__)
+
+BEGIN_S = 0.5  # a source that fails within this time never counts as up
+MAX_WAITING_BYTES = 16 * 2**20  # of one sensor, between two reads; older arrays give way
 MAX_WAITING_ARRAYS = 20_000
+
+
+def _room_for(array: Array) -> int:
+    return min(MAX_WAITING_ARRAYS, MAX_WAITING_BYTES // (array.size * np.dtype(array.dtype).itemsize))
 
 
 class Inlet:
@@ -24,11 +32,8 @@ class Inlet:
     def __init__(self, rig: Rig) -> None:
         links = [link for link in rig.links.values() if isinstance(link, PushLink)]
         self.arrays = {array.sensor: array for link in links for array in link.arrays}
-        self._waiting: dict[str, deque[Packet]] = {}
-        for link in links:
-            size = max((each.size * np.dtype(each.dtype).itemsize for each in link.arrays), default=1)
-            queue: deque[Packet] = deque(maxlen=min(MAX_WAITING_ARRAYS, MAX_WAITING_BYTES // size))
-            self._waiting |= dict.fromkeys((array.sensor for array in link.arrays), queue)
+        self._waiting = {name: deque[Packet](maxlen=_room_for(array)) for name, array in self.arrays.items()}
+        self._open: set[str] = set()  # the sensors that a run is reading, until it has been told of a loss
 
     def push(self, sensor: str, values: ArrayLike) -> None:
         """Copy one row of a sensor, stamped now. One with NaN in it counts as rejected."""
@@ -41,13 +46,20 @@ class Inlet:
                 f"{sensor} takes {array.dtype} {list(array.shape)}, not {given.dtype} {list(given.shape)}."
             )
         with np.errstate(over="ignore"):
-            given = given.astype(array.dtype, copy=False)
+            given = array.filled(given.astype(array.dtype, copy=False))
             valid = given.dtype.kind != "f" or bool((np.abs(given) < np.float32(-UNRECORDED)).all())
-        self._waiting[sensor].append((time.monotonic_ns(), packet_id(sensor), given.tobytes() if valid else b""))
+        if len(waiting := self._waiting[sensor]) == waiting.maxlen and sensor in self._open:
+            self._open.discard(sensor)
+            log.warning("%s is pushed faster than the run reads it, so its oldest arrays are lost.", sensor)
+        waiting.append((time.monotonic_ns(), packet_id(sensor), given.tobytes() if valid else b""))
+
+    def open(self, link: PushLink) -> None:
+        self.take(link)  # what was pushed before now is stale
+        self._open.update(array.sensor for array in link.arrays)
 
     def take(self, link: PushLink) -> list[Packet]:
-        queue = self._waiting[link.arrays[0].sensor] if link.arrays else deque()
-        return [queue.popleft() for _ in range(len(queue))]
+        queues = [self._waiting[array.sensor] for array in link.arrays]
+        return sorted(queue.popleft() for queue in queues for _ in range(len(queue)))
 
 
 class PushPort:
@@ -55,10 +67,14 @@ class PushPort:
         self._link, self._inlet = link, inlet
         self._closing = threading.Event()
         self._failure: str | None = None
-        inlet.take(link)  # what was pushed before now is stale
+        self._begun = threading.Event()
+        inlet.open(link)
         if link.source:
             source = plugins.load_plugin(plugins.SOURCES, link.source)
             threading.Thread(target=self._work, args=(source,), name=f"limphome-{link.name}", daemon=True).start()
+            self._begun.wait(BEGIN_S)
+            if self._failure:
+                raise LinkError(self._failure)
 
     def _work(self, source: plugins.Source) -> None:
         try:
@@ -66,14 +82,16 @@ class PushPort:
                 if self._closing.is_set():
                     return
                 self._inlet.push(sensor, values)
-            self._failure = "has ended"
-        except Exception as error:  # it is someone else's code, and the run has to hear of it
-            self._failure = f"has failed: {error!r}"
+                self._begun.set()
+            self._failure = f"the source {self._link.source} has ended."
+        except BaseException as error:  # it is someone else's code, and the run has to hear of it
+            self._failure = f"the source {self._link.source} has failed: {error!r}."
+        self._begun.set()
 
     def read(self) -> list[Packet]:
         failure, packets = self._failure, self._inlet.take(self._link)
         if failure and not packets:
-            raise LinkError(f"the source {self._link.source} {failure}.")
+            raise LinkError(failure)
         return packets
 
     def fileno(self) -> int | None:

@@ -27,6 +27,7 @@ from limphome.runtime.timer import Tick
 log = logging.getLogger(__name__)
 
 SYNC_S = 0.5
+MESSAGE_BYTES = 16 * 2**20  # well within what a reader takes as one record
 MIN_FREE_MB = 256  # left for the rest of the system
 MAX_BACKLOG_S = 120  # of ticks that wait for the disk; later ones are dropped, and leave a gap
 
@@ -122,7 +123,9 @@ class Recorder:
             self._mcap.add_message(self._channels[topic], t_ns, content, t_ns)
 
         for link, packets in block.packets.items():
-            put(records.RAW_PREFIX + link, records.encode_packets(packets))
+            while len(packets):
+                part, packets = packets.split(max(1, int(packets.lengths.cumsum().searchsorted(MESSAGE_BYTES))))
+                put(records.RAW_PREFIX + link, records.encode_packets(part))
         for event in events:
             put(records.EVENTS_TOPIC, encode(event), event.t_ns)
         for prediction in predictions:

@@ -196,8 +196,8 @@ def test_the_curves_are_those_that_theory_gives(planted):
 
 
 @pytest.mark.parametrize(("kind", "amount"), [("lose", 0.5), ("delay", 0.4), ("occlude", 0.5)])
-def test_a_point_of_a_curve_is_what_that_fault_does_to_the_whole_drives(planted, kind, amount):
-    drives = planted.drives[:4]
+def test_a_point_of_a_curve_is_what_that_fault_does_to_the_whole_drives(planted, tmp_path, kind, amount):
+    drives = write_drives(tmp_path, 9, count=1, seconds=1200)  # several short ones would all lose the same samples
     curves = audit(planted.sound, drives, sweep_windows=4000).sweeps.curves
     (point,) = [
         p

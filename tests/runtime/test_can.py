@@ -57,6 +57,32 @@ def test_every_dbc_loads_whole(data):
     assert unflagged["DriverDoorStatus.DriverDoorOpened"].message.frame_id == 0x10630000 | EXTENDED_FLAG
 
 
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        'BO_ 0x101 OTHER: 8 A\n SG_ a : 32|8@1+ (9,0) [0|0] "" B',
+        'CM_ BO_ 257 "a comment with no end',
+        'BA_DEF_ BO_ "Kind" ENUM "x";\nBA_ "Kind" BO_ 257 7;\nBA_ "GenMsgCycleTime" BO_ 257 "often";',
+        "SIG_VALTYPE_ 256 b : 0;",
+    ],
+)
+def test_a_flaw_elsewhere_in_a_dbc_changes_nothing(flaw):
+    head, tail = (
+        'BO_ 256 M: 8 A\n SG_ a : 0|32@1+ (1,0) [0|0] "" B\n SG_ b : 32|32@1+ (1,0) [0|0] "" B\n',
+        "\nSIG_VALTYPE_ 256 a : 1;",
+    )
+    sound, flawed = parse_dbc(f"{head}{tail}".encode()), f"\ufeff{head}{flaw}{tail}".replace(" ", "\t")
+    assert parse_dbc(flawed.encode()) == sound
+    assert [each.field.floating for each in sound.values()] == [True, False]
+
+
+def test_a_multiplexed_signal_with_no_multiplexer_is_refused_only_if_used():
+    dbc = DBC.replace("SG_ b :", "SG_ b m1 :")
+    assert make_rig(sensor("FAST.a"), dbc=dbc)
+    with pytest.raises(InputError, match="it has no multiplexer"):
+        make_rig(sensor("FAST.b"), dbc=dbc)
+
+
 def test_a_link_may_have_several_dbcs_which_need_agree_only_on_what_is_used(tmp_path):
     (tmp_path / "one.dbc").write_text(DBC)
     (tmp_path / "two.dbc").write_text(CHECKED + "\n" + DBC.replace("(0.5,0)", "(2,0)"))
@@ -66,7 +92,7 @@ def test_a_link_may_have_several_dbcs_which_need_agree_only_on_what_is_used(tmp_
     rig = stored_rig(load_rig(tmp_path / "rig.toml").files, "stored")
     assert run_core(rig, {"bus": [frame(1, 300, 7), frame(2, 256, 5)]}, 9)[0].arrivals[0].rows.tolist() == [[5, 7]]
     (tmp_path / "rig.toml").write_text(tomli_w.dumps(document | {"sensors": sensor("FAST.b")}))
-    with pytest.raises(InputError, match=r"the DBCs of link bus disagree on FAST\.b"):
+    with pytest.raises(InputError, match=r"leaves FAST\.b in doubt: it is defined in two ways"):
         load_rig(tmp_path / "rig.toml")
 
 
@@ -140,6 +166,12 @@ def test_j1939_senders_are_not_mixed():
     frames = [(t, 0x18FEF100 | source, "00" + value.to_bytes(2, "little").hex()) for t, source, value in heard]
     assert j1939("CCVS.speed", frames) == [1, 2, 4, 6]
     assert j1939("CCVS.speed", frames, messages={"CCVS": {"source": 0x17}}) == [1, 3, 5, 6]
+
+
+def test_each_signal_of_a_j1939_group_may_come_from_another_sender():
+    rig = make_rig({**sensor("CCVS.speed"), "t": sensor("CCVS.brake")["s"]}, dbc=GROUPS, bus={"j1939": True})
+    frames = [(t, 0x98FEF100 | t % 2, bytes.fromhex("ff0700" if t % 2 else "01ffff")) for t in range(10)]
+    assert [len(each.rows) for each in run_core(rig, {"bus": frames}, 99)[0].arrivals] == [5, 5]
 
 
 def test_the_marine_engines_speed_is_canboats(data):

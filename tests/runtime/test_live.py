@@ -122,7 +122,7 @@ def test_the_check_passes_on_tensorrt_and_fails_when_the_answers_differ(trial, b
 
 
 def test_the_check_fails_when_the_decisions_differ(trial, bundle, monkeypatch):
-    monkeypatch.setattr("limphome.runtime.rig_file.TIMEOUT_PERIODS", 6)
+    monkeypatch.setattr("limphome.runtime.link_file.TIMEOUT_PERIODS", 6)
     assert "present was" in check_replay(bundle, trial.folder).first_disagreement
 
 
@@ -258,7 +258,7 @@ def test_a_link_that_is_missing_or_unplugged_comes_back_by_itself(material, bund
         if len(seen) == 4:
             stop.set()
         if port:
-            os.write(port[0], b"0,0,0,0,0,9.8\n" * 10)
+            os.write(port[0], b"".join(b"%d,%f,0,0,0,9.8\n" % (row, prediction.t) for row in range(10)))
 
     run(bundle, tmp_path / "out", rig=rig, duration_s=10, on_prediction=at_each_tick, stop=stop)
     assert seen == ["link_down", "present"] * 2

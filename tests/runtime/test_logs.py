@@ -97,7 +97,7 @@ def test_savvycans_table_and_a_log_with_comments(data):
         (
             "bus.csv",
             "Time Stamp,ID,Extended,Dir,Bus,LEN,D1\n"
-            "1500000,0x100,false,Rx,0,2,7,01\n\n1510000,100,false,Rx,0,2,08,01,00\n1,100,false,Rx,0,2,09",
+            "1500000,0x100,false,Rx,0,2,7,01\n\n1510000,100,false,Rx,0,2,08,01,00\n1520000,100,false,Rx,0,2,09,0",
         ),
         (
             "bus.trc",
@@ -150,6 +150,33 @@ def test_a_file_that_cannot_be_a_drive_is_refused_with_the_cause(data, tmp_path,
     )
     with pytest.raises(InputError, match=message):
         inspect(serial_rig() if name.startswith("port") else rig, tmp_path)
+
+
+@pytest.mark.parametrize("times", [[5] * 200, [0.001, 0.0009] * 100])
+def test_times_that_do_not_move_on_are_refused(tmp_path, times):
+    (tmp_path / "bus.log").write_text("".join(f"({t:.6f}) can0 100#0701\n" for t in times))
+    with pytest.raises(InputError, match="200 rows of s lie within"):
+        inspect(CAN_RIG, tmp_path)
+
+
+def test_a_unit_that_starts_late_and_errors_on_another_bus_are_no_fault_of_the_log(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_CHARS", 3000)
+    lines = [
+        f"({t / 100:.6f}) can0 {'100' if t >= 500 else '222'}#0701\n({t / 100:.6f}) can1 20000008#00\n"
+        for t in range(600)
+    ]
+    (tmp_path / "bus.log").write_text("".join(lines))
+    found = inspect(CAN_RIG, tmp_path)
+    assert (found.sensors["s"].rows, found.sensors["s"].rejected, found.buses["bus"].error_frames) == (100, 0, 0)
+
+
+def test_no_asc_or_trc_frame_is_lost_for_its_time_or_its_bytes(tmp_path):
+    (tmp_path / "a.asc").write_text(
+        "base hex\n-0.5 1 1 Rx d 1 EC\n\0\0 2 1 1 Rx d 1 EC\n1600000000,5 CAN 1 1 Rx d 1 EC\n"
+    )
+    (tmp_path / "a.trc").write_text(";\n 1) 5 0001 1 EC\n")
+    assert [t / 1e9 for t, _, _ in frames_of(tmp_path / "a.asc")] == [-0.5, 2, 1600000000.5]
+    assert frames_of(tmp_path / "a.trc") == [(5_000_000, 1, b"\xec")]
 
 
 def test_a_format_whose_library_is_missing_names_the_extra(data, monkeypatch):

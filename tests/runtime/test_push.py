@@ -145,22 +145,50 @@ def test_a_source_plug_in_feeds_a_run_and_is_started_again_when_it_fails(home, t
     assert sum(tick["label"] == "blocked" for tick in topics(tmp_path / "drive")["/predictions"]) > 12
 
 
-def test_images_are_read_from_a_bag(home, tmp_path):
+def from_bag(folder, kind, messages, sensor):
+    """Write a ROS 1 bag of messages, each given by its fields after the header, and return the sensor's rows."""
     from rosbags.rosbag1 import Writer
     from rosbags.typesys import Stores, get_typestore
 
-    store, images = (
-        get_typestore(Stores.ROS1_NOETIC),
-        np.random.default_rng(0).integers(2**16, size=(5, 4, 6), dtype="u2"),
-    )
-    kinds = store.types
-    with Writer(tmp_path / "run.bag") as bag:
-        connection = bag.add_connection("/depth", "sensor_msgs/msg/Image", typestore=store)
-        for t, image in enumerate(images, 1):
-            header = kinds["std_msgs/msg/Header"](t, kinds["builtin_interfaces/msg/Time"](0, 0), "")
-            message = kinds[connection.msgtype](header, 4, 6, "16UC1", 0, 12, image.view("u1").ravel())
+    store = get_typestore(Stores.ROS1_NOETIC)
+    (folder / "run.bag").unlink(missing_ok=True)
+    with Writer(folder / "run.bag") as bag:
+        connection = bag.add_connection("/it", f"sensor_msgs/msg/{kind}", typestore=store)
+        for t, fields in enumerate(messages, 1):
+            header = store.types["std_msgs/msg/Header"](t, store.types["builtin_interfaces/msg/Time"](0, 0), "")
+            message = store.types[connection.msgtype](header, *fields)
             bag.write(connection, t * 10**8, store.serialize_ros1(message, connection.msgtype))
-    text = RIG.partition("[sensors.sonar]")[0].replace('"push"', '"push"\ntopic = "/depth"')
-    (tmp_path / "rig.toml").write_text(text.replace("[3, 120, 160]", "[4, 6]").replace("uint8", "uint16"))
-    (step,) = Drive(tmp_path, load_rig(tmp_path / "rig.toml")).steps()[1]
-    assert step.arrivals[0].rows.tolist() == images.reshape(5, -1).tolist()
+    links = RIG.partition("[sensors")[0].replace('"push"', '"push"\ntopic = "/it"')
+    (folder / "rig.toml").write_text(f"{links}[sensors.s]\nlink = 'app'\nrate_hz = 10\n{sensor}")
+    (step,) = Drive(folder, load_rig(folder / "rig.toml")).steps()[1]
+    return step.arrivals[0].rows.tolist()
+
+
+def test_images_are_read_from_a_bag_with_their_channels_first_or_last(tmp_path):
+    colour, depth = np.arange(24, dtype="u1").reshape(2, 4, 3), np.arange(1000, 1008, dtype="u2")
+    padded = [(2, 4, "rgb8", 0, 14, np.pad(colour.reshape(2, 12), ((0, 0), (0, 2))).ravel())]
+    assert from_bag(tmp_path, "Image", padded, "shape = [2, 4, 3]") == [colour.ravel().tolist()]
+    assert from_bag(tmp_path, "Image", padded, "shape = [3, 2, 4]") == [colour.transpose(2, 0, 1).ravel().tolist()]
+    assert from_bag(tmp_path, "Image", [(2, 4, "16UC1", 0, 8, depth.view("u1"))], "shape = [2, 4]") == [depth.tolist()]
+    with pytest.raises(InputError, match=r"has images of \[2, 4, 3\]"):
+        from_bag(tmp_path, "Image", padded, "shape = [4, 2, 3]")
+
+
+def test_a_scans_empty_beams_are_filled_and_joints_are_taken_by_name(tmp_path):
+    scan, none = np.array([1, np.inf, 3], "f4"), np.zeros(0)
+    sensor = "shape = [3]\nfield = 'ranges'\nfill = 30"
+    assert from_bag(tmp_path, "LaserScan", [(*[0.0] * 7, scan, scan)], sensor) == [[1, 30, 3]]
+    joints = [(names, none, np.array([1.0, 2.0]), none) for names in (["l", "r"], ["pan", "tilt"], ["r", "l"])]
+    assert from_bag(tmp_path, "JointState", joints, "signals = ['velocity[l]']") == [[1], [2]]
+    with pytest.raises(InputError, match=r"Name one, as in position\[l\]"):
+        from_bag(tmp_path, "JointState", joints, "signals = ['velocity[0]']")
+
+
+def test_a_camera_that_is_pushed_too_fast_costs_no_other_sensor_a_row(home, caplog):
+    inlet, link = Inlet(rig := load_rig(home / "pushed.toml")), rig.links["app"]
+    inlet.open(link)
+    for _ in range(400):
+        inlet.push("sonar", [1, 2])
+        inlet.push("camera", np.zeros(SHAPE, "u1"))
+    assert sum(number == packet_id("sonar") for _, number, _ in inlet.take(link)) == 400
+    assert caplog.text.count("camera is pushed faster") == 1

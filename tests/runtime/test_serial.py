@@ -82,7 +82,7 @@ def test_a_damaged_length_holds_up_no_later_frame():
         ({}, "X: 1.5\ty=-2\n"),
         ({}, "y:9,x:9\nACC:9,9\n1.5|-2\n"),
         ({"separator": "/"}, "1.5/-2\n"),
-        ({"prefix": "IMU"}, "BAT,9,9\nIMU,1.5,-2\n9,9\n"),
+        ({"prefix": "IMU"}, "BAT,9,9\nIMU=1.5,-2\n9,9\nIMU2,9\n"),
     ],
 )
 def test_lines_as_devices_write_them(link, text):

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 from limphome.runtime import inspect, load_bundle, load_dataset, load_rig, replay
-from limphome.runtime.rig import Stillness
+from limphome.runtime.profile import profile_of
+from limphome.runtime.rig import Sensor, Stillness
+from limphome.runtime.stillness import StillnessLearner
 from support.rigs import MS, changes_ms, run_core, serial_rig
 
 
 @pytest.mark.parametrize(
-    ("still", "at_zero", "caught"), [(b"7,7", False, True), (b"0,0", True, True), (b"0,0", False, False)]
+    ("still", "at_zero", "caught"), [(b"7,7", False, True), (b"0,0", True, True), (b"0,7", False, False)]
 )
 def test_a_frozen_sensor_leaves_and_returns_only_with_a_window_of_new_rows(still, at_zero, caught):
     packets = [(n * 10 * MS, 0, (still if 50 <= n < 100 else b"%d,7" % (n + 100)) + b"\n") for n in range(150)]
@@ -32,6 +34,22 @@ def test_a_frozen_or_zeroed_imu_is_caught_by_default_also_with_another_rig(bundl
 
 def test_a_parked_vehicle_raises_no_alarm_though_training_never_stopped(bundle, material):
     assert reasons(bundle, material.held_out[0], ["odometry:occlude=1@5-", "current:occlude=1@5-"]) == {()}
+
+
+@pytest.mark.parametrize(
+    ("signals", "means", "expected"),
+    [
+        (["ax", "ay", "az"], [0, 0, 9.8], Stillness(0.4, at_zero=True)),
+        (["vx", "vy", "wz"], [1, 0, 0], Stillness(0.4, at_zero=False)),
+        (["RMC.lat", "RMC.lon", "GGA.altitude"], [48, 11, 500], None),
+    ],
+)
+def test_a_hiccup_and_doubled_rows_leave_a_limit_and_only_gravity_makes_zeros_frozen(signals, means, expected):
+    rows = np.random.default_rng(0).normal(means, 0.1, (500, 3)).repeat(2, axis=0)
+    rows[100:110] = rows[100]
+    learner = StillnessLearner(Sensor("s", "link", tuple(signals), (), 100, 50))
+    learner.add(rows)
+    assert learner.stillness(profile_of(rows.reshape(-1, 50, 3).transpose(0, 2, 1))) == expected
 
 
 def test_a_sensor_that_stood_still_in_training_gets_no_limit_and_the_rig_has_the_last_word(material, copy, tmp_path):

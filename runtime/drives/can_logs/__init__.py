@@ -1,5 +1,6 @@
 """CAN logs of any format, as one link's packets."""
 
+import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from limphome.runtime.blocks import Packets
+from limphome.runtime.blocks import ERROR_FLAG, Packets
 from limphome.runtime.dbc import Message
 from limphome.runtime.drives.can_logs.asc import read_asc
 from limphome.runtime.drives.can_logs.by_library import read_blf, read_mf4, read_trc
@@ -18,6 +19,8 @@ from limphome.runtime.drives.notes import LogFile, suffix_of
 from limphome.runtime.drives.text import TimeOrder
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.rig import CanLink
+
+log = logging.getLogger(__name__)
 
 READERS: dict[str, Reader] = {
     ".log": read_candump,
@@ -80,9 +83,17 @@ class _Channels:
                 f"{self._path} holds frames from several buses ({', '.join(chosen)}). "
                 f"Name one with links.{self._link.name}.log_channel in the rig."
             )
-        return frames if self._link.log_channel is None else frames.filter(pl.col("channel").is_in(chosen))
+        if chosen or self._link.log_channel:
+            return frames.filter(pl.col("channel").is_in(chosen))
+        return frames.filter(ids & ERROR_FLAG == 0)  # of a bus that is not known yet
 
     def finish(self) -> None:
+        if self._messages and not self._seen:
+            log.warning(
+                "%s has none of the frames of link %s. `limphome inspect` on it lists its own.",
+                self._path,
+                self._link.name,
+            )
         if self._link.log_channel and self._seen and not any(map(self._is_chosen, self._seen)):
             hint = suggest(self._link.log_channel, sorted(self._seen))
             raise InputError(f"{self._path} has none of the rig's frames on bus {self._link.log_channel!r}. {hint}")

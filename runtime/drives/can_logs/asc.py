@@ -14,7 +14,7 @@ from limphome.runtime.errors import InputError
 
 LENGTHS = {f"{code:{form}}": length for code, length in enumerate(FRAME_LENGTHS) for form in "xd"}  # both occur
 
-_TIMED = r"^\s*(?<whole>[0-9]{1,9})\.(?<fraction>[0-9]{1,9})\s+(?<rest>.*)$"
+_TIMED = r"^[\s\x00]*(?<minus>-)?(?<whole>[0-3]?[0-9]{1,9})(?:[.,](?<fraction>[0-9]{1,9}))?\s+(?:CAN\s+)?(?<rest>.*)$"
 _ID, _BYTES = r"(?<id>[0-9a-f]{1,9})(?<extended>x)?", r"(?<bytes>(?:\s+[0-9a-f]{1,3}\b){0,64})"
 _CLASSIC = rf"(?i)^(?<channel>[0-9]+)\s+{_ID}\s+[rt]x\s+(?:(?<remote>r)\b|d\s+(?<code>[0-9a-f]{{1,2}})\b{_BYTES})"
 _FD = (
@@ -22,7 +22,8 @@ _FD = (
     rf"(?<code>[0-9a-f]{{1,2}})\s+(?<length>[0-9]{{1,2}})\b{_BYTES}"
 )
 _ERROR = r"(?i)^(?:canfd\s+)?(?<channel>[0-9]+)\s+(?:[rt]x\s+)?errorframe"
-_LIKE_A_FRAME = r"(?i)^(?:[0-9]+\s+\w+\s+[rt]x|canfd\s+[0-9]+\s+[rt]x)(?:\s|$)"  # the rest are events and statistics
+_DIRECTION = r"(?i)\s[rt]x(?:\s|$)"  # every frame has one
+_NO_CAN = r"^(?:[0-9]+\s+J1939TP|L[i0-9]|Fr\b|ETH\b)"  # a summary of frames, or another kind of bus
 
 
 def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.DataFrame]:
@@ -33,13 +34,16 @@ def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.Data
                 raise InputError(f"{path} is no ASC log: it has no line 'base hex' or 'base dec' at its top.")
             base, relative = 16 if header[1].lower() == "hex" else 10, bool(header[2])
         lines = lines_of(piece, first_line).with_columns(parts=pl.col("text").str.extract_groups(_TIMED))
-        lines = lines.unnest("parts").drop_nulls().with_columns(t_ns=nanoseconds(pl.col("whole"), pl.col("fraction")))
-        if relative and len(lines):
+        t_ns = nanoseconds(pl.col("whole"), pl.col("fraction").fill_null("0"))
+        lines = lines.unnest("parts").with_columns(t_ns=pl.when(pl.col("minus").is_null()).then(t_ns).otherwise(-t_ns))
+        if relative:
             lines = lines.with_columns(pl.col("t_ns").cum_sum() + latest_ns)
-            latest_ns = lines["t_ns"][-1]
+            latest_ns = latest_ns if lines["t_ns"].is_null().all() else lines["t_ns"].drop_nulls()[-1]
         frames = _frames(lines, base)
-        unread = lines.filter(pl.col("rest").str.contains(_LIKE_A_FRAME)).join(frames, "line", "anti")
-        account_for(path, unread.sort("line"), len(frames), "as ASC has it, with a number for its ID")
+        directions = pl.col("text").str.count_matches(_DIRECTION)
+        missed = (directions > 1) | ((directions == 1) & ~pl.col("line").is_in(frames["line"].implode()))
+        unread = lines.filter(missed, ~pl.col("rest").fill_null("").str.contains(_NO_CAN))
+        account_for(path, unread, len(frames), "as ASC has it, with a number for its ID")
         yield frames
 
 

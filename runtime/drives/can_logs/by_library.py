@@ -22,7 +22,7 @@ from limphome.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 
-TRC_NO_FRAMES = {"ST", "EC", "ER", "EV", "Warng", "Error", "FFFFFFFF"}  # kinds of line
+TRC_NO_FRAME = re.compile(r";|$|\S+\s+\S+\s+(ST|EC|ER|EV|FFFFFFFF|(\d+\s+)?(Warng|Error))\s")  # comments and events
 
 
 def _tables(numbered: Iterable[tuple[int, Any]], first_channel: int = 0) -> Iterator[pl.DataFrame]:
@@ -60,7 +60,7 @@ def read_trc(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.Data
         lines = enumerate(map(str.strip, piece.split("\n")), first_line)
         frames, unread = [], []
         for number, line in lines:
-            if line and not line.startswith(";") and not TRC_NO_FRAMES.intersection(line.split()[2:5]):
+            if not TRC_NO_FRAME.match(line):
                 found = None
                 with contextlib.suppress(ValueError, LookupError):
                     found = next(iter(TRCReader(io.StringIO(header + line))), None)
@@ -68,7 +68,9 @@ def read_trc(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.Data
                     frames.append((number, found))
                 else:
                     unread.append((number, line))
-        account_for(path, pl.DataFrame(unread, ["line", "text"], orient="row"), len(frames), "as TRC has it")
+        account_for(
+            path, pl.DataFrame(unread, ["line", "text"], orient="row"), len(frames), "of TRC 1.0, 1.1, 1.3, 2.0 or 2.1"
+        )
         yield from _tables(frames)
 
 

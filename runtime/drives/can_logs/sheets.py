@@ -32,8 +32,10 @@ def read_sheet(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.Da
     assert found is not None
     sheet, columns = found
     if savvycan := len(columns) == len(SAVVYCAN):  # its header names eight bytes, however many a frame has
-        columns += range(columns[-1] + 1, columns[-1] + 1 + MAX_BYTES)
-        sheet = sheet.widened(columns[-1] + 1)
+        named = [at for number in range(1, MAX_BYTES + 1) if (at := sheet.find(f"D{number}")) is not None]
+        last = max(at for at, name in enumerate(sheet.names) if name.strip())
+        columns += [*named, *range(last + 1, width := last + 1 + MAX_BYTES - len(named))]
+        sheet = sheet.widened(width)
     for cells in sheet.cells(columns):
         yield _frames(cells, columns, "us" if savvycan else None)
 
@@ -46,7 +48,10 @@ def _frames(cells: Cells, columns: list[int], unit: str | None) -> pl.DataFrame:
     parts = [cells.text(at) for at in columns[len(names) :]]
     data = pl.concat_str([each.replace("", None).str.pad_start(2, "0") for each in parts], ignore_nulls=True)
     length = pl.col("length").str.to_integer(strict=False)
+    # A spreadsheet drops a byte's leading zero. In the last row, a lone digit may rather be half of a byte.
+    cut = (pl.int_range(pl.len()) == pl.len() - 1) & (pl.concat_str(parts).str.len_bytes() % 2 == 1)
     table = table.with_columns(
+        timed=pl.col("timed") & ~cut,
         number=pl.col("id").str.to_lowercase().str.strip_prefix("0x").str.to_integer(base=16, strict=False),
         data=data.str.head(2 * length) if len(parts) > 1 else data,
     ).filter((pl.col("time") != "") | (pl.col("id") != ""))
