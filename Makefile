@@ -9,7 +9,7 @@ BINDINGS := $(if $(filter x86_64,$(shell uname -m)),12/10.3.0 13/10.13.3.9 13/10
 CUDA := $(CURDIR)/build/cuda/targets/x86_64-linux
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: install demo test test-install test-kit test-driver test-socketcan fuzz lint format bench bench-accuracy
+.PHONY: install demo test test-install test-kit test-driver test-socketcan soak fuzz lint format bench bench-accuracy
 
 install: $(INSTALLED)
 
@@ -60,6 +60,9 @@ build/kernel:
 	cd $@.part && apt-get download -qq $$(apt-cache depends linux-image-amd64 | awk '/Depends/ {print $$2; exit}')
 	dpkg-deb -x $@.part/*.deb $@
 	rm -r $@.part
+
+soak: install
+	LIMPHOME_SOAK=1 $(BIN)/pytest -m field --capture=no
 
 fuzz: install
 	$(BIN)/python tests/fuzz.py

@@ -11,9 +11,13 @@ from limphome.runtime.errors import CheckError, InputError, LimphomeError
 from limphome.runtime.inspection import Inspection, inspect
 from limphome.runtime.labelling import label, list_labels
 from limphome.runtime.links.push_port import Inlet
-from limphome.runtime.live import RunSummary, record, run
+from limphome.runtime.live import RunSummary, output_dbc, record, run, stream
+from limphome.runtime.live.monitor import Status
+from limphome.runtime.live.status_socket import status
 from limphome.runtime.offering import offers
 from limphome.runtime.predictor import Prediction
+from limphome.runtime.recording.candump import candump
+from limphome.runtime.recording.storage import Storage
 from limphome.runtime.replaying import ReplayCheck, check_replay, replay
 from limphome.runtime.rig import Rig
 from limphome.runtime.rig_file import load_rig
@@ -30,8 +34,11 @@ __all__ = [
     "ReplayCheck",
     "Rig",
     "RunSummary",
+    "Status",
+    "Storage",
     "StreamProtocol",
     "build_engines",
+    "candump",
     "check_replay",
     "inspect",
     "label",
@@ -40,7 +47,10 @@ __all__ = [
     "load_dataset",
     "load_rig",
     "offers",
+    "output_dbc",
     "record",
     "replay",
     "run",
+    "status",
+    "stream",
 ]

@@ -44,13 +44,15 @@ class Packets:
     @classmethod
     def of(cls, packets: Sequence[Packet]) -> Packets:
         if not packets:
-            return cls(NO_TIMES, NO_TIMES, NO_TIMES, b"")
+            return _NO_PACKETS
         times, ids, payloads = zip(*packets, strict=True)
         columns = np.array([times, ids, tuple(map(len, payloads))], np.int64)
         return cls(columns[0], columns[1], columns[2], b"".join(payloads))
 
     @classmethod
     def join(cls, parts: Sequence[Packets]) -> Packets:
+        if len(parts) < 2:
+            return parts[0] if parts else _NO_PACKETS
         return cls(
             np.concatenate([part.t_ns for part in parts]),
             np.concatenate([part.ids for part in parts]),
@@ -77,6 +79,9 @@ class Packets:
         lengths = self.lengths.tolist()
         payloads = [self.data[end - size : end] for end, size in zip(accumulate(lengths), lengths, strict=True)]
         return list(zip(self.t_ns.tolist(), self.ids.tolist(), payloads, strict=True))
+
+
+_NO_PACKETS = Packets(NO_TIMES, NO_TIMES, NO_TIMES, b"")
 
 
 @dataclass(slots=True)  # made for every message at every tick, and a frozen one takes four times as long
@@ -126,3 +131,4 @@ class Block:
     samples: Mapping[str, Sequence[Samples]] = field(default_factory=dict)  # from tables, by `Feed.key`
     link_events: Sequence[LinkEvent] = ()
     stalls_ns: Sequence[tuple[int, int]] = ()  # spans in which the host did not read its links
+    gap: bool = False  # nothing is known of this time, but which links were down at its end

@@ -12,7 +12,7 @@ import numpy as np
 from limphome.runtime.blocks import Block, Packets, Samples
 from limphome.runtime.decoders import make_decoder
 from limphome.runtime.faults import Fault, Injector
-from limphome.runtime.health import Health, State, doubt_backlogs
+from limphome.runtime.health import Health, State, doubt_backlogs, excuse_stalls
 from limphome.runtime.rig import UNLABELLED, Feed, PushLink, Regime, Rig
 from limphome.runtime.rows import Arrivals, Rows
 from limphome.runtime.units import NEVER, Bools, Ints
@@ -66,32 +66,49 @@ class _Bands:
 
 class Core:
     def __init__(self, rig: Rig, start_ns: int = 0, faults: Sequence[Fault] = ()) -> None:
-        self._rig = rig
-        self._decoders = {name: make_decoder(rig, name) for name in rig.links if rig.signals_on(name)}
+        self._rig, self._until_ns = rig, start_ns
         self._injectors = [
             [Injector(fault, sensor, start_ns) for fault in faults if fault.sensor == sensor.name]
             for sensor in rig.sensors
         ]
+        if rig.reference:
+            names = (*rig.reference.bands, "")  # an unknown band picks the last
+            self._classes = np.array([rig.classes.index(name) if name else UNLABELLED for name in names])
+        self._begin(start_ns, State.STARTING)
+
+    def _begin(self, start_ns: int, state: State) -> None:
+        rig = self._rig
+        self._decoders = {name: make_decoder(rig, name) for name in rig.links if rig.signals_on(name)}
         self._rows = [Rows(sensor) for sensor in rig.sensors]
         self._cutters = [WindowCutter(sensor) for sensor in rig.sensors]
         self._health = [
-            Health(each, start_ns, pushed=isinstance(rig.links[each.link], PushLink)) for each in rig.sensors
+            Health(each, start_ns, state, pushed=isinstance(rig.links[each.link], PushLink)) for each in rig.sensors
         ]
         self._bands = [_Bands(regime) for regime in rig.regimes]
         if rig.reference:
             self._reference = _Bands(rig.reference)
-            names = (*rig.reference.bands, "")  # an unknown band picks the last
-            self._classes = np.array([rig.classes.index(name) if name else UNLABELLED for name in names])
+
+    def _pass_gap(self, until_ns: int) -> list[Change]:
+        """Nothing from before a gap in a recording is joined to what comes after it."""
+        sensors = zip(self._rig.sensor_names, self._health, strict=True)
+        lost = [
+            Change(self._until_ns, name, State.UNRECORDED) for name, old in sensors if old.state != State.UNRECORDED
+        ]
+        self._begin(until_ns, State.UNRECORDED)
+        for decoder in self._decoders.values():
+            decoder.opened(until_ns)
+        return lost
 
     def step(self, block: Block) -> Step:
-        ticks_ns = block.ticks_ns
+        changes = self._pass_gap(block.until_ns) if block.gap else []
+        ticks_ns, self._until_ns = block.ticks_ns, block.until_ns
         decoded = {link: self._decode(link, block) for link in self._decoders}
 
         def messages_for(feed: Feed) -> Sequence[Samples]:
             return block.samples.get(feed.key) or decoded[feed.link]
 
         states = np.empty((len(ticks_ns), len(self._rig.sensors)), np.int64)
-        all_windows, all_arrivals, changes = [], [], []
+        all_windows, all_arrivals = [], []
         for index, sensor in enumerate(self._rig.sensors):
             messages = messages_for(sensor)
             for injector in self._injectors[index]:
@@ -103,6 +120,7 @@ class Core:
             link_events = [event for event in block.link_events if event.link == sensor.link]
             change_ns, after = health.advance(arrivals, oldest_ns, link_events, block.until_ns)
             if len(change_ns):
+                change_ns, after = excuse_stalls(before, change_ns, after, block.stalls_ns)
                 states[:, index] = np.concatenate(([before], after))[change_ns.searchsorted(ticks_ns, "right")]
                 changes += [Change(int(t), sensor.name, State(s)) for t, s in zip(change_ns, after, strict=True)]
             all_windows.append(windows)

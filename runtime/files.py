@@ -83,17 +83,6 @@ def json_file(value: object) -> bytes:
     return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
 
 
-def last_numbered(folder: PathLike) -> Path | None:
-    numbered = [path for path in Path(folder).glob("[0-9]*") if path.name.isdecimal()]
-    return max(numbered, key=lambda path: int(path.name), default=None)
-
-
-def next_numbered(folder: PathLike) -> Path:
-    """Return the next name in a folder of numbered drives. A vehicle's clock is often wrong at boot, so no date."""
-    last = last_numbered(folder)
-    return Path(folder, f"{int(last.name) + 1 if last else 1:05}")
-
-
 def as_text(cell: str) -> str:
     """An apostrophe keeps a spreadsheet from running a cell as a formula. Our reader passes over it."""
     return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell

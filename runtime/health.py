@@ -41,7 +41,7 @@ class State(IntEnum):
     RATE = 5
     REFILLING = 6
     FROZEN = 7
-    UNRECORDED = 8  # its data arrived, but the recording's budget left it out
+    UNRECORDED = 8  # in a recording that lacks some of its window
 
     @property
     def is_outage(self) -> bool:
@@ -67,6 +67,17 @@ def doubt_backlogs(sensor: Sensor, arrivals: Arrivals, stalls_ns: Sequence[tuple
             made_ns = np.where(waited, start_ns, made_ns)
             arrivals = replace(arrivals, deadline_ns=np.where(arrivals.t_ns == end_ns, end_ns, arrivals.deadline_ns))
     return arrivals, made_ns
+
+
+def excuse_stalls(before: State, at_ns: Ints, states: Ints, stalls_ns: Sequence[tuple[int, int]]) -> tuple[Ints, Ints]:
+    """Drop the changes within each stall that a sensor leaves as it entered it, or present: its data was waiting."""
+    kept, held = np.ones(len(at_ns), bool), np.concatenate(([before], states))
+    for span_ns in stalls_ns:
+        first, last = at_ns.searchsorted(span_ns, "right")
+        if first < last and held[last] in (held[first], State.PRESENT):
+            kept[first:last] = False
+            kept[last - 1] = held[last] != held[first]
+    return at_ns[kept], states[kept]
 
 
 class _RateJudge:
@@ -101,13 +112,15 @@ class _RateJudge:
 class _ContentJudge:
     """Tells whether a window is unfit by what its rows hold: it is frozen or has been, or it was not recorded."""
 
-    def __init__(self, sensor: Sensor, *, pushed: bool) -> None:
+    def __init__(self, sensor: Sensor, *, pushed: bool, after_gap: bool) -> None:
         still, self._pushed, self._window_rows = sensor.stillness, pushed, sensor.window_rows
         limited = still is not None and math.isfinite(still.seconds)
         self._repeats = Repeats(at_zero=still.at_zero) if still and limited else None
         self._limit = max(2, round(still.seconds * sensor.rate_hz)) if still and limited else 0
         self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}  # rows since the last such one
         self._verdict = 0
+        if after_gap:  # the first row may be the tail of a line
+            self._since[State.UNRECORDED], self._verdict = -1, State.UNRECORDED.value
 
     def verdicts(self, rows: Doubles) -> Ints | None:
         """Return the state before the first row and after each row, or None if all are 0, which is PRESENT."""
@@ -141,15 +154,19 @@ class _Timeline:
 
 
 class Health:
-    def __init__(self, sensor: Sensor, start_ns: int, *, pushed: bool = False) -> None:
+    def __init__(self, sensor: Sensor, start_ns: int, state: State = State.STARTING, *, pushed: bool = False) -> None:
+        """After a gap in a recording, the first state is UNRECORDED."""
         span_s = (sensor.window_rows - 1) / sensor.rate_hz
         self._timeout_ns = sensor.timeouts_ns[0]
         self._leave_age_ns = to_ns(LEAVE_FACTOR * span_s) + self._timeout_ns
         self._return_age_ns = to_ns(RETURN_FACTOR * span_s) + self._timeout_ns
         self._start_ends_ns = start_ns + max(self._leave_age_ns, MIN_START_NS)
         self._rate = _RateJudge(sensor)
-        self._content = _ContentJudge(sensor, pushed=pushed)
-        self.state = State.STARTING
+        self._content = _ContentJudge(sensor, pushed=pushed, after_gap=state == State.UNRECORDED)
+        self.state = state
+        self._awaiting: State | None = state
+        if state == State.UNRECORDED and FOREVER in sensor.timeouts_ns:  # an event may have come in the gap
+            self._start_ends_ns = FOREVER
         self._until_ns = start_ns - 1
         # As of the latest arrival, rejected sample and link event:
         self._arrival_ns = self._deadline_ns = self._oldest_ns = self._resumed_ns = self._rejected_ns = NEVER
@@ -177,6 +194,7 @@ class Health:
             changes = at_ns[changed], states[changed]
             if len(states):
                 self.state = State(states[-1])
+                self._awaiting = self._awaiting if (states == self._awaiting).all() else None
         self._arrival_ns, self._deadline_ns, self._oldest_ns = t_ns[-1], deadline_ns[-1], oldest_ns[-1]
         if len(arrivals.rejected_ns):
             self._rejected_ns = arrivals.rejected_ns[-1]
@@ -226,9 +244,9 @@ class Health:
         states = np.where(barred[i], bars[i], np.where(gap_in_window, State.REFILLING, State.RATE))
         states = np.where(at_ns >= line.deadline_ns[i], silence, states)
         states[admitted[i] & (at_ns < line.expiry_ns[i])] = State.PRESENT
-        if self.state == State.STARTING:
+        if self._awaiting:
             awaited = (line.deadline_ns[i] == NEVER) & (at_ns < self._start_ends_ns) & (states != State.LINK_DOWN)
-            states[np.logical_and.accumulate(awaited | (states == State.REFILLING))] = State.STARTING
+            states[np.logical_and.accumulate(awaited | (states == State.REFILLING))] = self._awaiting
         return states
 
 

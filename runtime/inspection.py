@@ -1,6 +1,5 @@
 """What a drive holds for each sensor: rows, rate, gaps, rejects and outages."""
 
-import bisect
 import contextlib
 import csv
 from collections.abc import Iterable, Sequence
@@ -16,10 +15,11 @@ from limphome.runtime.faults import parse_faults
 from limphome.runtime.files import as_text, new_folder
 from limphome.runtime.health import State
 from limphome.runtime.link_file import default_timeout_ns
+from limphome.runtime.recording.reader import Gap
 from limphome.runtime.rig import CanLink, Rig, Sensor
 from limphome.runtime.rig_file import as_rig
 from limphome.runtime.rows import Arrivals
-from limphome.runtime.units import FOREVER, NO_TIMES, SECOND, PathLike
+from limphome.runtime.units import NO_TIMES, SECOND, PathLike
 
 RARE_SHARE = 0.02
 GAP_EDGES_NS = np.geomspace(1e5, 1e13, 401)
@@ -60,6 +60,7 @@ class Inspection:
     sensors: dict[str, SensorReport]
     stalls: list[tuple[float, float]]
     buses: dict[str, BusReport]
+    gaps: list[Gap]  # in a recording
 
 
 class _Tally:
@@ -69,10 +70,10 @@ class _Tally:
         self._latest_ns = NO_TIMES
         self._gaps = np.zeros((2, len(GAP_EDGES_NS) + 1))  # by their length: how many, and their sum
 
-    def add(self, arrivals: Arrivals) -> None:
+    def add(self, arrivals: Arrivals, *, gap: bool) -> None:
         self._rows += len(arrivals.row_ns)
         self._rejected += len(arrivals.rejected_ns)
-        row_ns = np.concatenate((self._latest_ns, arrivals.row_ns))
+        row_ns = NO_TIMES if gap else np.concatenate((self._latest_ns, arrivals.row_ns))
         gaps_ns, self._latest_ns = np.diff(row_ns), row_ns[-1:]
         self._max_gap_ns = int(gaps_ns.max(initial=self._max_gap_ns))
         bins = GAP_EDGES_NS.searchsorted(gaps_ns)
@@ -105,11 +106,11 @@ def inspect(
     changes: list[Change] = []
     stalls_ns: list[tuple[int, int]] = []
     with contextlib.nullcontext() if csv_folder is None else new_folder(csv_folder) as folder:
-        start_ns, steps = Drive(drive, rig).steps(parse_faults(faults, rig))
+        start_ns, steps = (opened := Drive(drive, rig)).steps(parse_faults(faults, rig))
         end_ns = start_ns
         for step in steps:
             for sensor, tally, arrivals in zip(rig.sensors, tallies, step.arrivals, strict=True):
-                tally.add(arrivals)
+                tally.add(arrivals, gap=step.block.gap)
                 if folder and sensor.width == len(sensor.signals):
                     _append_rows(folder / f"{sensor.name}.csv", sensor, arrivals)
             for name in buses.keys() & step.block.packets.keys():
@@ -123,16 +124,15 @@ def inspect(
     for sensor, tally in zip(rig.sensors, tallies, strict=True):
         outages = [
             Outage((begin - start_ns) / SECOND, (end - start_ns) / SECOND, state.word)
-            for begin, end, state in outages_of(sensor.name, changes, stalls_ns, end_ns)
+            for begin, end, state in outages_of(sensor.name, changes, end_ns)
         ]
         reports[sensor.name] = tally.report(outages)
     stalls = [(begin / SECOND, end / SECOND) for begin, end in stalls_ns]
-    return Inspection(start_ns / SECOND, (end_ns - start_ns) / SECOND, reports, stalls, buses)
+    gaps = opened.recording.gaps if opened.recording else []
+    return Inspection(start_ns / SECOND, (end_ns - start_ns) / SECOND, reports, stalls, buses, gaps)
 
 
-def outages_of(
-    sensor: str, changes: Sequence[Change], stalls_ns: Sequence[tuple[int, int]], end_ns: int
-) -> list[tuple[int, int, State]]:
+def outages_of(sensor: str, changes: Sequence[Change], end_ns: int) -> list[tuple[int, int, State]]:
     """Return when the sensor left, when it was back, and why it left."""
     spans = []
     left: Change | None = None
@@ -142,14 +142,7 @@ def outages_of(
         elif left:
             spans.append((left.t_ns, change.t_ns, left.state))
             left = None
-    spans += [(left.t_ns, end_ns, left.state)] if left else []
-    return [span for span in spans if not _within(*span[:2], stalls_ns)]
-
-
-def _within(begin_ns: int, end_ns: int, stalls_ns: Sequence[tuple[int, int]]) -> bool:
-    """A sensor that seemed silent only while the host was not reading had its data waiting."""
-    latest = bisect.bisect_right(stalls_ns, (begin_ns, FOREVER)) - 1
-    return latest >= 0 and end_ns <= stalls_ns[latest][1]
+    return [*spans, (left.t_ns, end_ns, left.state)] if left else spans
 
 
 def _append_rows(path: Path, sensor: Sensor, arrivals: Arrivals) -> None:

@@ -13,8 +13,8 @@ from limphome.runtime.drives import Drive
 from limphome.runtime.drives.edits import EDITS_VERSION, MAX_TIME_S, Edit, append_edit
 from limphome.runtime.drives.labels import UNSAID, class_of
 from limphome.runtime.errors import InputError
-from limphome.runtime.files import last_numbered
-from limphome.runtime.recording.reader import Recording, segments_in
+from limphome.runtime.recording.reader import Recording
+from limphome.runtime.recording.storage import numbered_in, segments_in
 from limphome.runtime.rig import UNLABELLED, Rig
 from limphome.runtime.rig_file import as_rig
 from limphome.runtime.units import FOREVER, SECOND, PathLike
@@ -74,8 +74,8 @@ def list_labels(drive: PathLike, *, rig: Rig | PathLike | None = None) -> list[L
 
 def _open(drive: PathLike, rig: Rig | PathLike | None) -> Drive:
     folder = Path(drive)
-    if not segments_in(folder) and (newest := last_numbered(folder)) and segments_in(newest):
-        folder = newest  # of `run --under`
+    if not segments_in(folder) and (numbered := numbered_in(folder)) and segments_in(numbered[-1]):
+        folder = numbered[-1]  # of `run --under`
     if rig is None and not segments_in(folder):
         lack = "holds no recording, so name its classes with --rig" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {lack}.")

@@ -38,6 +38,11 @@ def timeout_ns(section: Section) -> int:
     return default_timeout_ns(section.number("rate_hz", *RATE_RANGE_HZ))
 
 
+def frame_id_in(section: Section) -> int:
+    number = section.whole("id", 0, ID_MASK)
+    return number | EXTENDED_FLAG * (number > MAX_STANDARD_ID)
+
+
 def frame_of(section: Section) -> tuple[int, ...]:
     frame = section.get("shape", list, [])
     if not all(type(size) is int and size > 0 for size in frame):
@@ -212,11 +217,11 @@ def _checks(section: Section, signals: Mapping[str, Signal]) -> Checks:
 
 def _request(section: Section) -> Request:
     section.allow("id", "data", "rate_hz")
-    number, data = section.whole("id", 0, ID_MASK), section.hexadecimal("data")
+    frame_id, data = frame_id_in(section), section.hexadecimal("data")
     if len(data) > 8:
         section.fail("data", "a request may have up to 8 bytes.")
     period_ns = to_ns(1 / section.number("rate_hz", RATE_RANGE_HZ[0], MAX_REQUEST_HZ))
-    return Request(number | EXTENDED_FLAG * (number > MAX_STANDARD_ID), data, period_ns)
+    return Request(frame_id, data, period_ns)
 
 
 def _channel(section: Section, key: str) -> str:

@@ -7,12 +7,14 @@ from limphome.runtime.backends import open_backend
 from limphome.runtime.backends.base import TOLERANCES
 from limphome.runtime.bundle import Bundle, as_bundle
 from limphome.runtime.core import Core
+from limphome.runtime.decoders.can import SENDER_HOLD_NS
 from limphome.runtime.drives import Drive, block_ns
 from limphome.runtime.errors import CheckError, InputError
 from limphome.runtime.faults import parse_faults
 from limphome.runtime.health import State
-from limphome.runtime.predictor import Prediction, Predictor
-from limphome.runtime.units import PathLike
+from limphome.runtime.predictor import UNKNOWN_REGIME, Prediction, Predictor
+from limphome.runtime.rig import Rig
+from limphome.runtime.units import FOREVER, SECOND, PathLike
 
 SAME_BACKEND_TOLERANCE = 1e-5
 
@@ -43,6 +45,8 @@ class ReplayCheck:
     tolerance: float = 0.0  # the widest that any tick was given
     ticks: int = 0
     unrecorded: int = 0  # further ticks, which cannot be redone for want of arrays that were left out
+    gaps: int = 0
+    in_gaps: int = 0  # further ticks, in a gap or too soon after one to be redone
     disagreements: int = 0
     largest_difference: float = 0.0  # between probabilities
     first_disagreement: str | None = None
@@ -60,9 +64,6 @@ class ReplayCheck:
             )
 
     def add(self, recorded: Prediction, replayed: Prediction, tolerance: float) -> None:
-        if State.UNRECORDED.word in replayed.absent.values():
-            self.unrecorded += 1
-            return
         self.tolerance = max(self.tolerance, tolerance)
         self.ticks += 1
         pairs = zip(recorded.probs or (), replayed.probs or (), strict=False)
@@ -88,21 +89,46 @@ def check_replay(bundle: Bundle | PathLike, drive: PathLike, *, backend: str = "
         raise InputError(f"{drive} holds no predictions to compare with: only `limphome run` records them.")
     if facts.graphs_hash != bundle.graphs_hash or bundle.rig.model_difference(recording.rig):
         raise InputError(f"{drive} was recorded with another model than {bundle.folder}.")
-    core = Core(recording.rig)
+    core, gap_end_s = Core(recording.rig), None
     with open_backend(bundle, backend) as runner:
         check, ran_on = ReplayCheck(), facts.backend_description
         predictor = Predictor(recording.rig, runner, facts.calibration)
         for block, stretch in recording.stretches(block_ns(recording.rig)):
             recorded, replayed = stretch.predictions(), predictor.predict(core.step(block))
+            takeovers = {event.t_ns: event.name for event in stretch.events() if event.kind == "backend"}
+            if block.gap:
+                # The back end may have changed over unrecorded, unless it is the one that stands by.
+                ran_on = ran_on if facts.backend == "onnxruntime" else ""
+                gap_end_s, check.in_gaps = block.until_ns / SECOND, check.in_gaps + len(recorded)
+                continue
             if len(recorded) != len(replayed):
                 raise InputError(f"The recording {drive} is damaged: a tick has no prediction.")
-            takeovers = {event.t_ns: event.name for event in stretch.events() if event.kind == "backend"}
             for t_ns, before, now in zip(block.ticks_ns.tolist(), recorded, replayed, strict=True):
                 ran_on = takeovers.get(t_ns, ran_on)
-                same = ran_on == runner.description
-                check.add(before, now, SAME_BACKEND_TOLERANCE if same else TOLERANCES[bundle.manifest.precision])
+                if gap_end_s is not None and _hangs_on_gap(before, now, now.t - gap_end_s, recording.rig):
+                    check.in_gaps += 1
+                elif State.UNRECORDED.word in now.absent.values():
+                    check.unrecorded += 1
+                else:
+                    same = ran_on == runner.description
+                    check.add(before, now, SAME_BACKEND_TOLERANCE if same else TOLERANCES[bundle.manifest.precision])
+    check.gaps = len(recording.gaps)
     if not check.ticks:
-        raise InputError(
-            f"{drive} holds no tick to compare with{' whose arrays were recorded' * bool(check.unrecorded)}."
-        )
+        lack = " whose raw data was recorded" if check.unrecorded or check.in_gaps else ""
+        raise InputError(f"{drive} holds no tick to compare with{lack}.")
     return check
+
+
+def _hangs_on_gap(recorded: Prediction, replayed: Prediction, since_s: float, rig: Rig) -> bool:
+    """Tell whether the run's decision at this tick may rest on something that a gap before it has lost."""
+    reasons = {reason for _, reason in recorded.absent.items() ^ replayed.absent.items()}
+    # Whether a rate near its limit counts as wrong depends on all that came before.
+    if State.UNRECORDED.word in reasons or State.RATE.word in reasons:
+        return True
+    unheard = [each for each in rig.regimes if replayed.regimes[each.name] != recorded.regimes.get(each.name)]
+    if any(
+        replayed.regimes[each.name] == UNKNOWN_REGIME and since_s * SECOND < each.timeouts_ns[0] for each in unheard
+    ):
+        return True
+    longest_ns = max(timeout for sensor in rig.sensors for timeout in sensor.timeouts_ns if timeout < FOREVER)
+    return bool(reasons) and since_s * SECOND < SENDER_HOLD_NS + longest_ns

@@ -183,6 +183,14 @@ class Reference(Regime):
 
 
 @dataclass(frozen=True)
+class Output:
+    """The CAN message that carries each prediction."""
+
+    link: str
+    frame_id: int
+
+
+@dataclass(frozen=True)
 class Rig:
     classes: tuple[str, ...]
     tick_hz: float
@@ -193,6 +201,7 @@ class Rig:
     accuracy_floor: float = 0.0  # a subset that is expected below it gives no answer
     reference: Reference | None = None
     played_faults: tuple[str, ...] = ()  # in the rig of a bench test, what the player injects
+    output: Output | None = None
 
     @property
     def sensor_names(self) -> tuple[str, ...]:

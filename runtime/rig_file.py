@@ -6,12 +6,22 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from pathlib import Path
 
+import numpy as np
 import tomli_w
 
+from limphome.runtime.can_output import MAX_OUTPUT_CLASSES, OUTPUT_MESSAGE
 from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.files import read_bounded
-from limphome.runtime.link_file import ARRAY_KEYS, RATE_RANGE_HZ, SPAN_RANGE_S, LinkParser, frame_of, timeout_ns
-from limphome.runtime.rig import RIG_FILE, Link, PushLink, Reference, Regime, Rig, Sensor, Stillness
+from limphome.runtime.link_file import (
+    ARRAY_KEYS,
+    RATE_RANGE_HZ,
+    SPAN_RANGE_S,
+    LinkParser,
+    frame_id_in,
+    frame_of,
+    timeout_ns,
+)
+from limphome.runtime.rig import RIG_FILE, CanLink, Link, Output, PushLink, Reference, Regime, Rig, Sensor, Stillness
 from limphome.runtime.section import Section
 from limphome.runtime.units import FOREVER, SECOND, PathLike
 
@@ -61,7 +71,7 @@ class _Parser:
 
     def rig(self) -> Rig:
         top = self._top
-        top.allow("version", "task", "links", "sensors", "regimes", "reference", "played_faults")
+        top.allow("version", "task", "links", "sensors", "regimes", "reference", "output", "played_faults")
         check_version(top.file, int(top.number("version", 1, 1e6, RIG_VERSION)), RIG_VERSION)
         task = top.section("task")
         task.allow("classes", "window_s", "tick_hz", "accuracy_floor")
@@ -81,7 +91,20 @@ class _Parser:
         files = {**self._link_parser.files, RIG_FILE: tomli_w.dumps({"version": RIG_VERSION, **top.values}).encode()}
         reference = self._reference(top.section("reference"), sensors, classes) if "reference" in top else None
         played = tuple(map(str, top.get("played_faults", list, [])))
-        return Rig(classes, tick_hz, self._links, sensors, regimes, files, floor, reference, played)
+        output = self._output(top.section("output"), classes) if "output" in top else None
+        return Rig(classes, tick_hz, self._links, sensors, regimes, files, floor, reference, played, output)
+
+    def _output(self, section: Section, classes: tuple[str, ...]) -> Output:
+        section.allow("link", "id")
+        link, frame_id = self._links[section.choice("link", self._links)], frame_id_in(section)
+        if not isinstance(link, CanLink) or link.listen_only:
+            section.fail("link", f"predictions need a CAN link with listen_only = false, and {link.name} is none.")
+        if len(classes) > MAX_OUTPUT_CLASSES:
+            section.fail("link", f"the message has room for {MAX_OUTPUT_CLASSES} classes.")
+        for message in {signal.message for signal in link.signals.values()}:
+            if message.name != OUTPUT_MESSAGE and message.matches(np.array([frame_id]))[0]:
+                section.fail("id", f"the vehicle would take it for {message.name}, which has this ID in the DBC.")
+        return Output(link.name, frame_id)
 
     def _named(self, key: str) -> dict[str, Section]:
         sections = self._top.sections(key)

@@ -1,8 +1,21 @@
 """When the timer ticks: tick `k`, from 1 on, is due `k / tick_hz` seconds after the drive's start."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from limphome.runtime.blocks import Block
 from limphome.runtime.units import SECOND, Ints
+
+
+@dataclass(frozen=True)
+class Tick:
+    """One block of a live run."""
+
+    number: int | None  # None for a block that ends between two ticks
+    skipped: int  # ticks that came due while the host or the model was busy, and were passed over
+    block: Block
+    last: bool = False
 
 
 def due_ns(tick: int, tick_hz: float) -> int:

@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     demo.add_argument("--out", type=Path, metavar="DIR", help="a new folder (default: limphome-demo)")
     demo.add_argument("--borealtc", type=Path, metavar="DIR", help="use this data set, not simulated drives")
 
-    record = command("record", "log a rig's links, with no model", "rig", out="DRIVE")
+    record = command("record", "log a rig's links, with no model", "rig")
 
     inspect = command("inspect", "show a drive's rates, gaps, rejects and outages, or what a file offers")
     inspect.add_argument("rig", type=Path, metavar="RIG", help="or a bundle; or, alone, a DBC, log, bag or rig to list")
@@ -79,9 +79,22 @@ def build_parser() -> argparse.ArgumentParser:
     command("build", "build this machine's TensorRT engines", "bundle")
 
     run = command("run", "answer at every tick from the live links, and record", "bundle")
-    where = run.add_mutually_exclusive_group(required=True)
-    where.add_argument("--out", type=Path, metavar="DRIVE", help="where to write; must be new")
-    where.add_argument("--under", type=Path, metavar="DIR", help="write the next numbered drive in this folder")
+    for sub in (record, run):
+        where = sub.add_mutually_exclusive_group(required=True)
+        where.add_argument("--out", type=Path, metavar="DRIVE", help="where to write; must be new")
+        where.add_argument("--under", type=Path, metavar="DIR", help="write the next numbered drive in this folder")
+        sub.add_argument("--min-free", type=float, metavar="MB", help="disk space to leave free (default: 256)")
+        sub.add_argument("--delete-old", action="store_true", help="with --under: make room by deleting old drives")
+
+    status = command("status", "show how the runs on this machine stand")
+    status.add_argument("drive", type=Path, nargs="?", metavar="DIR", help="only the run that records in or under it")
+    status.add_argument("--json", action="store_true", help="print JSON")
+    status.add_argument("--watch", action="store_true", help="keep it up to date")
+
+    command("dbc", "print the DBC of the CAN message that carries a rig's predictions", "rig")
+
+    candump = command("candump", "print a recording's CAN frames as a candump log", "drive")
+    candump.add_argument("--link", metavar="NAME", help="only this bus")
 
     play = command("play", "send a drive over pseudo-terminals, for bench tests", "rig", "drive")
     play.add_argument("--rig-out", type=Path, metavar="FILE", help="where to write the rig with the new ports")

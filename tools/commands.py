@@ -2,24 +2,32 @@
 
 import contextlib
 import logging
+import os
 import signal
 import sys
 import tempfile
 import threading
+import time
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
 
 from limphome import calibration, runtime
 from limphome.calibration.auditing import refuse_inputs
 from limphome.calibration.fit import COVERAGE
 from limphome.calibration.report import report_text
-from limphome.runtime import CheckError, InputError, Prediction
-from limphome.runtime.files import json_file, next_numbered, write_whole
+from limphome.runtime import CheckError, InputError, Prediction, Rig, Storage
+from limphome.runtime.files import json_file, write_whole
+from limphome.runtime.recording.storage import MIN_FREE_MB
 from limphome.tools import summaries
 from limphome.tools.device.watchdog import Watchdog
+from limphome.tools.view import STALE_S, lines_of, live_view
 
 log = logging.getLogger(__name__)
+
+WATCH_EVERY_S = 0.5
 
 
 @contextlib.contextmanager
@@ -42,10 +50,22 @@ def demo(args: Namespace) -> None:
     run_demo(args.out, borealtc=args.borealtc, backend=args.backend)
 
 
+def _storage(args: Namespace) -> Storage:
+    floor_mb = MIN_FREE_MB if args.min_free is None else args.min_free
+    return Storage(args.out or args.under, args.out is None, args.delete_old, floor_mb)
+
+
 def record(args: Namespace) -> None:
-    with _stop_on_signals() as stop:
-        summary = runtime.record(args.rig, args.out, duration_s=args.duration, group=args.group, stop=stop)
-    log.info("Recorded %.1f s in %s.", summary.duration_s, args.out)
+    with _stop_on_signals() as stop, live_view() as show:
+        summary = runtime.record(
+            args.rig,
+            _storage(args),
+            duration_s=args.duration,
+            group=args.group,
+            on_status=(lambda status: show(lines_of(status))) if show else None,
+            stop=stop,
+        )
+    log.info("Recorded %.1f s in %s.", summary.duration_s, summary.folder)
 
 
 def inspect(args: Namespace) -> None:
@@ -55,8 +75,7 @@ def inspect(args: Namespace) -> None:
         listed = runtime.offers(args.rig, dbcs=args.dbc)
         print(json_file(listed).decode().rstrip() if args.json else "\n".join(summaries.offers(listed)))
         return
-    rig = runtime.load_bundle(args.rig).rig if args.rig.is_dir() else args.rig
-    found = runtime.inspect(rig, args.drive, faults=args.fault, csv_folder=args.csv)
+    found = runtime.inspect(_rig_in(args.rig), args.drive, faults=args.fault, csv_folder=args.csv)
     print(json_file(found).decode().rstrip() if args.json else summaries.inspection(found))
 
 
@@ -110,32 +129,61 @@ def build(args: Namespace) -> None:
 
 
 def run(args: Namespace) -> None:
-    out, watchdog = args.out or next_numbered(args.under), Watchdog()
+    reader_left = threading.Event()
 
-    def after_tick(prediction: Prediction) -> None:
-        watchdog.feed()
+    def print_line(prediction: Prediction) -> None:
+        """Past Python's buffer, whose lock a reader that never comes back would hold at exit."""
+        line = f"{prediction.to_json()}\n".encode()
         try:
-            if args.jsonl:
-                print(prediction.to_json(), flush=True)
+            while line and not reader_left.is_set():
+                line = line[os.write(sys.stdout.fileno(), line) :]
         except BrokenPipeError:
-            log.warning("The reader of standard output has left, so the run stops.")
-            raise
+            reader_left.set()
+            log.warning("The reader of standard output has left. The run goes on.")
 
-    with _stop_on_signals() as stop:
+    with _stop_on_signals() as stop, live_view(wanted=not (args.jsonl and sys.stdout.isatty())) as show:
         summary = runtime.run(
             args.bundle,
-            out,
+            _storage(args),
             rig=args.rig,
             duration_s=args.duration,
             backend=args.backend,
             group=args.group,
-            on_prediction=after_tick,
+            on_prediction=print_line if args.jsonl else None,
+            on_status=(lambda status: show(lines_of(status))) if show else None,
+            heartbeat=Watchdog().feed,
             stop=stop,
         )
-    log.info(
-        "Ran for %.1f s: %d ticks, %d with an answer, %d skipped. The recording is in %s.",
-        *(summary.duration_s, summary.ticks, summary.answered, summary.skipped, out),
-    )
+    log.info("%s", summaries.run(summary))
+
+
+def status(args: Namespace) -> None:
+    with live_view(wanted=args.watch and not args.json) as show:
+        while True:
+            found = runtime.status(args.drive)
+            lines = [line for each in found for line in (("", ""), *lines_of(each))][1:]
+            if show:
+                show(lines or [("", "Nothing is running.")])
+            elif args.json or lines:
+                print(msgspec.json.encode(found).decode() if args.json else "\n".join(text for _, text in lines))
+            if not args.watch:
+                break
+            sys.stdout.flush()
+            time.sleep(WATCH_EVERY_S)
+    if not found or any(each.age_s > STALE_S for each in found):
+        raise CheckError("A run is stuck." if found else "Nothing is running.")
+
+
+def dbc(args: Namespace) -> None:
+    print(runtime.output_dbc(_rig_in(args.rig)), end="")
+
+
+def candump(args: Namespace) -> None:
+    sys.stdout.writelines(runtime.candump(args.drive, link=args.link))
+
+
+def _rig_in(path: Path) -> Rig:
+    return runtime.load_bundle(path).rig if path.is_dir() else runtime.load_rig(path)
 
 
 def play(args: Namespace) -> None:

@@ -70,9 +70,10 @@ class Player:
                 self._wires[name] = Wire(rig, link, parsed, self.drive_start_ns)
         if not self._wires:
             raise InputError("The rig has no serial or CAN link to play.")
+        self.start_monotonic_ns: int | None = None  # when the drive's start was played
+        self._skipped_ns = 0
         self._first = self._next_chunks()
         self._terminals = {name: _Terminal() for name in self._wires}
-        self.start_monotonic_ns: int | None = None  # when the drive's start was played
 
     @property
     def ports(self) -> dict[str, str]:
@@ -84,11 +85,12 @@ class Player:
         if path.exists() and not path.read_bytes().startswith(BENCH_MARK.encode()):
             raise InputError(f"{path} already exists. Choose another name; nothing was overwritten.")
         document = tomli.loads(self._rig.files[RIG_FILE].decode())
+        document.pop("output", None)  # no one is there to hear
         if self._faults:
             document["played_faults"] = self._faults
         for name, port in self.ports.items():
             link = document["links"][name]
-            for key in ("bitrate", "requests", "startup", "startup_hex"):  # no one is there to hear
+            for key in ("bitrate", "requests", "startup", "startup_hex"):
                 link.pop(key, None)
             if isinstance(self._rig.links[name], SerialLink):
                 link["port"] = port
@@ -134,7 +136,13 @@ class Player:
     def _next_chunks(self) -> list[tuple[int, str, bytes]] | None:
         if (block := next(self._blocks, None)) is None:
             return None
-        chunks = [(t_ns, name, data) for name, wire in self._wires.items() for t_ns, data in wire.chunks(block)]
+        if block.gap and self.start_monotonic_ns is None:  # as for a later segment by itself
+            self._skipped_ns = block.until_ns
+        chunks = [
+            (t_ns - self._skipped_ns, name, data)
+            for name, wire in self._wires.items()
+            for t_ns, data in wire.chunks(block)
+        ]
         return sorted(chunks, key=lambda chunk: chunk[0])
 
     def __enter__(self) -> "Player":

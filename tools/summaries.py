@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from limphome.calibration import Refit
-from limphome.runtime import Bundle, Inspection, Prediction, ReplayCheck
+from limphome.runtime import Bundle, Inspection, Prediction, ReplayCheck, RunSummary
 from limphome.runtime.confidence import Calibration
 from limphome.runtime.labelling import LabelledSpan
 from limphome.runtime.offering import Offer
@@ -46,6 +46,9 @@ def inspection(found: Inspection) -> str:
             lines.append(
                 f"Link {name}: {bus.error_frames} error frames, and {bus.dropped_frames} that the kernel dropped."
             )
+    lines += [
+        f"Gap from {gap.start_s:.3f} to {gap.end_s:.3f} s: {gap.cause}." for gap in found.gaps[:MOST_OUTAGES_LISTED]
+    ]
     if found.stalls:
         longest = max(end - start for start, end in found.stalls)
         lines.append(f"Stalls of the host: {len(found.stalls)}, the longest of {longest:.3f} s.")
@@ -143,8 +146,22 @@ def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
         )
 
 
-def replay_check(check: ReplayCheck) -> str:
+def run(summary: RunSummary) -> str:
+    lost = [(summary.undelivered, "lost by a slow reader"), (summary.unsent, "not sent on the bus")]
     return (
+        f"Ran for {summary.duration_s:.1f} s: {summary.ticks} ticks, {summary.answered} with an answer, "
+        f"{summary.skipped} skipped{''.join(f', {count} {how}' for count, how in lost if count)}. "
+        f"The recording is in {summary.folder}."
+    )
+
+
+def replay_check(check: ReplayCheck) -> str:
+    sentences = [
         f"All {check.ticks} ticks agree with the recording: the same subsets, and probabilities within "
         f"{check.largest_difference:.1e} ({check.tolerance:g} allowed)."
-    ) + (f" {check.unrecorded} more cannot be redone: their arrays were not recorded." if check.unrecorded else "")
+    ]
+    if check.unrecorded:
+        sentences.append(f"{check.unrecorded} more cannot be redone: their arrays were not recorded.")
+    if check.gaps:
+        sentences.append(f"Gaps: {check.gaps}. {check.in_gaps} ticks in or just after them cannot be redone.")
+    return " ".join(sentences)

@@ -10,11 +10,6 @@ from itertools import compress
 import numpy as np
 
 from limphome.runtime.blocks import (
-    ERROR_FLAG,
-    EXTENDED_FLAG,
-    FRAME_LENGTHS,
-    ID_MASK,
-    REMOTE_FLAG,
     Block,
     Packet,
     Packets,
@@ -26,19 +21,11 @@ from limphome.runtime.decoders import make_decoder
 from limphome.runtime.decoders.lines import Lines, LinesDecoder
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import SILENCING, Fault, Injector
+from limphome.runtime.links.slcan import slcan_line
 from limphome.runtime.rig import CanLink, Rig, SerialLink
 from limphome.runtime.units import Bools, Ints
 
 log = logging.getLogger(__name__)
-
-
-def slcan_line(frame_id: int, payload: bytes) -> bytes:
-    if frame_id & ERROR_FLAG:
-        return b""  # slcan has no way to say it
-    code = next(code for code, length in enumerate(FRAME_LENGTHS) if length >= len(payload))
-    kind = "r" if frame_id & REMOTE_FLAG else "d" if code > 8 else "t"
-    head = f"{kind.upper()}{frame_id & ID_MASK:08X}" if frame_id & EXTENDED_FLAG else f"{kind}{frame_id & ID_MASK:03X}"
-    return f"{head}{code:X}{payload.ljust(FRAME_LENGTHS[code], bytes(1)).hex().upper()}\r".encode()
 
 
 def encode_frame(message: Message, fields: Sequence[Field], values: Sequence[float]) -> bytes:

@@ -65,6 +65,7 @@ class _SensorWatch:
     def add(self, step: Step, outcomes: Ints, costs: dict[tuple[str, bool], Unnoticed]) -> Bools:
         """Tell at which ticks the sensor was out because of an injected fault."""
         name, earlier = self.sensor.name, len(self._left_ns) - 1
+        self._last_row_ns = NEVER if step.block.gap else self._last_row_ns
         rows_ns = np.concatenate(([self._last_row_ns], step.arrivals[self.index].row_ns))
         recent = np.hstack([self._recent, outcomes[:, step.present[:, self.index]]])
         for change in (change for change in step.changes if change.sensor == name):
@@ -156,6 +157,6 @@ class OutageWatch:
                 back_ns == self.end_ns,
             )
             for watch in self._sensors
-            for left_ns, back_ns, state in outages_of(watch.sensor.name, self._changes, self.stalls_ns, self.end_ns)
+            for left_ns, back_ns, state in outages_of(watch.sensor.name, self._changes, self.end_ns)
         ]
         return sorted(found, key=lambda outage: outage.start_s)

@@ -160,6 +160,8 @@ class Survey:
             found.append(
                 f"Another model or calibration ran on {count} of these drives. The answers here are this bundle's."
             )
+        if gaps := [gap.end_s - gap.start_s for each in recordings for gap in each.gaps]:
+            found.append(f"The recordings lack {sum(gaps):.1f} s in gaps. What happened then is not known.")
         if played := dict.fromkeys(fault for each in recordings for fault in each.rig.played_faults):
             found.append(f"Some recordings are of a bench test, with these faults injected: {', '.join(played)}.")
         if count := sum(drive.group != group for drive, group in zip(self._marked, self._groups, strict=True)):
@@ -171,12 +173,13 @@ class Survey:
 
     def _drive(self, index: int, table: Table) -> DriveAudit:
         own, group, sensors = self.passes[index], self._groups[index], self._rig.sensor_names
+        gaps = own.drive.recording.gaps if own.drive.recording else []
         return DriveAudit(
             own.drive.name,
             group,
             own.kinship.seen_as(0),
             dict(own.drive.notes.tags),
-            (own.outages.end_ns - own.start_ns) / SECOND,
+            (own.outages.end_ns - own.start_ns) / SECOND - sum(gap.end_s - gap.start_s for gap in gaps),
             table.count(),
             table.count(LABELLED),
             table.scores(DRIVEN),

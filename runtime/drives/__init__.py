@@ -15,7 +15,8 @@ from limphome.runtime.drives.labels import Labels, class_of, read_labels
 from limphome.runtime.drives.notes import EPOCH, NOTES_FILE, read_notes
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import Fault
-from limphome.runtime.recording.reader import Recording, Stretch, segments_in
+from limphome.runtime.recording.reader import Recording, Stretch
+from limphome.runtime.recording.storage import segments_in
 from limphome.runtime.rig import UNLABELLED, PushLink, Rig
 from limphome.runtime.ticks import ticks_between
 from limphome.runtime.units import SECOND, Ints, PathLike, to_ns
@@ -65,7 +66,7 @@ class _Recorded:
                     link,
                 )
                 pushed.remove(link)
-            if tick_hz != self._recording.rig.tick_hz:
+            if tick_hz != self._recording.rig.tick_hz and not block.gap:
                 block = dataclasses.replace(block, ticks_ns=ticks_between(after_ns, block.until_ns, 0, tick_hz))
             after_ns = block.until_ns
             yield block

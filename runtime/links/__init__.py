@@ -1,19 +1,28 @@
 """A rig's live links, kept open: one that is lost is reopened as soon as it is back."""
 
+import math
 import select
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import cast
 
-from limphome.runtime.blocks import LinkEvent, Packet, Packets
+import numpy as np
+
+from limphome.runtime.blocks import LinkEvent, Packets
 from limphome.runtime.errors import InputError
 from limphome.runtime.links.base import LinkError, Port, PortInUseError, Sender
 from limphome.runtime.links.push_port import Inlet, PushPort
 from limphome.runtime.links.socket_can import SocketCanPort
 from limphome.runtime.rig import CanLink, Link, PushLink, SerialLink
-from limphome.runtime.units import MILLISECOND
+from limphome.runtime.units import MILLISECOND, SECOND
 
 RETRY_NS = 250 * MILLISECOND
+RETRY_FLOOD_NS = 5 * SECOND
+MAX_FRAMES_PER_S = 40_000  # twice what a bus at 1 Mbit/s can carry
+MAX_BYTES_PER_S = 1_000_000  # or twice the baud rate's worth; USB devices take no notice of that
+BURST_S = 0.25
+BACKLOG_S = 10.0
 
 
 def open_port(link: Link, inlet: Inlet) -> Port:
@@ -26,8 +35,32 @@ def open_port(link: Link, inlet: Inlet) -> Port:
     if link.interface == "socketcan":
         return SocketCanPort(link)
     from limphome.runtime.links.can_port import CanPort
+    from limphome.runtime.links.slcan import SlcanPort
 
-    return CanPort(link)
+    return SlcanPort(link) if link.interface == "slcan" else CanPort(link)
+
+
+class _FloodGuard:
+    """Holds a link to a rate that no real one reaches, so that it cannot starve the others."""
+
+    def __init__(self, link: Link) -> None:
+        self._counts_bytes = isinstance(link, SerialLink)
+        self._limit = MAX_FRAMES_PER_S if isinstance(link, CanLink) else math.inf
+        if isinstance(link, SerialLink):
+            self._limit = max(MAX_BYTES_PER_S, link.baud // 5)
+        self._room, self._at_ns = self._limit * BURST_S, 0
+
+    def admit(self, packets: Packets, now_ns: int) -> None:
+        elapsed_s, self._at_ns = max(1, now_ns - self._at_ns) / SECOND, now_ns
+        self._room = min(self._room + self._limit * elapsed_s, self._limit * max(BURST_S, min(elapsed_s, BACKLOG_S)))
+        self._room -= len(packets.data) if self._counts_bytes else len(packets)
+        if self._room < 0:
+            unit = "bytes" if self._counts_bytes else "frames"
+            raise _FloodError(f"it floods, with over {self._limit:,} {unit} a second.")
+
+
+class _FloodError(LinkError):
+    pass
 
 
 class Links:
@@ -39,12 +72,14 @@ class Links:
         buses = [link for link in links.values() if isinstance(link, CanLink)]
         self._requests_due_ns = {(bus.name, request): 0 for bus in buses for request in bus.requests}
         self._ports: dict[str, Port] = {}
-        self._packets: dict[str, list[Packet]] = {name: [] for name in links}
+        self._guards = {name: _FloodGuard(link) for name, link in links.items()}
+        self._drained: list[tuple[str, Packets | LinkError]] = []  # as yet with no time
+        self._packets: dict[str, list[Packets]] = {}
         self._events: list[LinkEvent] = []
-        # Opening can block, so after the start it happens off the tick's thread.
+        # Opening and closing can block, so after the start they happen off the tick's thread.
         self._opener = ThreadPoolExecutor(len(links), "limphome-open")
         self._opening: dict[str, Future[Port]] = {}
-        self._retry_ns = RETRY_NS
+        self._retry_ns = dict.fromkeys(links, RETRY_NS)
         try:
             self._open_all()
         except BaseException:
@@ -60,8 +95,8 @@ class Links:
                 raise InputError(f"Link {name}: {error}") from error
             except LinkError as error:
                 self._events.append(LinkEvent(0, name, up=False, detail=str(error)))
-        if not self._ports:
-            raise InputError(" ".join(f"Link {event.link}: {event.detail}" for event in self._events))
+        # Why no link is open, until one has been.
+        self.unopened = None if self._ports else " ".join(f"Link {each.link}: {each.detail}" for each in self._events)
 
     def wait(self, seconds: float) -> None:
         """Sleep until data waits, for this long at most."""
@@ -70,44 +105,61 @@ class Links:
         else:
             time.sleep(seconds)
 
-    def read(self, t_ns: int, zero_ns: int) -> None:
-        """Drain every open port, and see to the links that are down. `zero_ns` is the monotonic clock at time 0."""
+    def drain(self, now_ns: int) -> None:
+        """Read all that waits on every open port."""
         for name, port in list(self._ports.items()):
             try:
-                # A port's own stamps are kept between the last read and this one, whatever the wall clock has done.
-                at_ns = self._read_ns + 1
-                for stamp_ns, number, payload in port.read():
-                    at_ns = max(at_ns, min(stamp_ns - zero_ns, t_ns - 1)) if stamp_ns else t_ns
-                    self._packets[name].append((min(at_ns, t_ns), number, payload))
+                if packets := port.read():
+                    self._guards[name].admit(packets, now_ns)
+                    self._drained.append((name, packets))
             except LinkError as error:
                 # Closed at once: a USB adapter whose port is held open comes back under another name.
-                self._ports.pop(name).close()
-                self._events.append(LinkEvent(t_ns, name, up=False, detail=str(error)))
+                self._opener.submit(self._ports.pop(name).close)
+                self._drained.append((name, error))
+                self._retry_ns[name] = now_ns + (RETRY_FLOOD_NS if isinstance(error, _FloodError) else RETRY_NS)
+
+    def stamp(self, t_ns: int, zero_ns: int) -> None:
+        """Give what was drained this time, and see to links and requests. `zero_ns` is the monotonic clock at 0."""
+        for name, found in self._drained:
+            if isinstance(found, LinkError):
+                self._events.append(LinkEvent(t_ns, name, up=False, detail=str(found)))
+                continue
+            parts = self._packets.setdefault(name, [])
+            if found.t_ns[0]:
+                # A port's own stamps are kept between the last read and this one, whatever the wall clock has done.
+                earliest_ns = max(min(self._read_ns + 1, t_ns), parts[-1].t_ns[-1] if parts else 0)
+                np.minimum(found.t_ns - zero_ns, t_ns - 1, out=found.t_ns)
+                np.maximum.accumulate(np.maximum(found.t_ns, earliest_ns), out=found.t_ns)
+            else:
+                found.t_ns.fill(t_ns)
+            parts.append(found)
+        self._drained, self._read_ns = [], t_ns
         if len(self._ports) < len(self._links):
             self._reopen(t_ns)
-        self._read_ns = t_ns
         for (name, request), due_ns in self._requests_due_ns.items():
-            if t_ns >= due_ns and isinstance(sender := self._ports.get(name), Sender):
-                sender.send(request.frame_id, request.data)
+            if t_ns >= due_ns and name in self._ports:
+                self.send(name, request.frame_id, request.data)
                 self._requests_due_ns[name, request] = t_ns + request.period_ns - (t_ns - due_ns) % request.period_ns
+
+    def send(self, name: str, frame_id: int, payload: bytes) -> bool:
+        return name in self._ports and cast(Sender, self._ports[name]).send(frame_id, payload)
 
     def _reopen(self, t_ns: int) -> None:
         for name, attempt in list(self._opening.items()):
             if attempt.done():
                 del self._opening[name]
                 if not isinstance(attempt.exception(), LinkError):
-                    self._ports[name] = attempt.result()
+                    self._ports[name], self.unopened = attempt.result(), None
                     self._events.append(LinkEvent(t_ns, name, up=True))
-        if t_ns >= self._retry_ns:
-            self._retry_ns = t_ns + RETRY_NS
-            for name in self._links.keys() - self._ports.keys() - self._opening.keys():
+        for name in self._links.keys() - self._ports.keys() - self._opening.keys():
+            if t_ns >= self._retry_ns[name]:
+                self._retry_ns[name] = t_ns + RETRY_NS
                 self._opening[name] = self._opener.submit(open_port, self._links[name], self._inlet)
 
     def take(self) -> tuple[dict[str, Packets], list[LinkEvent]]:
-        """Hand over all that has been read since the last call."""
-        packets = {name: Packets.of(kept) for name, kept in self._packets.items() if kept}
-        events = self._events
-        self._packets, self._events = {name: [] for name in self._links}, []
+        """Hand over all that has been stamped since the last call."""
+        packets, events = {name: Packets.join(parts) for name, parts in self._packets.items()}, self._events
+        self._packets, self._events = {}, []
         return packets, events
 
     def close(self) -> None:

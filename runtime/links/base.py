@@ -1,8 +1,8 @@
 """What every live link does."""
 
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
-from limphome.runtime.blocks import Packet
+from limphome.runtime.blocks import Packets
 from limphome.runtime.errors import InputError
 
 MAX_FRAMES = 20_000  # in one read, so that a flood cannot hold up the tick
@@ -19,16 +19,15 @@ class PortInUseError(LinkError):
 class Port(Protocol):
     """An open link. Opening and reading raise LinkError, and send nothing but what the rig asks for."""
 
-    def read(self) -> list[Packet]:
+    def read(self) -> Packets:
         """Return the packets that are waiting, without blocking. A time is the monotonic clock's, or 0 if unknown."""
 
     def fileno(self) -> int | None:
-        """Return a descriptor that is readable when data waits, if the driver has one."""
+        """Return a descriptor that is readable when data waits, if waking for it gives better times."""
 
     def close(self) -> None: ...
 
 
-@runtime_checkable
 class Sender(Protocol):
-    def send(self, frame_id: int, payload: bytes) -> None:
-        """Send a CAN frame without blocking, or not at all."""
+    def send(self, frame_id: int, payload: bytes) -> bool:
+        """Send a CAN frame without blocking, or return False."""

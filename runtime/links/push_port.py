@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from limphome.runtime import plugins
-from limphome.runtime.blocks import UNRECORDED, Packet
+from limphome.runtime.blocks import UNRECORDED, Packet, Packets
 from limphome.runtime.decoders.push import packet_id
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.links.base import LinkError
@@ -88,11 +88,11 @@ class PushPort:
             self._failure = f"the source {self._link.source} has failed: {error!r}."
         self._begun.set()
 
-    def read(self) -> list[Packet]:
+    def read(self) -> Packets:
         failure, packets = self._failure, self._inlet.take(self._link)
         if failure and not packets:
             raise LinkError(failure)
-        return packets
+        return Packets.of(packets)
 
     def fileno(self) -> int | None:
         return None

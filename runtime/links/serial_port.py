@@ -2,11 +2,12 @@
 
 import errno
 import os
+import select
 import termios
 
 import serial
 
-from limphome.runtime.blocks import Packet
+from limphome.runtime.blocks import Packets
 from limphome.runtime.links.base import LinkError, PortInUseError
 from limphome.runtime.rig import SerialLink
 
@@ -27,6 +28,21 @@ def open_error(port: str, error: BaseException) -> LinkError:
     return LinkError(f"cannot open {port}: {ADVICE.get(code or 0) or (os.strerror(code) if code else error)}")
 
 
+def read_waiting(descriptor: int, name: str) -> bytes:
+    chunks: list[bytes] = []
+    try:
+        while len(chunks) < MAX_READS and select.select([descriptor], [], [], 0)[0]:
+            if not (chunk := os.read(descriptor, READ_BYTES)):  # which is how an unplugged adapter reads
+                raise OSError
+            chunks.append(chunk)
+    except BlockingIOError:
+        pass
+    except OSError as error:
+        if not chunks:  # otherwise the next call meets the same error, and nothing read is lost
+            raise LinkError(f"{name} has gone away.") from error
+    return b"".join(chunks)
+
+
 class SerialPort:
     def __init__(self, link: SerialLink) -> None:
         self._name = link.port
@@ -37,15 +53,9 @@ class SerialPort:
         except (OSError, ValueError, termios.error) as error:
             raise open_error(link.port, error) from error
 
-    def read(self) -> list[Packet]:
-        chunks: list[bytes] = []
-        try:
-            while len(chunks) < MAX_READS and (chunk := self._port.read(READ_BYTES)):
-                chunks.append(chunk)
-        except OSError as error:
-            if not chunks:  # otherwise the next call meets the same error, and nothing read is lost
-                raise LinkError(f"{self._name} has gone away.") from error
-        return [(0, 0, b"".join(chunks))] if chunks else []
+    def read(self) -> Packets:
+        data = read_waiting(self._port.fileno(), self._name)
+        return Packets.of([(0, 0, data)] if data else [])
 
     def fileno(self) -> int | None:
         return self._port.fileno()

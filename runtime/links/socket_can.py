@@ -1,27 +1,39 @@
 """SocketCAN, read directly: python-can shows neither the kernel's count of dropped frames nor a bus-off."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
+import os
 import socket
 import struct
 import time
 
-from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, ID_MASK, Packet
-from limphome.runtime.links.base import MAX_FRAMES, LinkError
+import numpy as np
+
+from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, ID_MASK, Packets
+from limphome.runtime.links.base import MAX_FRAMES, LinkError, PortInUseError
 from limphome.runtime.rig import CanLink
 from limphome.runtime.units import SECOND
 
-# From the kernel's headers.
+# From the kernel's headers, for 64-bit machines.
 SO_TIMESTAMPNS, SO_RXQ_OVFL, CAN_RAW_ERR_FILTER = 35, 40, 2
 SIOCGIFFLAGS, IFF_UP, IFF_RUNNING = 0x8913, 0x1, 0x40
 BUS_OFF = ERROR_FLAG | 0x40
 HEAD = struct.Struct("=IB3x")
-STAMP, COUNT = struct.Struct("@ll"), struct.Struct("=I")
-FD_FRAME_BYTES = 72
+FRAME = np.dtype([("id", "u4"), ("length", "u1"), ("flags", "V3"), ("data", "u1", 64)])
+# The notes that come with a frame: its time, and then the count of dropped frames if there have been any.
+NOTES = np.dtype([("head", "V16"), ("seconds", "i8"), ("nanoseconds", "i8"), ("next", "V16"), ("dropped", "u4", 2)])
+MMSGHDR = np.dtype([(name, "u8") for name in ("name", "name_size", "iov", "iovs", "notes", "notes_size", "flags", "n")])
 
 BUFFER_BYTES = 4 * 2**20  # asked for; the kernel grants up to net.core.rmem_max
-NOTES_BYTES = socket.CMSG_SPACE(STAMP.size) + socket.CMSG_SPACE(COUNT.size)
+BATCH = 512
+
+# One call takes a batch of frames. It never blocks, so it keeps the interpreter's lock, which a busy thread
+# would otherwise be slow to give back.
+_recvmmsg = ctypes.PyDLL(None, use_errno=True).recvmmsg
+_recvmmsg.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_uint, ctypes.c_int, ctypes.c_void_p)
+_PLACES = np.arange(64, dtype=np.uint8)
 
 
 def open_socket(channel: str) -> socket.socket:
@@ -41,50 +53,69 @@ def open_socket(channel: str) -> socket.socket:
 class SocketCanPort:
     def __init__(self, link: CanLink) -> None:
         self._name = link.channel
-        try:
-            self._socket = open_socket(link.channel)
-        except OSError as error:
-            cause = "there is no such interface" if error.errno == errno.ENODEV else error.strerror or error
-            raise LinkError(f"cannot open socketcan channel {link.channel}: {cause}.") from error
+        with contextlib.ExitStack() as stack:
+            try:
+                self._socket = stack.enter_context(open_socket(link.channel))
+                if not link.listen_only:  # any number may listen, but two senders of one ID would confuse the bus
+                    stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0limphome-sender-{link.channel}")
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise PortInUseError(f"{link.channel} is in use by another run that may send on it.") from error
+                cause = "there is no such interface" if error.errno == errno.ENODEV else error.strerror or error
+                raise LinkError(f"cannot open socketcan channel {link.channel}: {cause}.") from error
+            self._stack = stack.pop_all()
         self._socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
         self._socket.setblocking(False)
         self._dropped = 0
         self._failure: str | None = None  # held back until the frames before it have been handed over
+        self._lay_out_buffers()
 
-    def read(self) -> list[Packet]:
-        frames: list[Packet] = []
-        to_monotonic_ns = time.monotonic_ns() - time.time_ns()
-        while self._failure is None and len(frames) < MAX_FRAMES:
-            try:
-                frame, notes, _, _ = self._socket.recvmsg(FD_FRAME_BYTES, NOTES_BYTES)
-            except BlockingIOError:
-                break
-            except OSError as error:
-                self._failure = "is down" if error.errno == errno.ENETDOWN else f"has gone away ({error.strerror})"
-                break
-            t_ns = 0
-            for _, kind, note in notes:
-                if kind == SO_TIMESTAMPNS:
-                    seconds, nanoseconds = STAMP.unpack(note)
-                    t_ns = seconds * SECOND + nanoseconds + to_monotonic_ns
-                elif kind == SO_RXQ_OVFL and (more := (COUNT.unpack(note)[0] - self._dropped) % 2**32):
-                    self._dropped += more
-                    frames.append((t_ns, DROPPED_ID, more.to_bytes(4, "little")))
-            frame_id, length = HEAD.unpack_from(frame)
-            frames.append((t_ns, frame_id, frame[HEAD.size : HEAD.size + length]))
-            if frame_id & BUS_OFF == BUS_OFF:
-                self._failure = "is bus-off"
-        if self._failure and not frames:
+    def _lay_out_buffers(self) -> None:
+        frames, notes, headers = (np.zeros(BATCH, kind) for kind in (FRAME, NOTES, MMSGHDR))
+        self._vectors = np.full((BATCH, 2), FRAME.itemsize, np.uint64)
+        self._vectors[:, 0] = frames.ctypes.data + FRAME.itemsize * np.arange(BATCH)
+        headers["iov"], headers["iovs"] = self._vectors.ctypes.data + self._vectors.strides[0] * np.arange(BATCH), 1
+        headers["notes"] = notes.ctypes.data + NOTES.itemsize * np.arange(BATCH)
+        self._notes_size, self._address = headers["notes_size"], headers.ctypes.data
+        self._notes_size[:] = NOTES.itemsize
+        self._ids, self._lengths, self._data = frames["id"], frames["length"], frames["data"]
+        self._seconds, self._nanoseconds, self._counts = notes["seconds"], notes["nanoseconds"], notes["dropped"][:, 0]
+
+    def read(self) -> Packets:
+        parts: list[Packets] = []
+        count = BATCH
+        while count == BATCH and self._failure is None and len(parts) * BATCH < MAX_FRAMES:
+            if (count := _recvmmsg(self._socket.fileno(), self._address, BATCH, 0, None)) > 0:
+                parts += self._batch(count)
+            elif (code := ctypes.get_errno()) not in (errno.EAGAIN, errno.EINTR):
+                self._failure = "is down" if code == errno.ENETDOWN else f"has gone away ({os.strerror(code)})"
+        if self._failure and not parts:
             raise LinkError(f"{self._name} {self._failure}.")
-        return frames
+        return Packets.join(parts)
 
-    def send(self, frame_id: int, payload: bytes) -> None:
-        with contextlib.suppress(OSError):  # a full queue or a lost link; reading reports the latter
-            self._socket.send(HEAD.pack(frame_id, len(payload)) + payload.ljust(8, b"\0"))
+    def _batch(self, count: int) -> list[Packets]:
+        t_ns = self._seconds[:count] * SECOND + self._nanoseconds[:count] + (time.monotonic_ns() - time.time_ns())
+        ids, lengths = self._ids[:count].astype(np.int64), self._lengths[:count]
+        data = self._data[:count][lengths[:, None] > _PLACES].tobytes()
+        parts = [Packets(t_ns, ids, lengths.astype(np.int64), data)]
+        if self._notes_size[count - 1] == NOTES.itemsize and (dropped := int(self._counts[count - 1])) != self._dropped:
+            parts += [Packets.of([(t_ns[-1], DROPPED_ID, ((dropped - self._dropped) % 2**32).to_bytes(4, "little"))])]
+            self._dropped = dropped
+        self._notes_size[:count] = NOTES.itemsize
+        if (ids & BUS_OFF == BUS_OFF).any():
+            self._failure = "is bus-off"
+        return parts
+
+    def send(self, frame_id: int, payload: bytes) -> bool:
+        try:
+            return self._socket.send(HEAD.pack(frame_id, len(payload)) + payload.ljust(8, b"\0")) > 0
+        except OSError:  # a full queue or a lost link; reading reports the latter
+            return False
 
     def fileno(self) -> int | None:
-        return self._socket.fileno()
+        """Its frames carry their own times, so there is no need to wake for each."""
+        return None
 
     def close(self) -> None:
-        self._socket.close()
+        self._stack.close()

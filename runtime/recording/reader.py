@@ -1,51 +1,77 @@
-"""Reading a recording, also one that a kill or a power cut left unfinished."""
+"""Reading a recording, also one that is unfinished, damaged or lacks some segments. What is missing is a gap."""
 
-import fcntl
 import logging
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 import numpy as np
-from mcap.records import Attachment, Channel, McapRecord, Message
-from mcap.stream_reader import StreamReader
+from mcap.records import Channel, Message
 
 from limphome.runtime.blocks import Block, LinkEvent
 from limphome.runtime.bundle import decode_versioned
 from limphome.runtime.errors import InputError
 from limphome.runtime.predictor import Prediction
 from limphome.runtime.recording import records
-from limphome.runtime.recording.records import Event, Header, TickRecord
+from limphome.runtime.recording.records import Event, Header, HostState, TickRecord
+from limphome.runtime.recording.salvage import attachments_in, chunks_in, is_closed
+from limphome.runtime.recording.storage import is_under_way, segments_in
+from limphome.runtime.rig import Rig
 from limphome.runtime.rig_file import stored_rig
 from limphome.runtime.units import SECOND
 
 log = logging.getLogger(__name__)
 
-MAX_RECORD_BYTES = 64 * 2**20
-MCAP_MAGIC = b"\x89MCAP0\r\n"
+MAX_STRETCH_BYTES = 32 * 2**20
+MAX_BLOCK_BYTES = 2**30
+MOST_GAPS_TOLD = 5
+DAMAGE = "that part of the recording is damaged or missing"
 
 _decode_tick = msgspec.json.Decoder(TickRecord).decode
 _decode_event = msgspec.json.Decoder(Event).decode
 _decode_prediction = msgspec.json.Decoder(Prediction).decode
+_decode_host = msgspec.json.Decoder(HostState).decode
+
+_Messages = list[tuple[str, bytes]]
+
+
+@dataclass(frozen=True)
+class Gap:
+    start_s: float
+    end_s: float
+    cause: str
 
 
 @dataclass
 class Stretch:
-    """The messages of some whole ticks."""
+    """The messages of some blocks that follow one another. In a gap, they lack their raw data or are lost."""
 
+    since_ns: int
+    until_ns: int
+    gap: str = ""  # its cause
+    down: list[str] = field(default_factory=list)  # the links that are down when a gap ends
     messages: dict[str, list[bytes]] = field(default_factory=dict)  # by topic
     ticks: list[TickRecord] = field(default_factory=list)
+    size: int = 0
+
+    def add(self, tick: TickRecord, messages: _Messages, size: int) -> None:
+        for topic, content in messages:
+            self.messages.setdefault(topic, []).append(content)
+        self.ticks.append(tick)
+        self.until_ns = tick.t_ns
+        self.size += size
 
     def events(self) -> list[Event]:
         return list(map(_decode_event, self.messages.get(records.EVENTS_TOPIC, ())))
 
     def block(self) -> Block:
+        if self.gap:
+            down = [LinkEvent(self.until_ns, link, up=False) for link in self.down]
+            return Block(self.until_ns, link_events=down, gap=True)
         events = self.events()
         return Block(
-            self.ticks[-1].t_ns,
+            self.until_ns,
             np.array([tick.t_ns for tick in self.ticks if tick.tick is not None], np.int64),
             {
                 topic.removeprefix(records.RAW_PREFIX): records.decode_packets(messages)
@@ -63,87 +89,102 @@ class Stretch:
     def predictions(self) -> list[Prediction]:
         return list(map(_decode_prediction, self.messages.get(records.PREDICTIONS_TOPIC, ())))
 
-
-def segments_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob(records.SEGMENT_PATTERN))
+    def host_states(self) -> list[HostState]:
+        return list(map(_decode_host, self.messages.get(records.HOST_TOPIC, ())))
 
 
 class Recording:
     def __init__(self, folder: Path) -> None:
-        self._segments = segments_in(folder)
-        first, attachments = self._segments[0], {}
-        for record in _records(first):
-            if isinstance(record, Attachment):
-                attachments[record.name] = record.data
-            elif attachments:
-                break
-        if records.HEADER_NAME not in attachments:
-            raise InputError(f"{first} is empty, or is not a Limphome recording.")
-        self.header = decode_versioned(attachments[records.HEADER_NAME], Header, str(first), records.RECORDING_VERSION)
-        self.rig = stored_rig(attachments, str(first))
+        self._folder, self._segments = folder, segments_in(folder)
+        self.header, self.rig = self._setting()
+        self.gaps: list[Gap] = []  # as far as it has been read
+        self._told = False
+
+    def _setting(self) -> tuple[Header, Rig]:
+        """Every segment has a copy, and the first that is whole serves."""
+        problem = InputError(f"{self._segments[0]} is empty, is damaged at its start, or is no Limphome recording.")
+        for segment in self._segments:
+            if content := (files := attachments_in(segment)).get(records.HEADER_NAME):
+                header = decode_versioned(content, Header, str(segment), records.RECORDING_VERSION)
+                try:
+                    return header, stored_rig(files, str(segment))
+                except InputError as error:
+                    problem = error
+        raise problem
 
     def is_under_way(self) -> bool:
-        with self._segments[-1].open("rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-        return False
+        return is_under_way(self._folder)
 
     def stretches(self, span_ns: int) -> Iterator[tuple[Block, Stretch]]:
         """Yield the recording in parts of about this length."""
-        consumed = dict.fromkeys(self.rig.links, 0)
+        self.gaps, finished = [], False
         try:
             for stretch in self._stretches(span_ns):
-                block = stretch.block()
-                for link, packets in block.packets.items():
-                    consumed[link] += len(packets)
-                if consumed != stretch.ticks[-1].consumed:
-                    log.warning(
-                        "%s lacks data that arrived before %.1f s.",
-                        self._segments[0].parent,
-                        block.until_ns / SECOND,
-                    )
-                    consumed = dict(stretch.ticks[-1].consumed)
-                yield block, stretch
-        except (ValueError, KeyError) as error:
-            raise InputError(f"The recording {self._segments[0].parent} is damaged: {error}.") from error
+                if stretch.gap:
+                    self._note(Gap(stretch.since_ns / SECOND, stretch.until_ns / SECOND, stretch.gap))
+                finished = any(tick.last for tick in stretch.ticks[-1:])
+                yield stretch.block(), stretch
+        except (ValueError, KeyError, OverflowError) as error:
+            raise InputError(f"The recording {self._folder} is damaged: {error}.") from error
+        if not self._told:
+            self._tell(finished)
+
+    def _note(self, gap: Gap) -> None:
+        if self.gaps and (self.gaps[-1].end_s, self.gaps[-1].cause) == (gap.start_s, gap.cause):
+            gap = Gap(self.gaps.pop().start_s, gap.end_s, gap.cause)
+        self.gaps.append(gap)
+
+    def _tell(self, finished: bool) -> None:
+        self._told = True
+        for gap in self.gaps[:MOST_GAPS_TOLD]:
+            log.warning("%s has a gap from %.2f to %.2f s: %s.", self._folder, gap.start_s, gap.end_s, gap.cause)
+        if len(self.gaps) > MOST_GAPS_TOLD:
+            log.warning("%s has %d more gaps.", self._folder, len(self.gaps) - MOST_GAPS_TOLD)
+        if not finished and is_closed(self._segments[-1]):
+            log.warning("The end of %s is damaged or missing, so it is read up to its last whole tick.", self._folder)
+        elif not finished:
+            log.warning("%s was not closed, so it is read up to its last whole tick.", self._folder)
 
     def _stretches(self, span_ns: int) -> Iterator[Stretch]:
-        stretch = Stretch()
+        stretch = Stretch(0, 0)
+        for tick, messages, size, whole in self._blocks():
+            if tick.since_ns < stretch.until_ns or tick.t_ns < tick.since_ns:  # a copy of a segment
+                continue
+            if tick.since_ns > stretch.until_ns:
+                yield from [stretch] if stretch.ticks else ()
+                stretch = Stretch(stretch.until_ns, tick.since_ns, tick.gap or DAMAGE)
+            # A gap lasts until there is raw data again.
+            gap = "" if whole and (tick.consumed or not stretch.gap or not tick.gap) else tick.gap or DAMAGE
+            stretch.down = tick.down
+            if gap != stretch.gap or stretch.until_ns - stretch.since_ns >= span_ns or stretch.size > MAX_STRETCH_BYTES:
+                yield from [stretch] if stretch.ticks or stretch.gap else ()
+                stretch = Stretch(tick.since_ns, tick.since_ns, gap)
+            stretch.add(tick, messages, size)
+        yield from [stretch] if stretch.ticks else ()
+
+    def _blocks(self) -> Iterator[tuple[TickRecord, _Messages, int, bool]]:
+        """Yield each block's closing record, its other messages, their size, and whether it has all its raw data."""
+        links = {records.RAW_PREFIX + link: link for link in self.rig.links}
         for segment in self._segments:
-            topics: dict[int, str] = {}
-            pending: list[Message] = []
-            for record in _records(segment):
-                if isinstance(record, Channel):
-                    topics[record.id] = record.topic
-                elif isinstance(record, Message):
-                    if topics[record.channel_id] != records.TICKS_TOPIC:
-                        pending.append(record)
-                        continue
-                    for message in pending:
-                        stretch.messages.setdefault(topics[message.channel_id], []).append(message.data)
-                    pending = []
-                    stretch.ticks.append(_decode_tick(record.data))
-                    if stretch.ticks[-1].t_ns - stretch.ticks[0].t_ns >= span_ns:
-                        yield stretch
-                        stretch = Stretch()
-        if stretch.ticks:
-            yield stretch
-
-
-def _records(segment: Path) -> Iterator[McapRecord]:
-    with segment.open("rb") as file:
-        try:
-            yield from StreamReader(file, validate_crcs=True, record_size_limit=MAX_RECORD_BYTES).records
-        except Exception as error:  # mcap, struct and the decompressors each have their own
-            # A cut ends the file, or leaves zeros to its end. Anything else beyond this point would be lost unseen.
-            at = file.tell()
-            if any(rest.strip(b"\0") for rest in iter(lambda: file.read(2**20), b"")) or _is_closed(file):
-                raise InputError(f"The recording {segment} is damaged near byte {at}: {error!r}.") from error
-            log.warning("%s was not closed, so it is read up to its last whole tick.", segment)
-
-
-def _is_closed(file: BinaryIO) -> bool:
-    file.seek(max(0, file.seek(0, os.SEEK_END) - len(MCAP_MAGIC)))
-    return file.tell() > 0 and file.read() == MCAP_MAGIC
+            topics = dict(enumerate(records.topics_of(self.rig), 1))
+            messages: _Messages = []
+            counts: dict[str, int] = {}
+            size = t_ns = 0
+            for chunk in chunks_in(segment):
+                # What an earlier chunk left open is void unless this one goes on with it.
+                if messages and not any(type(each) is Message and each.log_time == t_ns for each in chunk[:1]):
+                    messages, counts, size = [], {}, 0
+                for record in chunk:
+                    if type(record) is not Message:
+                        topics |= {record.id: record.topic} if isinstance(record, Channel) else {}
+                    elif (topic := topics.get(record.channel_id, "")) != records.TICKS_TOPIC:
+                        messages.append((topic, record.data))
+                        size, t_ns = size + len(record.data), record.log_time
+                        if link := links.get(topic):
+                            counts[link] = counts.get(link, 0) + records.count_packets(record.data)
+                    else:
+                        if (tick := _decode_tick(record.data)).run == self.header.start_monotonic_ns:
+                            yield tick, messages, size, counts == tick.consumed
+                        messages, counts, size = [], {}, 0
+                if size > MAX_BLOCK_BYTES:
+                    raise ValueError(f"one tick holds more than the limit of {MAX_BLOCK_BYTES // 2**20} MB")

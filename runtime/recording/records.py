@@ -9,10 +9,10 @@ from limphome.runtime.blocks import Packets
 from limphome.runtime.bundle import Versioned
 from limphome.runtime.confidence import Calibration
 from limphome.runtime.core import Step
+from limphome.runtime.predictor import Prediction
+from limphome.runtime.rig import Rig
 
 RECORDING_VERSION = 1
-SEGMENT_PATTERN = "segment-*.mcap"
-FIRST_SEGMENT = "segment-0000.mcap"
 HEADER_NAME = "limphome.json"
 
 RAW_PREFIX = "/raw/"
@@ -20,8 +20,16 @@ RAW_ENCODING = "limphome-packets"
 TICKS_TOPIC = "/ticks"
 EVENTS_TOPIC = "/events"
 PREDICTIONS_TOPIC = "/predictions"
+HEALTH_TOPIC = "/health"
+HOST_TOPIC = "/host"
 
 _PACKET = np.dtype([("t_ns", "<i8"), ("id", "<u4"), ("length", "<u4")])
+
+
+def topics_of(rig: Rig) -> list[str]:
+    """Return the topics in the order of their channels. That is fixed, so losing their records loses nothing else."""
+    raw = (RAW_PREFIX + link for link in rig.links)
+    return [TICKS_TOPIC, EVENTS_TOPIC, PREDICTIONS_TOPIC, HEALTH_TOPIC, HOST_TOPIC, *raw]
 
 
 class ModelFacts(msgspec.Struct, frozen=True):
@@ -39,21 +47,49 @@ class Header(Versioned, frozen=True):
     model: ModelFacts | None  # None when made by `record`
 
 
-class TickRecord(msgspec.Struct, frozen=True):
+class TickRecord(msgspec.Struct, omit_defaults=True, gc=False):
     """Closes a block: the records before it count only once this is in the file."""
 
+    run: int  # the header's start_monotonic_ns. After a power cut, a file may end in blocks of a deleted one.
+    since_ns: int  # when the block before it ended
     t_ns: int
-    tick: int | None
-    skipped: int
-    consumed: dict[str, int]  # each link's packets since the start
+    consumed: dict[str, int]  # each link's packets in this block
+    tick: int | None = None
+    skipped: int = 0
+    down: list[str] = []  # the links that were down when it began
+    gap: str = ""  # why its raw data, or the blocks before it, were left out
+    last: bool = False
 
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     t_ns: int
-    kind: str  # link_up, link_down, sensor, stall, dropped or backend
+    kind: str  # link_up, link_down, sensor, stall, dropped, backend, disk, deleted or problem
     name: str = ""
     detail: str = ""
     until_ns: int = 0
+
+
+class SensorHealth(msgspec.Struct, frozen=True, omit_defaults=True):
+    present: bool
+    state: str
+    rate_hz: float
+    age_s: float | None = None  # of its newest row
+
+
+class HostState(msgspec.Struct, frozen=True, omit_defaults=True):
+    temperature_c: float | None = None  # of the hottest zone
+    zone: str | None = None
+    throttled: bool | None = None
+    throttled_by: list[str] = []
+    power_mode: str | None = None
+
+
+class _WithoutNulls(Prediction, omit_defaults=True):
+    """Foxglove's schemas have no way to say that a field may be null."""
+
+
+def encode_prediction(prediction: Prediction) -> bytes:
+    return msgspec.json.encode(_WithoutNulls(*msgspec.structs.astuple(prediction)))
 
 
 def events_of(step: Step, buses: Iterable[str]) -> list[Event]:
@@ -70,15 +106,23 @@ def events_of(step: Step, buses: Iterable[str]) -> list[Event]:
     ]
 
 
+def encoded_size(packets: Packets) -> int:
+    return len(packets) * _PACKET.itemsize + len(packets.data)
+
+
 def encode_packets(packets: Packets) -> bytes:
     table = np.empty(len(packets), _PACKET)
     table["t_ns"], table["id"], table["length"] = packets.t_ns, packets.ids, packets.lengths
     return len(packets).to_bytes(4, "little") + table.tobytes() + packets.data
 
 
+def count_packets(message: bytes) -> int:
+    return int.from_bytes(message[:4], "little")
+
+
 def decode_packets(messages: list[bytes]) -> Packets:
     """Join the packets of consecutive messages. Raises ValueError if they are not well formed."""
-    ends = [4 + int.from_bytes(message[:4], "little") * _PACKET.itemsize for message in messages]
+    ends = [4 + count_packets(message) * _PACKET.itemsize for message in messages]
     table = np.frombuffer(b"".join(each[4:end] for each, end in zip(messages, ends, strict=True)), _PACKET)
     data = b"".join(each[end:] for each, end in zip(messages, ends, strict=True))
     t_ns, ids, lengths = (table[name].astype(np.int64) for name in ("t_ns", "id", "length"))

@@ -1,133 +1,175 @@
-"""Writing a recording. The tick only queues its block; a thread encodes, compresses and syncs."""
+"""Recording a run. The tick only queues its block; a thread encodes, compresses and syncs."""
 
-import contextlib
-import fcntl
-import logging
-import os
-import queue
-import shutil
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-from mcap.writer import Writer
 
-from limphome.runtime.errors import CheckError, InputError
-from limphome.runtime.files import require_unused
-from limphome.runtime.predictor import Prediction
+from limphome.runtime.errors import InputError
 from limphome.runtime.recording import records
+from limphome.runtime.recording.backlog import EVERYTHING, KEEPS, NO_RAW_DATA, NOTHING, SLOW_DISK, Backlog, Entry
 from limphome.runtime.recording.budget import Budget
 from limphome.runtime.recording.records import Event, Header, TickRecord
+from limphome.runtime.recording.segment import Segment
+from limphome.runtime.recording.storage import Claim, Storage, segment_name
 from limphome.runtime.rig import Rig
-from limphome.runtime.timer import Tick
+from limphome.runtime.ticks import Tick
+from limphome.runtime.units import MILLISECOND, SECOND
 
-log = logging.getLogger(__name__)
+SYNC_NS = 400 * MILLISECOND
+RETRY_NS = 5 * SECOND
+# As multiples of the free space to keep:
+RAW_FLOOR = 2
+DELETION_FLOOR = 3
 
-SYNC_S = 0.5
-MESSAGE_BYTES = 16 * 2**20  # well within what a reader takes as one record
-MIN_FREE_MB = 256  # left for the rest of the system
-MAX_BACKLOG_S = 120  # of ticks that wait for the disk; later ones are dropped, and leave a gap
 
-_Entry = tuple[Tick, dict[str, int], Sequence[Event], Sequence[bytes]]
+@dataclass(frozen=True)
+class DiskState:
+    keeps: str  # everything, no raw data or nothing
+    cause: str
+    free_mb: float | None
+    synced_s: float  # on the drive's clock
+
+
+class _Disk:
+    """The thread's side. After a fault it begins a new segment, as soon as it can."""
+
+    def __init__(self, storage: Storage, claim: Claim | None, rig: Rig, header: Header) -> None:
+        self._storage, self._rig, self._header = storage, rig, header
+        self.claim = claim
+        self._segment: Segment | None = None
+        self._segments = self._retry_ns = self._written_ns = 0
+        self._lost_to = ""  # the cause, while blocks are being left out
+        self.verdict = EVERYTHING, ""
+        self.free_mb: float | None = None
+        self.synced_ns = 0
+        self.deleted: deque[Path] = deque()
+
+    def save(self, entries: Iterator[Entry], now_ns: int, *, closing: bool) -> None:
+        try:
+            if now_ns >= self._retry_ns or closing:
+                self._save(entries, closing)
+        except (OSError, InputError) as error:
+            self.verdict = NOTHING, getattr(error, "strerror", None) or str(error).rstrip(".")
+            self._lost_to, self._retry_ns = self.verdict[1], now_ns + RETRY_NS
+            if self._segment:
+                self._segment.abandon()
+            self._segment = None
+        deque(entries, maxlen=0)
+
+    def _save(self, entries: Iterator[Entry], closing: bool) -> None:
+        keeps, cause = self._room()
+        if keeps != NOTHING:
+            self._segment = self._segment or self._next_segment()
+        for entry in entries if self._segment else ():
+            # The last block is a few bytes, and tells a reader how far the gap reaches.
+            if keeps != NOTHING or entry.tick.last:
+                entry.tick.gap, self._lost_to = cause or self._lost_to or entry.tick.gap, ""
+                entry.packets = entry.packets if keeps == EVERYTHING else {}
+                self._write(entry)
+                time.sleep(0)  # lets the tick's thread in, if it is waiting
+        if self._segment:
+            (self._segment.close if closing else self._segment.sync)()
+        self._lost_to = cause if keeps == NOTHING else self._lost_to
+        self.verdict, self.synced_ns = (keeps, cause), self._written_ns
+
+    def _write(self, entry: Entry) -> None:
+        assert self._segment is not None
+        if self._segment.is_full(entry.tick.t_ns):
+            self._segment.close()
+            self._segment = self._next_segment()
+        self._segment.write(entry)
+        self._written_ns = entry.tick.t_ns
+
+    def _room(self) -> tuple[str, str]:
+        self.claim = claim = self.claim or Claim(self._storage)
+        floor_mb = self._storage.min_free_mb
+        if claim.free_mb() <= DELETION_FLOOR * floor_mb and (deleted := claim.delete_oldest()):
+            self.deleted.append(deleted)
+        self.free_mb = claim.free_mb()
+        for keeps, limit_mb in ((NOTHING, floor_mb), (NO_RAW_DATA, RAW_FLOOR * floor_mb)):
+            if self.free_mb < limit_mb:
+                return keeps, f"under {limit_mb:g} MB of the disk is free"
+        return EVERYTHING, ""
+
+    def _next_segment(self) -> Segment:
+        assert self.claim is not None
+        segment = Segment(self.claim.folder / segment_name(self._segments), self._rig, self._header)
+        self._segments += 1
+        self.claim.sync_names()
+        return segment
 
 
 class Recorder:
-    def __init__(self, folder: Path, rig: Rig, header: Header) -> None:
-        require_unused(folder).mkdir(parents=True, exist_ok=True)
-        self._path = folder / records.FIRST_SEGMENT
-        try:
-            self._file = self._path.open("xb")
-        except FileExistsError as error:
-            raise InputError(f"{folder} has just been taken by another run.") from error
-        with contextlib.suppress(OSError):  # not every file system has locks
-            fcntl.flock(self._file, fcntl.LOCK_EX)  # shows `limphome label` that the drive is under way
-        self._mcap = Writer(self._file)
-        self._mcap.start(library="limphome")
-        for name, content in {records.HEADER_NAME: msgspec.json.encode(header), **rig.files}.items():
-            self._mcap.add_attachment(0, 0, name, "application/octet-stream", content)
-        topics = dict.fromkeys((records.TICKS_TOPIC, records.EVENTS_TOPIC, records.PREDICTIONS_TOPIC), "json")
-        topics |= {records.RAW_PREFIX + link: records.RAW_ENCODING for link in rig.links}
-        self._channels = {topic: self._mcap.register_channel(topic, kind, 0) for topic, kind in topics.items()}
-        self._consumed = dict.fromkeys(rig.links, 0)
-        self._budget = Budget(rig)
-        self._backlog = MAX_BACKLOG_S * rig.tick_hz
-        self._queue: queue.SimpleQueue[_Entry] = queue.SimpleQueue()
-        self._closing = threading.Event()
-        self._problem: str | None = None
+    """Nothing here but `close` waits for the disk. With no claim, it goes on trying to make one."""
+
+    def __init__(self, storage: Storage, claim: Claim | None, rig: Rig, header: Header) -> None:
+        self._storage, self._run = storage, header.start_monotonic_ns
+        self._budget, self._backlog, self._disk = Budget(rig), Backlog(), _Disk(storage, claim, rig, header)
+        self._since_ns = self._woken_ns = 0
+        self._down: list[str] = []
+        self._told = EVERYTHING, ""
+        self.problem: str | None = None  # the first cause of a gap
+        # The ticks wake the thread: before Python 3.11, a timed wait follows the wall clock when that is set back.
+        self._wake, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="limphome-record")
         self._thread.start()
 
-    def add(self, tick: Tick, events: Sequence[Event], predictions: Sequence[Prediction]) -> None:
-        for link, packets in tick.block.packets.items():
-            self._consumed[link] += len(packets)
-        if self._queue.qsize() > self._backlog:
-            self._report("the disk is too slow, so ticks are being left out")
-        elif self._thread.is_alive():
-            tick = replace(tick, block=replace(tick.block, packets=self._budget.apply(tick.block.packets)))
-            # Encoded here, since the caller goes on to hand the predictions to the user's code.
-            self._queue.put((tick, dict(self._consumed), events, list(map(msgspec.json.encode, predictions))))
+    @property
+    def folder(self) -> Path:
+        return self._disk.claim.folder if self._disk.claim else Path(self._storage.folder)
 
-    def close(self) -> None:
-        """Finish the file. Raises CheckError if it does not hold the whole run."""
-        self._closing.set()
+    def state(self) -> DiskState:
+        return DiskState(*self._verdict(), self._disk.free_mb, self._disk.synced_ns / SECOND)
+
+    def _verdict(self) -> tuple[str, str]:
+        return max(self._disk.verdict, (self._backlog.keeps, SLOW_DISK), key=lambda each: KEEPS.index(each[0]))
+
+    def notices(self, t_ns: int) -> list[Event]:
+        """Return what has happened to the disk since the last call."""
+        deleted = self._disk.deleted
+        events = [Event(t_ns, "deleted", str(deleted.popleft())) for _ in range(len(deleted))]
+        if (verdict := self._verdict()) != self._told:
+            self._told, self.problem = verdict, self.problem or verdict[1] or None
+            events.append(Event(t_ns, "disk", *verdict))
+        return events
+
+    def add(self, tick: Tick, events: Sequence[Event], messages: Sequence[tuple[str, bytes]]) -> None:
+        block = tick.block
+        consumed = {link: len(packets) for link, packets in block.packets.items()}
+        record = TickRecord(
+            self._run, self._since_ns, block.until_ns, consumed, tick.number, tick.skipped, self._down, last=tick.last
+        )
+        timed = [(records.EVENTS_TOPIC, event.t_ns, msgspec.json.encode(event)) for event in events]
+        timed += [(topic, block.until_ns, content) for topic, content in messages]
+        self._backlog.put(Entry(record, self._budget.apply(block.packets), timed))
+        self._since_ns = block.until_ns
+        for event in block.link_events:
+            self._down = [link for link in self._down if link != event.link] + [event.link] * (not event.up)
+        if block.until_ns - self._woken_ns >= SYNC_NS:
+            self._woken_ns = block.until_ns
+            self._wake.set()
+
+    def close(self, *, discard: bool = False) -> None:
+        self._closing = True
+        self._wake.set()
         self._thread.join()
-        if self._problem:
-            raise CheckError(f"The recording {self._path} is incomplete: {self._problem}.")
-
-    def _report(self, problem: str) -> None:
-        if self._problem is None:
-            self._problem = problem
-            log.error("Cannot record to %s: %s. The run goes on.", self._path, problem)
+        self.notices(self._since_ns)
+        if self._disk.claim:
+            self._disk.claim.release(discard=discard)
 
     def _work(self) -> None:
         try:
-            with self._file:
-                self._write_until_closed()
-                self._mcap.finish()  # type: ignore[no-untyped-call]
-                self._file.flush()
-                os.fsync(self._file.fileno())
+            while True:
+                closing = self._closing
+                self._disk.save(self._backlog.take(), self._since_ns, closing=closing)
+                if closing:
+                    return
+                self._wake.wait()
+                self._wake.clear()
         except Exception as error:  # whatever ends this thread, the run has to hear of it
-            self._report(getattr(error, "strerror", None) or repr(error))
-
-    def _write_until_closed(self) -> None:
-        self._sync()
-        for folder in (self._path.parent, self._path.parent.parent):  # or a power cut could lose their names
-            with contextlib.suppress(OSError):
-                descriptor = os.open(folder, os.O_RDONLY)
-                os.fsync(descriptor)
-                os.close(descriptor)
-        closing = False
-        while not closing:
-            closing = self._closing.wait(SYNC_S)
-            if shutil.disk_usage(self._path).free < MIN_FREE_MB * 2**20:
-                self._report(f"under {MIN_FREE_MB} MB of the disk is free")
-                closing = True
-            for _ in range(self._queue.qsize()):
-                self._write(*self._queue.get())
-                time.sleep(0)  # lets the tick's thread in, if it is waiting
-            self._sync()
-
-    def _sync(self) -> None:
-        self._mcap.flush()  # type: ignore[no-untyped-call]
-        os.fsync(self._file.fileno())
-
-    def _write(
-        self, tick: Tick, consumed: dict[str, int], events: Sequence[Event], predictions: Sequence[bytes]
-    ) -> None:
-        block, encode = tick.block, msgspec.json.encode
-
-        def put(topic: str, content: bytes, t_ns: int = block.until_ns) -> None:
-            self._mcap.add_message(self._channels[topic], t_ns, content, t_ns)
-
-        for link, packets in block.packets.items():
-            while len(packets):
-                part, packets = packets.split(max(1, int(packets.lengths.cumsum().searchsorted(MESSAGE_BYTES))))
-                put(records.RAW_PREFIX + link, records.encode_packets(part))
-        for event in events:
-            put(records.EVENTS_TOPIC, encode(event), event.t_ns)
-        for prediction in predictions:
-            put(records.PREDICTIONS_TOPIC, prediction)
-        put(records.TICKS_TOPIC, encode(TickRecord(block.until_ns, tick.number, tick.skipped, consumed)))
+            self._disk.verdict = NOTHING, f"the recorder has failed with {error!r}"

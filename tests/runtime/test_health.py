@@ -71,11 +71,11 @@ def test_a_fast_sensor_leaves_and_returns():
 
 
 @pytest.mark.parametrize("stall_ms", [300, 2000, 10_000])
-def test_the_backlog_after_a_stall_brings_the_sensor_back_at_once(stall_ms):
+def test_the_backlog_after_a_stall_keeps_the_sensor_present(stall_ms):
     resumed_ms = 2000 + stall_ms
     times = [max(t, resumed_ms * MS) if t >= 2000 * MS else t for t in every(10, 0, resumed_ms + 5000)]
     found = history(lines_at(times), resumed_ms + 5000, stalls_ns=[(1995 * MS, resumed_ms * MS)])
-    assert found[1:] == [(2030, "timeout"), (resumed_ms, "present")]
+    assert [state for _, state in found] == ["present"]
 
 
 def test_a_backlog_too_short_for_its_stall_is_stale():

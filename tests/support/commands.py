@@ -13,8 +13,9 @@ def limphome(*arguments, status=0, command=COMMAND, **options):
     return done
 
 
-def start(*arguments):
-    return subprocess.Popen([*COMMAND, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], **pipes, **options)
 
 
 def refusal(*arguments):

@@ -1,4 +1,7 @@
-"""Stand-ins for the system's own tools."""
+"""Stand-ins for the system's own tools, and what it says of a process."""
+
+import resource
+from pathlib import Path
 
 
 def fake_tools(folder, **scripts):
@@ -10,3 +13,7 @@ def fake_tools(folder, **scripts):
         (folder / name).write_text(f'#!/bin/sh\necho "{name} $*" >> "{log}"\n{script}\n')
         (folder / name).chmod(0o755)
     return log
+
+
+def resident_mb(pid="self"):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize() / 2**20

@@ -20,7 +20,8 @@ from limphome.runtime.backends import nvidia, offline_cores
 from limphome.runtime.backends.cuda_graphs import find_graph_driver
 from limphome.runtime.health import RETURN_FACTOR
 from limphome.runtime.inspection import SensorReport
-from limphome.runtime.recording.writer import MIN_FREE_MB
+from limphome.runtime.live.host import power_mode
+from limphome.runtime.recording.storage import MIN_FREE_MB, Storage
 from limphome.runtime.rig import CanLink, Link, PushLink, Sensor, SerialLink
 from limphome.runtime.units import PathLike
 from limphome.tools.device import system
@@ -83,7 +84,7 @@ def _gpu() -> Iterator[Finding]:
 def _power() -> Iterator[Finding]:
     if problem := offline_cores.onnx_runtime_problem():
         yield Finding("fail", "cores", problem, f"{offline_cores.FIX}  # or choose a power mode with all cores")
-    if mode := system.power_mode():
+    if mode := power_mode():
         if mode.startswith("MAXN"):
             yield Finding("ok", "power mode", mode)
         else:
@@ -203,7 +204,7 @@ def _rates(rig: Rig, links: dict[str, Link]) -> Iterator[Finding]:
         try:
             record(
                 dataclasses.replace(rig, links=links, sensors=tuple(sensors), regimes=(), reference=None),
-                scratch,
+                Storage(scratch, min_free_mb=0),
                 duration_s=listen_s,
             )
         except InputError as error:

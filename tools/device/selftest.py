@@ -17,6 +17,7 @@ from limphome.runtime.backends.tensor_rt import TensorRtBackend
 from limphome.runtime.bundle import Bundle, as_bundle
 from limphome.runtime.errors import CheckError, LimphomeError
 from limphome.runtime.live import duration_ns
+from limphome.runtime.live.host import power_mode
 from limphome.runtime.subsets import names_of, ordered
 from limphome.runtime.tabulate import tabulate
 from limphome.runtime.units import MILLISECOND, SECOND, Floats, PathLike
@@ -89,7 +90,7 @@ def selftest(bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: fl
     bundle = as_bundle(bundle)
     ticks, precision = int(duration_ns(duration_s) / SECOND * bundle.rig.tick_hz), bundle.manifest.precision
     result = SelfTest(
-        SELFTEST_VERSION, system.versions(), system.power_mode(), precision, bundle.rig.tick_hz, TOLERANCES[precision]
+        SELFTEST_VERSION, system.versions(), power_mode(), precision, bundle.rig.tick_hz, TOLERANCES[precision]
     )
     try:
         with contextlib.ExitStack() as stack:

@@ -31,11 +31,6 @@ def jetson_release() -> str | None:
     return f"{match[1]}.{match[2]}" if match else "unknown"
 
 
-def power_mode() -> str | None:
-    match = re.search(r"NV Power Mode: *(\S+)", ask("nvpmodel", "-q") or "")
-    return match[1] if match else None
-
-
 def versions() -> dict[str, str]:
     found = {"Python": platform.python_version(), "machine": platform.machine()}
     for package in ("limphome", "numpy", "onnxruntime", "pycuda", "cuda-bindings"):

@@ -112,13 +112,13 @@ def test_the_state_of_a_can_interface(rig, tools, monkeypatch, change, problem):
     assert all(problem in each and "type can bitrate 500000 listen-only on" in each for each in found)
 
 
-def test_on_a_jetson_a_missing_gpu_fails_and_the_power_mode_is_shown(tools, tmp_path, monkeypatch):
+def test_on_a_jetson_a_missing_gpu_fails_and_the_power_mode_is_shown(tmp_path, monkeypatch):
     for name in ("tensorrt", "tensorrt_rtx", "pycuda.driver"):
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.setattr(system, "TEGRA_RELEASE", tmp_path / "release")
     assert failures(doctor(), "GPU") == []
     (tmp_path / "release").write_text("# R36 (release), REVISION: 4.3, GCID: 1, BOARD: generic\n")
-    tools(nvpmodel="printf 'NV Power Mode: 15W\\n2\\n'")
+    monkeypatch.setattr(module, "power_mode", lambda: "15W")
     findings = doctor()
     assert "Jetson Linux R36.4.3" in findings[0].detail
     assert "--system-site-packages" in failures(findings, "TensorRT")[0]

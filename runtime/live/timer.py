@@ -7,25 +7,20 @@ was waiting is seen before any sensor is judged.
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from limphome.runtime.blocks import Block
 from limphome.runtime.links import Links
-from limphome.runtime.ticks import due_ns, last_due
+from limphome.runtime.ticks import Tick, due_ns, last_due
 from limphome.runtime.units import MILLISECOND, NO_TIMES, SECOND
 
 POLL_NS = 5 * MILLISECOND  # the longest sleep, for links with nothing to wait on and to bound a stall's start
 STALL_NS = 20 * MILLISECOND  # links unread for longer than this are a stall
 ON_TIME_NS = 10 * MILLISECOND  # a tick this late keeps its due time; a later one takes the true time
-
-
-@dataclass(frozen=True)
-class Tick:
-    number: int | None  # None for the block that ends a run between two ticks
-    skipped: int  # ticks that came due during a stall, and were passed over
-    block: Block
+HANDOVER_NS = 200 * MILLISECOND  # between slow ticks, data is handed over this often, so that it reaches the disk
+QUICK_READ_NS = 5 * MILLISECOND
+MAX_READS = 3
 
 
 class Timer:
@@ -37,13 +32,12 @@ class Timer:
         return time.monotonic_ns() - self.start_monotonic_ns
 
     def ticks(self, links: Links, end_ns: int, stop: threading.Event) -> Iterator[Tick]:
-        number, read_ns = 1, 0
+        number, read_ns, handed_ns = 1, 0, 0
         stalls: list[tuple[int, int]] = []
         while True:
             next_ns = due_ns(number, self._tick_hz)
             links.wait(max(0, min(POLL_NS, next_ns - self.now_ns())) / SECOND)
-            # The clock is read first: whatever had arrived by this time is in what the links then give.
-            now_ns = self.now_ns()
+            now_ns = self._drain(links)
             last_read_ns, read_ns = read_ns, now_ns
             due = last_due(min(now_ns, end_ns), self._tick_hz)
             ticking = due >= number
@@ -51,13 +45,22 @@ class Timer:
                 now_ns = due_ns(due, self._tick_hz)
             if now_ns - last_read_ns > STALL_NS:
                 stalls.append((last_read_ns, now_ns))
-            links.read(now_ns, self.start_monotonic_ns)
+            links.stamp(now_ns, self.start_monotonic_ns)
             ending = stop.is_set() or read_ns >= end_ns
-            if ticking or ending:
+            if ticking or ending or now_ns - handed_ns >= HANDOVER_NS:
                 packets, events = links.take()
                 ticks_ns = np.array([now_ns]) if ticking else NO_TIMES
                 block = Block(now_ns, ticks_ns, packets, link_events=events, stalls_ns=stalls)
-                yield Tick(due, due - number, block) if ticking else Tick(None, 0, block)
-                number, stalls = due + 1, []
+                yield Tick(due, due - number, block, ending) if ticking else Tick(None, 0, block, ending)
+                number, stalls, handed_ns = due + 1, [], now_ns
             if ending:
                 return
+
+    def _drain(self, links: Links) -> int:
+        """Return a time by which all that had arrived has been read. A backlog, or a stall, takes a second go."""
+        after_ns = self.now_ns()
+        for _ in range(MAX_READS):
+            links.drain(now_ns := after_ns)
+            if (after_ns := self.now_ns()) - now_ns <= QUICK_READ_NS:
+                break
+        return now_ns

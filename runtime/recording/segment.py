@@ -1,0 +1,97 @@
+"""Writing one segment: an MCAP file that can be read by itself, at any moment, up to its last sync."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import msgspec
+from mcap.writer import Writer
+
+from limphome.runtime.recording import records
+from limphome.runtime.recording.backlog import Entry
+from limphome.runtime.recording.records import Header
+from limphome.runtime.recording.schemas import schemas_of
+from limphome.runtime.rig import Rig
+from limphome.runtime.units import SECOND
+
+SEGMENT_NS = 300 * SECOND
+SEGMENT_BYTES = 256 * 2**20
+CHUNK_NS = SECOND
+CHUNK_BYTES = 2**20
+MESSAGE_BYTES = 16 * 2**20  # well within what a reader takes as one record
+
+
+class Segment:
+    """Every method raises OSError if the disk fails."""
+
+    def __init__(self, path: Path, rig: Rig, header: Header) -> None:
+        self._file = path.open("xb")
+        self._first_ns: int | None = None
+        self._chunk_ns = self._chunk_bytes = 0
+        try:
+            self._begin(rig, header)
+        except OSError:
+            self.abandon()
+            path.unlink(missing_ok=True)
+            raise
+
+    def _begin(self, rig: Rig, header: Header) -> None:
+        self._mcap = mcap = Writer(self._file, chunk_size=2**40)  # we end each chunk ourselves, between two blocks
+        mcap.start(library="limphome")
+        for name, content in {records.HEADER_NAME: msgspec.json.encode(header), **rig.files}.items():
+            mcap.add_attachment(0, 0, name, "application/octet-stream", content)
+        schemas = {
+            topic: mcap.register_schema(f"limphome.{topic[1:].title()}", "jsonschema", msgspec.json.encode(schema))
+            for topic, schema in schemas_of(rig).items()
+        }
+        self._channels = {
+            topic: mcap.register_channel(
+                topic, "json" if topic in schemas else records.RAW_ENCODING, schemas.get(topic, 0)
+            )
+            for topic in records.topics_of(rig)
+        }
+        self.sync()
+
+    def is_full(self, t_ns: int) -> bool:
+        return self._first_ns is not None and (t_ns - self._first_ns > SEGMENT_NS or self._file.tell() > SEGMENT_BYTES)
+
+    def write(self, entry: Entry) -> None:
+        t_ns = entry.tick.t_ns
+        if self._first_ns is None:
+            self._first_ns = entry.tick.since_ns
+        for link, packets in entry.packets.items():
+            while len(packets.data) > MESSAGE_BYTES:
+                part, packets = packets.split(max(1, int(packets.lengths.cumsum().searchsorted(MESSAGE_BYTES))))
+                self._put(records.RAW_PREFIX + link, t_ns, records.encode_packets(part))
+                self._end_chunk()
+            self._put(records.RAW_PREFIX + link, t_ns, records.encode_packets(packets))
+            if self._chunk_bytes > MESSAGE_BYTES:
+                self._end_chunk()
+        for message in entry.messages:
+            self._put(*message)
+        self._put(records.TICKS_TOPIC, t_ns, msgspec.json.encode(entry.tick))
+        self._chunk_ns += t_ns - entry.tick.since_ns
+        if self._chunk_bytes >= CHUNK_BYTES or self._chunk_ns >= CHUNK_NS:
+            self._end_chunk()
+
+    def _put(self, topic: str, t_ns: int, content: bytes) -> None:
+        self._mcap.add_message(self._channels[topic], t_ns, content, t_ns)
+        self._chunk_bytes += len(content)
+
+    def _end_chunk(self) -> None:
+        self._mcap.flush()  # type: ignore[no-untyped-call]
+        self._chunk_ns = self._chunk_bytes = 0
+
+    def sync(self) -> None:
+        self._end_chunk()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with self._file:
+            self._mcap.finish()  # type: ignore[no-untyped-call]
+            self._file.flush()
+            os.fsync(self._file.fileno())
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()

@@ -1,0 +1,132 @@
+"""Where recordings go: taking a folder for one run alone, numbering drives, and making room."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from limphome.runtime.errors import InputError
+from limphome.runtime.files import require_unused
+from limphome.runtime.units import PathLike
+
+MIN_FREE_MB = 256
+DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)  # unlike a wrong path, these may pass
+
+_SEGMENT = re.compile(r"segment-([0-9]+)\.mcap")
+
+
+@dataclass(frozen=True)
+class Storage:
+    folder: PathLike
+    numbered: bool = False  # whether the drive is the next numbered folder in it
+    delete_old: bool = False
+    min_free_mb: float = MIN_FREE_MB  # left for the rest of the system
+
+    def __post_init__(self) -> None:
+        if self.delete_old and not self.numbered:
+            raise InputError("Old drives can be deleted only from a folder of numbered drives: use --under.")
+        if not 0 <= self.min_free_mb < 2**40:
+            raise InputError(f"The free space to keep must be 0 MB or more, not {self.min_free_mb}.")
+        if not self.numbered:
+            require_unused(self.folder)
+
+
+def segment_name(number: int) -> str:
+    return f"segment-{number:04}.mcap"
+
+
+def segments_in(folder: Path) -> list[Path]:
+    matches = filter(None, (_SEGMENT.fullmatch(path.name) for path in folder.glob("segment-*")))
+    return [folder / match[0] for match in sorted(matches, key=lambda match: int(match[1]))]
+
+
+def numbered_in(folder: PathLike) -> list[Path]:
+    """Drives are numbered and not dated, since a vehicle's clock is often wrong at boot."""
+    found = [path for path in Path(folder).glob("[0-9]*") if path.name.isdecimal()]
+    return sorted(found, key=lambda path: int(path.name))
+
+
+def _lock(folder: Path, kind: int) -> int | None:
+    """Return a descriptor that holds the lock, or None if someone else has it."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except OSError:  # not every file system has locks
+        pass
+    return descriptor
+
+
+def is_under_way(folder: Path) -> bool:
+    if (descriptor := _lock(folder, fcntl.LOCK_SH)) is not None:
+        os.close(descriptor)
+    return descriptor is None
+
+
+def sync_folder(folder: Path) -> None:
+    """Without this, a power cut may lose the name of a file whose data was synced."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class Claim:
+    """A drive's folder, held by this run until it is released."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._storage, self.folder = storage, Path(storage.folder)
+        self._made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if storage.numbered:
+            self.folder = self._next_numbered()
+            self._made.insert(0, self.folder)
+        if (descriptor := _lock(self.folder, fcntl.LOCK_EX)) is None:
+            raise InputError(f"{self.folder} is in use by another run.")
+        self._descriptor = descriptor
+        if any(self.folder.iterdir()):
+            os.close(descriptor)
+            require_unused(self.folder)
+
+    def _next_numbered(self) -> Path:
+        while True:
+            last = max((int(path.name) for path in numbered_in(self.folder)), default=0)
+            with contextlib.suppress(FileExistsError):  # another run was quicker
+                (path := self.folder / f"{last + 1:05}").mkdir()
+                return path
+
+    def sync_names(self) -> None:
+        for folder in (self.folder, *(path.parent for path in self._made)):
+            sync_folder(folder)
+
+    def free_mb(self) -> float:
+        return shutil.disk_usage(self.folder).free / 2**20
+
+    def delete_oldest(self) -> Path | None:
+        """Delete a drive, if the user asked for that. One that someone has added labels or notes to is spared."""
+        for folder in numbered_in(self._storage.folder) if self._storage.delete_old else ():
+            with contextlib.suppress(OSError):
+                segments = [] if folder.is_symlink() or folder == self.folder else segments_in(folder)
+                if segments and set(folder.iterdir()) == set(segments) and not is_under_way(folder):
+                    for segment in segments:
+                        segment.unlink()
+                    folder.rmdir()
+                    return folder
+        return None
+
+    def release(self, *, discard: bool = False) -> None:
+        """A folder that this run made and left empty goes again."""
+        with contextlib.suppress(OSError):
+            for segment in segments_in(self.folder) if discard else ():
+                segment.unlink()
+            for folder in self._made:
+                folder.rmdir()
+        os.close(self._descriptor)
