@@ -16,7 +16,7 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt \
-		--editable '.[train,mf4,ros,dev]' --config-settings editable_mode=strict
+		--editable '.[bench,dask,ros,dev]' --config-settings editable_mode=strict
 	rm -f .venv/installed-*
 	touch $@
 
@@ -78,7 +78,7 @@ format: install
 	$(BIN)/ruff format .
 
 bench: install
-	$(BIN)/python tests/benchmark.py
+	$(BIN)/limphome bench --data $(or $(LIMPHOME_DATA),../shared/data)
 
 bench-accuracy: install
 	$(BIN)/python tests/benchmark_accuracy.py

@@ -8,6 +8,8 @@ from limphome.runtime.bundle import Bundle, load_bundle
 from limphome.runtime.dataset import Dataset, load_dataset
 from limphome.runtime.decoders.base import StreamProtocol
 from limphome.runtime.errors import CheckError, InputError, LimphomeError
+from limphome.runtime.fleet import Fleet
+from limphome.runtime.fleet.replays import Replayed, replay_drives
 from limphome.runtime.inspection import Inspection, inspect
 from limphome.runtime.labelling import label, list_labels
 from limphome.runtime.links.push_port import Inlet
@@ -26,12 +28,14 @@ __all__ = [
     "Bundle",
     "CheckError",
     "Dataset",
+    "Fleet",
     "Inlet",
     "InputError",
     "Inspection",
     "LimphomeError",
     "Prediction",
     "ReplayCheck",
+    "Replayed",
     "Rig",
     "RunSummary",
     "Status",
@@ -50,6 +54,7 @@ __all__ = [
     "output_dbc",
     "record",
     "replay",
+    "replay_drives",
     "run",
     "status",
     "stream",

@@ -1,4 +1,7 @@
-"""What goes into the core: timestamped data in columns, and the times at which to decide."""
+"""What goes into the core: timestamped data in columns, and the times at which to decide.
+
+What is made anew at every tick is not frozen, since that takes four times as long.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ def frame_id_of(message: Any) -> int:
     return int(message.arbitration_id & ID_MASK | flags | ERROR_FLAG * message.is_error_frame)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Packets:
     """Raw data from one link, in arrival order: CAN frames, pushed arrays, or serial reads with an ID of 0."""
 
@@ -72,7 +75,8 @@ class Packets:
 
     def dropped(self) -> int:
         """Return how many frames of a CAN link the kernel says that it dropped."""
-        ends = self.lengths.cumsum()[self.ids == DROPPED_ID].tolist()
+        counts = self.ids == DROPPED_ID
+        ends = self.lengths.cumsum()[counts].tolist() if np.count_nonzero(counts) else []
         return sum(int.from_bytes(self.data[end - 4 : end], "little") for end in ends)
 
     def each(self) -> list[Packet]:
@@ -84,7 +88,7 @@ class Packets:
 _NO_PACKETS = Packets(NO_TIMES, NO_TIMES, NO_TIMES, b"")
 
 
-@dataclass(slots=True)  # made for every message at every tick, and a frozen one takes four times as long
+@dataclass(slots=True)
 class Samples:
     """The decoded arrivals of one message. A value that could not be read is NaN."""
 
@@ -121,7 +125,7 @@ class LinkEvent:
     detail: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Block:
     """All that happened after the previous block, up to and including `until_ns`."""
 

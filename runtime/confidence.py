@@ -30,15 +30,16 @@ class Calibration(msgspec.Struct, frozen=True):
 
 
 def softmax(logits: Floats | Doubles, temperature: float | Doubles) -> Doubles:
-    scaled = logits.astype(np.float64) / temperature
-    weights = np.exp(scaled - scaled.max(axis=-1, keepdims=True))
-    probs: Doubles = weights / weights.sum(axis=-1, keepdims=True)
+    probs: Doubles = logits.astype(np.float64) / temperature
+    probs -= np.maximum.reduce(probs, axis=-1, keepdims=True)
+    np.exp(probs, out=probs)
+    probs /= np.add.reduce(probs, axis=-1, keepdims=True)
     return probs
 
 
 def label_sets(probs: Doubles, threshold: float | Doubles) -> Bools:
     """Tell which classes are in each label set. The likeliest always is."""
-    in_set: Bools = probs >= np.minimum(threshold, probs.max(axis=-1, keepdims=True))
+    in_set: Bools = probs >= np.minimum(threshold, np.maximum.reduce(probs, axis=-1, keepdims=True))
     return in_set
 
 
@@ -57,19 +58,26 @@ class Confidence:
 
     def apply(self, subsets: Ints, logits: Floats) -> tuple[Doubles, Bools]:
         """Return each tick's probabilities, which are NaN where there is no finite output, and its label set."""
-        fits = self._by_tick(subsets)
-        probs = softmax(np.where(np.isfinite(logits), logits, np.float32("nan")), fits[:, :1])
-        return probs, label_sets(probs, fits[:, 1:2])
+        temperature, threshold, _ = self._by_tick(subsets)
+        if np.count_nonzero(finite := np.isfinite(logits)) < logits.size:
+            logits = np.where(finite, logits, np.float32("nan"))
+        probs = softmax(logits, temperature)
+        return probs, label_sets(probs, threshold)
 
     def below(self, floor: float, subsets: Ints) -> Bools:
         """Tell at which ticks the subset is expected to be less accurate than the floor."""
-        return self._by_tick(subsets)[:, 2] < floor
+        return np.broadcast_to(self._by_tick(subsets)[2], (len(subsets), 1))[:, 0] < floor
 
-    def _by_tick(self, subsets: Ints) -> Doubles:
-        fits = {subset: self.of(subset) for subset in set(subsets.tolist()) if subset}
-        known = sorted(fits)
-        table = [(1, 1, 1), *((fits[each].temperature, fits[each].threshold, fits[each].accuracy) for each in known)]
-        return np.array(table, np.float64)[np.searchsorted(known, subsets, "right")]
+    def _by_tick(self, subsets: Ints) -> Sequence[float | Doubles]:
+        """Return the temperature, threshold and accuracy: each a column, or one number if the subset never changes."""
+        if len(known := sorted(set(subsets.tolist()))) == 1:
+            return self._numbers(known[0])
+        table = np.array(list(map(self._numbers, known)), np.float64).reshape(-1, 3)
+        return list(table[np.searchsorted(known, subsets)].T[:, :, None])
+
+    def _numbers(self, subset: int) -> tuple[float, float, float]:
+        fit = self.of(subset) if subset else None
+        return (fit.temperature, fit.threshold, fit.accuracy) if fit else (1, 1, 1)
 
     def of(self, subset: int) -> SubsetFit:
         if fit := self._fits.get(subset):

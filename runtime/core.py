@@ -28,7 +28,7 @@ class Change:
     state: State
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Step:
     """What the core made of one block. Sensors and regimes are in the rig's order."""
 
@@ -52,16 +52,17 @@ class _Bands:
     def __init__(self, regime: Regime) -> None:
         self._rows = Rows(regime)
         self._edges = np.array(regime.edges)
-        self._value, self._deadline_ns = 0.0, NEVER
+        self._band, self._deadline_ns = UNKNOWN_BAND, NEVER
 
     def at(self, ticks_ns: Ints, messages: Sequence[Samples]) -> Ints:
         arrivals = self._rows.add(messages)
-        values = np.concatenate(([self._value], arrivals.rows[:, 0]))
+        if not len(arrivals.t_ns):
+            return np.where(ticks_ns < self._deadline_ns, self._band, UNKNOWN_BAND)
+        bands = np.concatenate(([self._band], self._edges.searchsorted(arrivals.rows[:, 0], "right")))
         deadlines_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
-        self._value, self._deadline_ns = values[-1], deadlines_ns[-1]
+        self._band, self._deadline_ns = bands.item(-1), deadlines_ns.item(-1)
         latest = arrivals.t_ns.searchsorted(ticks_ns, "right")
-        bands = self._edges.searchsorted(values[latest], "right")
-        return np.where(ticks_ns < deadlines_ns[latest], bands, UNKNOWN_BAND)
+        return np.where(ticks_ns < deadlines_ns[latest], bands[latest], UNKNOWN_BAND)
 
 
 class Core:
@@ -107,7 +108,7 @@ class Core:
         def messages_for(feed: Feed) -> Sequence[Samples]:
             return block.samples.get(feed.key) or decoded[feed.link]
 
-        states = np.empty((len(ticks_ns), len(self._rig.sensors)), np.int64)
+        states = np.zeros((len(ticks_ns), len(self._rig.sensors)), np.int64)
         all_windows, all_arrivals = [], []
         for index, sensor in enumerate(self._rig.sensors):
             messages = messages_for(sensor)
@@ -116,7 +117,8 @@ class Core:
             arrivals, made_ns = doubt_backlogs(sensor, self._rows[index].add(messages), block.stalls_ns)
             windows, oldest_ns = self._cutters[index].add(arrivals, made_ns, ticks_ns)
             health = self._health[index]
-            states[:, index] = before = health.state
+            if before := health.state:
+                states[:, index] = before
             link_events = [event for event in block.link_events if event.link == sensor.link]
             change_ns, after = health.advance(arrivals, oldest_ns, link_events, block.until_ns)
             if len(change_ns):

@@ -94,8 +94,11 @@ class _RateJudge:
         self._rows = 0
         self._fast_spans = 0
 
-    def too_fast(self, row_ns: Ints) -> Bools:
-        """Return the verdict before the first row and after each row."""
+    def too_fast(self, row_ns: Ints) -> Bools | None:
+        """Return the verdict before the first row and after each row, or None if it plainly stays no."""
+        if self._fast_spans < FAST_SPANS and (not len(row_ns) or row_ns.item(-1) < self._began_ns + self._span_ns):
+            self._rows += len(row_ns)
+            return None
         verdicts = np.full(len(row_ns) + 1, self._fast_spans >= FAST_SPANS)
         done = 0
         while (closing := int(row_ns.searchsorted(self._began_ns + self._span_ns))) < len(row_ns):
@@ -126,7 +129,7 @@ class _ContentJudge:
         """Return the state before the first row and after each row, or None if all are 0, which is PRESENT."""
         runs = self._repeats.of(rows) if self._repeats else None
         omitted = rows[:, -1] == UNRECORDED if self._pushed else np.False_
-        if not self._verdict and runs is None and not omitted.any():
+        if not self._verdict and runs is None and not (self._pushed and omitted.any()):
             return None
         frozen = self._rows_since(State.FROZEN, len(rows), np.False_ if runs is None else runs >= self._limit)
         # What was not recorded may have been the start of a freeze.
@@ -177,31 +180,44 @@ class Health:
         self, arrivals: Arrivals, oldest_ns: Ints, link_events: Sequence[LinkEvent], until_ns: int
     ) -> tuple[Ints, Ints]:
         """Return the times up to `until_ns` at which the state changes, and the state from each on."""
-        t_ns = np.concatenate(([self._arrival_ns], arrivals.t_ns))
-        deadline_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
-        oldest_ns = np.concatenate(([self._oldest_ns], oldest_ns))
-        expiry_ns = np.minimum(deadline_ns, oldest_ns + (self._leave_age_ns + 1))
-        bars = self._rate.too_fast(arrivals.row_ns) * State.RATE.value  # why its rows alone keep it out, or 0
-        if (unfit := self._content.verdicts(arrivals.rows)) is not None:
-            bars = np.where(bars, bars, unfit)
+        too_fast, bars = self._rate.too_fast(arrivals.row_ns), self._content.verdicts(arrivals.rows)
+        if too_fast is not None and too_fast.any():  # `bars` is why its rows alone keep it out, or 0
+            bars = np.where(too_fast, State.RATE.value, 0 if bars is None else bars)
         changes = NO_TIMES, NO_TIMES
-        if self.state != State.PRESENT or until_ns >= expiry_ns[-1] or (t_ns[1:] > expiry_ns[:-1]).any() or bars.any():
-            line = _Timeline(t_ns, deadline_ns, oldest_ns, expiry_ns)
-            at_ns = self._moments(line, arrivals.rejected_ns, link_events, until_ns)
-            silence = self._cause_of_silence(at_ns, arrivals.rejected_ns, link_events)
-            states = self._states(line, bars[np.concatenate(([0], arrivals.row_count))], at_ns, silence)
-            changed = states != np.concatenate(([self.state], states))[:-1]
-            changes = at_ns[changed], states[changed]
-            if len(states):
-                self.state = State(states[-1])
-                self._awaiting = self._awaiting if (states == self._awaiting).all() else None
-        self._arrival_ns, self._deadline_ns, self._oldest_ns = t_ns[-1], deadline_ns[-1], oldest_ns[-1]
+        # Arrivals only put its leaving off, so most of a live run's blocks need no closer look.
+        expiry_ns = min(self._deadline_ns, self._oldest_ns + self._leave_age_ns + 1)
+        if self.state != State.PRESENT or until_ns >= expiry_ns or bars is not None:
+            changes = self._changes(arrivals, oldest_ns, bars, link_events, until_ns)
+        if len(oldest_ns):
+            self._arrival_ns, self._deadline_ns = arrivals.t_ns.item(-1), arrivals.deadline_ns.item(-1)
+            self._oldest_ns = oldest_ns.item(-1)
         if len(arrivals.rejected_ns):
             self._rejected_ns = arrivals.rejected_ns[-1]
         if link_events:
             self._link_up = link_events[-1].up
         self._until_ns = until_ns
         return changes
+
+    def _changes(
+        self, arrivals: Arrivals, oldest_ns: Ints, bars: Ints | None, link_events: Sequence[LinkEvent], until_ns: int
+    ) -> tuple[Ints, Ints]:
+        t_ns = np.concatenate(([self._arrival_ns], arrivals.t_ns))
+        deadline_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
+        oldest_ns = np.concatenate(([self._oldest_ns], oldest_ns))
+        expiry_ns = np.minimum(deadline_ns, oldest_ns + (self._leave_age_ns + 1))
+        unbroken = self.state == State.PRESENT and until_ns < expiry_ns[-1] and not (t_ns[1:] > expiry_ns[:-1]).any()
+        if unbroken and (bars is None or not bars.any()):
+            return NO_TIMES, NO_TIMES
+        line = _Timeline(t_ns, deadline_ns, oldest_ns, expiry_ns)
+        at_ns = self._moments(line, arrivals.rejected_ns, link_events, until_ns)
+        silence = self._cause_of_silence(at_ns, arrivals.rejected_ns, link_events)
+        bars = np.zeros_like(t_ns) if bars is None else bars[np.concatenate(([0], arrivals.row_count))]
+        states = self._states(line, bars, at_ns, silence)
+        changed = states != np.concatenate(([self.state], states))[:-1]
+        if len(states):
+            self.state = State(states[-1])
+            self._awaiting = self._awaiting if (states == self._awaiting).all() else None
+        return at_ns[changed], states[changed]
 
     def _moments(self, line: _Timeline, rejected_ns: Ints, link_events: Sequence[LinkEvent], until_ns: int) -> Ints:
         """Return, in order, every time in this block at which the state may change."""

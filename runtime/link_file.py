@@ -121,8 +121,6 @@ class LinkParser:
         return PushLink(name, tuple(arrays), signals, source, section.get("options", dict, {}), topic)
 
     def _can(self, name: str, section: Section) -> Link:
-        from can.interfaces import VALID_INTERFACES
-
         section.allow(
             *("type", "interface", "channel", "dbc", "j1939", "bitrate", "data_bitrate", "listen_only"),
             *("log_channel", "messages", "requests"),
@@ -149,7 +147,7 @@ class LinkParser:
             section.fail("requests", "a link that only listens can send none. Set listen_only = false to allow them.")
         return CanLink(
             name,
-            section.choice("interface", sorted(VALID_INTERFACES), "socketcan"),
+            _interface(section),
             _channel(section, "channel"),
             signals,
             bitrate,
@@ -222,6 +220,15 @@ def _request(section: Section) -> Request:
         section.fail("data", "a request may have up to 8 bytes.")
     period_ns = to_ns(1 / section.number("rate_hz", RATE_RANGE_HZ[0], MAX_REQUEST_HZ))
     return Request(frame_id, data, period_ns)
+
+
+def _interface(section: Section) -> str:
+    """python-can takes long to import, and with asammdf installed 100 MB, so it is left alone unless needed."""
+    if (name := section.get("interface", str, "socketcan").casefold()) in ("socketcan", "slcan"):
+        return name
+    from can.interfaces import VALID_INTERFACES
+
+    return section.choice("interface", sorted(VALID_INTERFACES))
 
 
 def _channel(section: Section, key: str) -> str:

@@ -4,7 +4,7 @@ A mark is the hash of a short run of one sensor's rows. A drive keeps its smalle
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -48,10 +48,10 @@ def _lively_runs(rows: Doubles) -> Hashes:
 class Marker:
     """Follows one drive: takes its marks, and looks for those of known drives."""
 
-    def __init__(self, rig: Rig, known: Sequence[MarkedDrive] = ()) -> None:
-        self._known = known
+    def __init__(self, rig: Rig, known: Sequence[MarkedDrive] = (), count: int = MARKS) -> None:
+        self._known, self._count = known, count
         self._smallest = dict.fromkeys(rig.sensor_names, _NONE)
-        self._values: Counter[str] = Counter()
+        self.values: Counter[str] = Counter()
         self._found: dict[int, set[str]] = {}  # the sensors in which each known drive was found
         self._sought = {}
         for sensor in rig.sensor_names:
@@ -62,8 +62,8 @@ class Marker:
         for (sensor, (marks, owners)), arrivals in zip(self._sought.items(), step.arrivals, strict=True):
             runs = np.sort(_lively_runs(arrivals.rows))
             if len(runs):
-                self._values[sensor] += len(runs) * arrivals.rows.shape[1]
-                self._smallest[sensor] = np.union1d(self._smallest[sensor], runs[:MARKS])[:MARKS]
+                self.values[sensor] += len(runs) * arrivals.rows.shape[1]
+                self._smallest[sensor] = np.union1d(self._smallest[sensor], runs[: self._count])[: self._count]
                 for owner in owners[runs.take(runs.searchsorted(marks), mode="clip") == marks].tolist():
                     self._found.setdefault(owner, set()).add(sensor)
 
@@ -72,12 +72,13 @@ class Marker:
         return MarkedDrive(name, group, marks)
 
     def original(self, among: Sequence[MarkedDrive] | None = None) -> MarkedDrive | None:
-        """Return a known drive that shares rows with this one.
-
-        Those must be of sensors that hold most of its data, since a scripted command repeats from drive to drive.
-        """
+        """Return a known drive that shares rows with this one."""
         for owner, sensors in self._found.items():
-            most = 2 * sum(self._values[sensor] for sensor in sensors) > self._values.total()
-            if most and (among is None or self._known[owner] in among):
+            if holds_most(sensors, self.values) and (among is None or self._known[owner] in among):
                 return self._known[owner]
         return None
+
+
+def holds_most(sensors: Iterable[str], values: Mapping[str, int]) -> bool:
+    """Shared rows count only in sensors with most of a drive's data: a scripted command repeats from drive to drive."""
+    return 2 * sum(values.get(sensor, 0) for sensor in sensors) > sum(values.values())

@@ -84,13 +84,14 @@ def _of_can_log(path: Path, messages: dict[Message, list[str]]) -> list[Offer]:
 
     reader, t_ns, keys = can_logs.reader_for(path), pl.col("t_ns"), ("channel", "id")
     assert reader is not None
-    sums = {
-        "count": pl.len(),
-        "first": t_ns.min(),
-        "last": t_ns.max(),
-        "bytes": pl.col("data").str.len_bytes().max() // 2,
-    }
-    if not (parts := [frames.group_by(keys).agg(**sums) for frames in reader(path, None)]):
+    sums = {"count": pl.len(), "first": t_ns.min(), "last": t_ns.max(), "bytes": pl.max("bytes")}
+    tables = (
+        pl.DataFrame({"id": each.ids, "t_ns": each.t_ns, "bytes": each.lengths}).with_columns(
+            channel=pl.Series(each.names, dtype=pl.String).gather(each.channels)
+        )
+        for each in reader(path, None)
+    )
+    if not (parts := [table.group_by(keys).agg(**sums) for table in tables]):
         return []
     totals = pl.sum("count"), pl.max("last") - pl.min("first"), pl.max("bytes")
     found = []

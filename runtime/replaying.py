@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from limphome.runtime.backends import open_backend
-from limphome.runtime.backends.base import TOLERANCES
+from limphome.runtime.backends.base import TOLERANCES, Backend
 from limphome.runtime.bundle import Bundle, as_bundle
 from limphome.runtime.core import Core
 from limphome.runtime.decoders.can import SENDER_HOLD_NS
@@ -31,13 +31,16 @@ def replay(
     bundle: Bundle | PathLike, drive: PathLike, *, faults: Iterable[str] = (), backend: str = "auto"
 ) -> Iterator[Prediction]:
     """Yield the prediction for every tick of a drive, with `t` on the drive's own clock."""
-    bundle = as_bundle(bundle)
+    with open_backend(as_bundle(bundle), backend) as runner:
+        for block in replay_on(runner, drive, faults):
+            yield from block
+
+
+def replay_on(runner: Backend, drive: PathLike, faults: Iterable[str]) -> Iterator[list[Prediction]]:
+    bundle = runner.bundle
     opened = as_driven(Drive(drive, bundle.rig))
     _, steps = opened.steps(parse_faults(faults, bundle.rig, bundle.profiles))
-    with open_backend(bundle, backend) as runner:
-        predictor = Predictor(opened.rig, runner, bundle.calibration, batched=True)
-        for step in steps:
-            yield from predictor.predict(step)
+    return map(Predictor(opened.rig, runner, bundle.calibration, batched=True).predict, steps)
 
 
 @dataclass
@@ -55,13 +58,15 @@ class ReplayCheck:
     def passed(self) -> bool:
         return self.disagreements == 0
 
+    @property
+    def problem(self) -> str:
+        where = f"on {self.disagreements} of {self.ticks} ticks, first {self.first_disagreement}"
+        return f"The replay differs from the recording {where}."
+
     def require(self) -> None:
         """Raise CheckError unless the check has passed."""
         if not self.passed:
-            raise CheckError(
-                f"The replay differs from the recording on {self.disagreements} of {self.ticks} ticks, "
-                f"first {self.first_disagreement}."
-            )
+            raise CheckError(self.problem)
 
     def add(self, recorded: Prediction, replayed: Prediction, tolerance: float) -> None:
         self.tolerance = max(self.tolerance, tolerance)
@@ -83,35 +88,39 @@ class ReplayCheck:
 
 def check_replay(bundle: Bundle | PathLike, drive: PathLike, *, backend: str = "auto") -> ReplayCheck:
     """Redo a run from its raw data, with the rig and calibration that it recorded, and compare every tick."""
-    bundle = as_bundle(bundle)
+    with open_backend(as_bundle(bundle), backend) as runner:
+        return check_on(runner, drive)
+
+
+def check_on(runner: Backend, drive: PathLike) -> ReplayCheck:
+    bundle = runner.bundle
     recording = Drive(drive, bundle.rig).recording
     if recording is None or (facts := recording.header.model) is None:
         raise InputError(f"{drive} holds no predictions to compare with: only `limphome run` records them.")
     if facts.graphs_hash != bundle.graphs_hash or bundle.rig.model_difference(recording.rig):
         raise InputError(f"{drive} was recorded with another model than {bundle.folder}.")
     core, gap_end_s = Core(recording.rig), None
-    with open_backend(bundle, backend) as runner:
-        check, ran_on = ReplayCheck(), facts.backend_description
-        predictor = Predictor(recording.rig, runner, facts.calibration)
-        for block, stretch in recording.stretches(block_ns(recording.rig)):
-            recorded, replayed = stretch.predictions(), predictor.predict(core.step(block))
-            takeovers = {event.t_ns: event.name for event in stretch.events() if event.kind == "backend"}
-            if block.gap:
-                # The back end may have changed over unrecorded, unless it is the one that stands by.
-                ran_on = ran_on if facts.backend == "onnxruntime" else ""
-                gap_end_s, check.in_gaps = block.until_ns / SECOND, check.in_gaps + len(recorded)
-                continue
-            if len(recorded) != len(replayed):
-                raise InputError(f"The recording {drive} is damaged: a tick has no prediction.")
-            for t_ns, before, now in zip(block.ticks_ns.tolist(), recorded, replayed, strict=True):
-                ran_on = takeovers.get(t_ns, ran_on)
-                if gap_end_s is not None and _hangs_on_gap(before, now, now.t - gap_end_s, recording.rig):
-                    check.in_gaps += 1
-                elif State.UNRECORDED.word in now.absent.values():
-                    check.unrecorded += 1
-                else:
-                    same = ran_on == runner.description
-                    check.add(before, now, SAME_BACKEND_TOLERANCE if same else TOLERANCES[bundle.manifest.precision])
+    check, ran_on = ReplayCheck(), facts.backend_description
+    predictor = Predictor(recording.rig, runner, facts.calibration)
+    for block, stretch in recording.stretches(block_ns(recording.rig)):
+        recorded, replayed = stretch.predictions(), predictor.predict(core.step(block))
+        takeovers = {event.t_ns: event.name for event in stretch.events() if event.kind == "backend"}
+        if block.gap:
+            # The back end may have changed over unrecorded, unless it is the one that stands by.
+            ran_on = ran_on if facts.backend == "onnxruntime" else ""
+            gap_end_s, check.in_gaps = block.until_ns / SECOND, check.in_gaps + len(recorded)
+            continue
+        if len(recorded) != len(replayed):
+            raise InputError(f"The recording {drive} is damaged: a tick has no prediction.")
+        for t_ns, before, now in zip(block.ticks_ns.tolist(), recorded, replayed, strict=True):
+            ran_on = takeovers.get(t_ns, ran_on)
+            if gap_end_s is not None and _hangs_on_gap(before, now, now.t - gap_end_s, recording.rig):
+                check.in_gaps += 1
+            elif State.UNRECORDED.word in now.absent.values():
+                check.unrecorded += 1
+            else:
+                same = ran_on == runner.description
+                check.add(before, now, SAME_BACKEND_TOLERANCE if same else TOLERANCES[bundle.manifest.precision])
     check.gaps = len(recording.gaps)
     if not check.ticks:
         lack = " whose raw data was recorded" if check.unrecorded or check.in_gaps else ""

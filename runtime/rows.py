@@ -13,7 +13,7 @@ from limphome.runtime.units import FOREVER, NEVER, NO_TIMES, Doubles, Ints
 LARGEST_VALUE = float(np.finfo(np.float32).max)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Arrivals:
     """One block's valid samples for one sensor, from all of its messages, and the rows that they made."""
 
@@ -62,7 +62,7 @@ class Rows:
                 valid &= (columns.ranges[0] <= own.values) & (own.values <= columns.ranges[1]) | (
                     own.values == UNRECORDED
                 )
-            if not valid.all():
+            if np.count_nonzero(valid) < valid.size:
                 valid = np.all(valid, axis=1)
                 rejected.append(own.t_ns[~valid])
                 own = own[valid]

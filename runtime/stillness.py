@@ -14,6 +14,7 @@ MIN_ROWS_TO_LEARN = 200
 MAX_LIVELY_RUN = 8
 MAX_LIVELY_S = 0.25
 MARGIN = 4
+FEW_ROWS = 16  # as in a live tick, where one signal that keeps changing settles it sooner
 MIN_FROZEN_ROWS = 10
 MIN_FROZEN_S = 0.1
 ZERO = 1e-9  # scaling can leave a raw zero a little off
@@ -40,10 +41,14 @@ class Repeats:
         """Return None if no row repeats the one before it."""
         if not len(rows):
             return None
+        last, self._last, before, self._run = self._last, rows[-1].copy(), self._run, 1
+        if len(rows) <= FEW_ROWS and len({last.item(0) if last is not None else None, *rows[:, 0].tolist()}) > len(
+            rows
+        ):
+            return None
         same: Bools = np.empty(len(rows), bool)
-        same[0] = self._last is not None and bool((rows[0] == self._last).all())
+        same[0] = last is not None and bool((rows[0] == last).all())
         same[1:] = (rows[1:] == rows[:-1]).all(axis=1)
-        self._last, before, self._run = rows[-1].copy(), self._run, 1
         if not same.any():
             return None
         same &= (rows[:, -1] != UNRECORDED) & (self._at_zero | ~_at_rest(rows))

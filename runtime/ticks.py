@@ -8,7 +8,7 @@ from limphome.runtime.blocks import Block
 from limphome.runtime.units import SECOND, Ints
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Tick:
     """One block of a live run."""
 

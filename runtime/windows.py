@@ -7,10 +7,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from limphome.runtime.rig import Sensor
 from limphome.runtime.rows import Arrivals
-from limphome.runtime.units import NEVER, Bools, Floats, Ints
+from limphome.runtime.units import NEVER, NO_TIMES, Bools, Floats, Ints
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Windows:
     """One sensor's window at each of some ticks. The windows share their rows until they are taken."""
 
@@ -32,7 +32,7 @@ class Windows:
 
     def one(self, tick: int) -> Floats:
         """Return [signals, rows], as a view."""
-        start = self.starts[tick]
+        start = self.starts.item(tick)
         return self.rows[start : start + self.length].T
 
     def take(self, ticks: Ints | Bools | slice) -> Floats:
@@ -48,6 +48,8 @@ class WindowCutter:
 
     def add(self, arrivals: Arrivals, made_ns: Ints, ticks_ns: Ints) -> tuple[Windows, Ints]:
         """Return the window at each tick, and the time of the window's oldest row after each arrival."""
+        if not len(arrivals.t_ns):
+            return Windows(self._rows, np.zeros(len(ticks_ns), np.int64), self._length), NO_TIMES
         rows = np.concatenate((self._rows, arrivals.rows), dtype=np.float32)
         row_ns = np.concatenate((self._row_ns, made_ns))
         self._rows, self._row_ns = rows[-self._length :], row_ns[-self._length :]

@@ -15,6 +15,14 @@ from support.nvidia import Gpu
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+os.environ["XDG_CACHE_HOME"] = os.devnull  # for fixtures that outlive a test
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """No test meets another's results, or the user's."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder / "limphome"
 
 
 @pytest.fixture(scope="session")

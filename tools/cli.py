@@ -10,6 +10,7 @@ from pathlib import Path
 
 DONE, CHECK_FAILED, BAD_INPUT = 0, 1, 2
 TRAINING_MODULES = ("torch", "onnx", "onnxscript", "onnxslim")
+BENCH_MODULES = ("cantools", "asammdf", "pynmea2")
 
 log = logging.getLogger("limphome")
 
@@ -99,7 +100,7 @@ def build_parser() -> argparse.ArgumentParser:
     play = command("play", "send a drive over pseudo-terminals, for bench tests", "rig", "drive")
     play.add_argument("--rig-out", type=Path, metavar="FILE", help="where to write the rig with the new ports")
 
-    replay = command("replay", "the runtime on log time", "bundle", "drive")
+    replay = command("replay", "the runtime on log time", "bundle", "drives")
     replay.add_argument("--check", action="store_true", help="compare every tick with what was recorded")
 
     label = command("label", "say what was true, now or afterwards; with no class, list the labels", "drive")
@@ -138,6 +139,17 @@ def build_parser() -> argparse.ArgumentParser:
     )
     selftest.add_argument("--duration", type=float, default=60, metavar="S", help="default: %(default)s")
 
+    bench = command("bench", "time Limphome against the glue that it replaces")
+    bench.add_argument("--data", type=Path, metavar="DIR", help="with borealtc and wire/comma2k19_rav4 in it")
+    bench.add_argument("--minutes", type=float, default=60, metavar="N", help="of each drive (default: %(default)s)")
+    repeated(bench, "--only", "NAME", "rav4, borealtc, simulated or others")
+
+    for sub in (replay, audit):
+        many = sub.add_argument_group("many drives")
+        where = many.add_mutually_exclusive_group()
+        where.add_argument("--workers", type=int, metavar="N", help="processes (default: one a core, if that pays)")
+        where.add_argument("--scheduler", metavar="ADDRESS", help="use this Dask cluster")
+        many.add_argument("--no-cache", action="store_true", help="neither use nor keep each drive's results")
     for sub in (run, pack):
         sub.add_argument("--rig", type=Path, help="a rig with other ports, bit rates or timeouts than the bundle's")
     for sub in (record, run, play):
@@ -170,9 +182,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         log.error("limphome: %s", f"{error.filename}: {error.strerror}." if error.filename else error)
         return BAD_INPUT
     except ModuleNotFoundError as error:
-        if error.name not in TRAINING_MODULES:
+        if error.name not in (*TRAINING_MODULES, *BENCH_MODULES):
             raise
-        log.error("limphome: `%s` needs %s. Install Limphome with its [train] extra.", args.command, error.name)
+        extra = "bench" if args.command == "bench" else "train"
+        log.error("limphome: `%s` needs %s. Install Limphome with its [%s] extra.", args.command, error.name, extra)
         return BAD_INPUT
     finally:
         log.removeHandler(handler)

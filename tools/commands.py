@@ -1,6 +1,7 @@
 """One function for each command: a call into the API, and its result on standard output."""
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -14,11 +15,8 @@ from pathlib import Path
 
 import msgspec
 
-from limphome import calibration, runtime
-from limphome.calibration.auditing import refuse_inputs
-from limphome.calibration.fit import COVERAGE
-from limphome.calibration.report import report_text
-from limphome.runtime import CheckError, InputError, Prediction, Rig, Storage
+from limphome import runtime
+from limphome.runtime import CheckError, Fleet, InputError, Prediction, Rig, Storage
 from limphome.runtime.files import json_file, write_whole
 from limphome.runtime.recording.storage import MIN_FREE_MB
 from limphome.tools import summaries
@@ -81,6 +79,7 @@ def inspect(args: Namespace) -> None:
 
 def train(args: Namespace) -> None:
     from limphome import export
+    from limphome.calibration.fit import COVERAGE
 
     rig, rates = runtime.load_rig(args.rig), _numbers("--drop-rate", args.drop_rate)
     if "" in rates:
@@ -107,6 +106,8 @@ def _numbers(option: str, settings: list[str]) -> dict[str, float]:
 
 
 def calibrate(args: Namespace) -> None:
+    from limphome import calibration
+
     if bool(args.drives) == args.undo:
         raise InputError("Give either drives to calibrate on, or --undo.")
     if args.undo:
@@ -204,14 +205,57 @@ def play(args: Namespace) -> None:
 def replay(args: Namespace) -> None:
     if args.check and args.fault:
         raise InputError("--check compares with what was recorded, so it cannot be used with --fault.")
+    if len(args.drives) > 1 or args.scheduler:
+        _replay_many(args)
+        return
     if args.jsonl or not args.check:
-        predictions = runtime.replay(args.bundle, args.drive, faults=args.fault, backend=args.backend)
-        for line in map(Prediction.to_json, predictions) if args.jsonl else summaries.timeline(predictions):
-            print(line)
+        _print_replay(runtime.replay(args.bundle, args.drives[0], faults=args.fault, backend=args.backend), args)
     if args.check:
-        check = runtime.check_replay(args.bundle, args.drive, backend=args.backend)
+        check = runtime.check_replay(args.bundle, args.drives[0], backend=args.backend)
         check.require()
         print(summaries.replay_check(check), file=sys.stderr if args.jsonl else sys.stdout)
+
+
+def _print_replay(predictions: Iterator[Prediction], args: Namespace, drive: Path | None = None) -> None:
+    if not args.jsonl:
+        sys.stdout.writelines(
+            f"{line}\n" for line in (*([f"{drive}:"] if drive else []), *summaries.timeline(predictions))
+        )
+        return
+    start = b'{"drive":%s,' % json.dumps(str(drive)).encode() if drive else b"{"
+    sys.stdout.flush()
+    sys.stdout.buffer.writelines(start + msgspec.json.encode(each)[1:] + b"\n" for each in predictions)
+
+
+def _fleet(args: Namespace) -> Fleet:
+    return Fleet(args.workers, args.scheduler, not args.no_cache)
+
+
+def _replay_many(args: Namespace) -> None:
+    predict, unread, differing, count = args.jsonl or not args.check, 0, 0, 0
+    options = {"faults": args.fault, "predict": predict, "check": args.check, "backend": args.backend}
+    for each in runtime.replay_drives(args.bundle, args.drives, fleet=_fleet(args), **options):
+        count += 1
+        if each.error:
+            unread += 1
+            log.error("Left out: %s", each.error)
+        elif predict:
+            _print_replay(each.predictions(), args, each.drive)
+        if each.check:
+            differing += not each.check.passed
+            verdict = summaries.replay_check(each.check) if each.check.passed else each.check.problem
+            print(f"{each.drive}: {verdict}", file=sys.stderr if args.jsonl else sys.stdout)
+    if unread == count:
+        raise InputError("None of the drives can be read.")
+    if differing or (unread and args.check):
+        raise CheckError(f"Of {count} drives, {differing} differ from their recordings and {unread} cannot be checked.")
+
+
+def bench(args: Namespace) -> None:
+    from limphome.tools.bench import run_bench
+
+    for line in run_bench(args.data, minutes=args.minutes, only=args.only):
+        print(line, flush=True)
 
 
 def label(args: Namespace) -> None:
@@ -228,6 +272,10 @@ def label(args: Namespace) -> None:
 
 
 def audit(args: Namespace) -> None:
+    from limphome import calibration
+    from limphome.calibration.auditing import refuse_inputs
+    from limphome.calibration.report import report_text
+
     for out in (args.json, args.html):
         refuse_inputs(out, args.bundle, args.drives)
     limits = calibration.Limits(args.min_floor, args.max_harm, args.max_ece, args.min_uplift, args.gate)
@@ -240,6 +288,7 @@ def audit(args: Namespace) -> None:
         faults=args.fault,
         sweep_windows=args.sweep_windows,
         rows=args.rows,
+        fleet=_fleet(args),
         backend=args.backend,
     )
     if args.json:

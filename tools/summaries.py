@@ -4,13 +4,16 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import TYPE_CHECKING
 
-from limphome.calibration import Refit
 from limphome.runtime import Bundle, Inspection, Prediction, ReplayCheck, RunSummary
 from limphome.runtime.confidence import Calibration
 from limphome.runtime.labelling import LabelledSpan
 from limphome.runtime.offering import Offer
 from limphome.runtime.tabulate import tabulate
+
+if TYPE_CHECKING:
+    from limphome.calibration import Refit
 
 MOST_OUTAGES_LISTED = 20
 
@@ -75,7 +78,7 @@ def calibration(fitted: Calibration) -> str:
     return f"On {len(fitted.groups)} groups, each judged by a model that never saw it:\n{table}"
 
 
-def refit(found: Refit) -> str:
+def refit(found: "Refit") -> str:
     rows = [
         (
             "+".join(each.sensors),

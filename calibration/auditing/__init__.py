@@ -1,26 +1,30 @@
 """The degradation audit: one pass over the drives, and then the figures, the sweeps and the verdicts."""
 
 import contextlib
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from limphome.calibration.auditing import verdicts, wording
 from limphome.calibration.auditing.answering import Answerer
+from limphome.calibration.auditing.passes import CountSubsets, MakePass, Pass, Reading
+from limphome.calibration.auditing.regimes import tags_of
 from limphome.calibration.auditing.results import Audit
 from limphome.calibration.auditing.survey import Survey
 from limphome.calibration.auditing.verdicts import Limits
 from limphome.runtime.backends import open_backend
+from limphome.runtime.backends.base import Backend
 from limphome.runtime.bundle import Bundle, as_bundle
-from limphome.runtime.drives import Drive, open_drives
+from limphome.runtime.drives import Drive, distinct_folders, groups_of
 from limphome.runtime.errors import InputError
-from limphome.runtime.faults import Fault, parse_faults
-from limphome.runtime.replaying import as_driven
+from limphome.runtime.faults import parse_faults
+from limphome.runtime.fleet import Fleet, over_drives
+from limphome.runtime.fleet.work import problem_of
 from limphome.runtime.rig import Rig
-from limphome.runtime.subsets import MAX_SENSORS_FOR_ALL_SUBSETS, key_subsets, ordered, subsets_of
+from limphome.runtime.subsets import MAX_SENSORS_FOR_ALL_SUBSETS, key_subsets, ordered
 from limphome.runtime.units import PathLike
 
 __all__ = ["Audit", "Limits", "audit"]
@@ -40,33 +44,46 @@ def audit(
     sweep_windows: int = SWEEP_WINDOWS,
     rows: PathLike | None = None,
     backend: str = "auto",
+    fleet: Fleet | None = None,
 ) -> Audit:
     """Say what failed on these drives, what it cost, and how the model does with each subset of sensors."""
     bundle, limits, faults = as_bundle(bundle), limits or Limits(), list(faults)
     other = None if against is None else _comparable(as_bundle(against), bundle)
     if sweep_windows < 0:
         raise InputError(f"The number of windows to sweep on must be 0 or more, not {sweep_windows}.")
-    opened = open_drives(drives, given := bundle.fitting(rig))
-    opened = list(map(as_driven, opened)) if rig is None else opened
-    refuse_inputs(rows, bundle.folder, [drive.folder for drive in opened])
-    parsed = parse_faults(faults, given, bundle.profiles)
-    subsets = _subsets(opened, len(given.sensors), parsed)
+    given, folders, fleet = bundle.fitting(rig), distinct_folders(drives), fleet or Fleet()
+    refuse_inputs(rows, bundle.folder, folders)
+    parsed, reading = (
+        parse_faults(faults, given, bundle.profiles),
+        Reading(None if rig is None else given.files, faults),
+    )
+    opened, tags, failed = _open(folders, given)
+    groups = dict(zip(opened, groups_of(list(opened.values())), strict=True))
     with contextlib.ExitStack() as stack:
-        written = None
+        scratch = None
         if rows is not None:
-            from limphome.calibration.auditing.tick_rows import tick_rows
+            from limphome.calibration.auditing import tick_rows
 
-            written = stack.enter_context(tick_rows(rows, given))
-        ours = Answerer(stack.enter_context(open_backend(bundle, backend)), subsets)
-        theirs = Answerer(stack.enter_context(open_backend(other, backend)), subsets) if other else None
-        survey = Survey(ours, theirs, opened, parsed, sweep_windows, written)
+            scratch, fleet = stack.enter_context(tick_rows.scratch_for(Path(rows))), replace(fleet, cache=False)
+        backends = [stack.enter_context(open_backend(each, backend)) for each in (bundle, other) if each]
+        subsets = _subsets(reading, backends[0], list(opened), fleet)
+        survey = Survey(Answerer(backends[0], subsets), other, tags, parsed, sweep_windows)
         with tqdm(desc="Auditing", unit=" ticks", unit_scale=True, disable=None, leave=False) as progress:
-            for drive in opened:
-                progress.set_postfix_str(f"drive {len(survey.passes) + 1} of {len(opened)}")
-                survey.add(drive, progress.update)
-        found = survey.figures(faults, given.accuracy_floor)
-    found = dataclasses.replace(found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits))
-    return dataclasses.replace(found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions)
+            work = MakePass(reading, subsets, sweep_windows, scratch)
+            for done, each in enumerate(over_drives(work, Pass, backends, list(opened), fleet, progress.update), 1):
+                progress.set_postfix_str(f"{done} of {len(opened)} drives")
+                if each.result:
+                    survey.add(opened[each.drive], groups[each.drive], each.result)
+                else:
+                    failed[str(each.drive)] = str(each.error)
+        if not survey.audited:
+            raise InputError(next(iter(failed.values()), "There is no drive to audit."))
+        found = replace(survey.figures(faults, given.accuracy_floor), failed=failed)
+        if rows is not None and scratch:
+            named = [(each.drive.folder, each.drive.name, each.group) for each in survey.audited]
+            tick_rows.write_rows(Path(rows), scratch, named)
+    found = replace(found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits))
+    return replace(found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions)
 
 
 def refuse_inputs(out: PathLike | None, bundle: Path, drives: Sequence[Path]) -> None:
@@ -84,11 +101,25 @@ def _comparable(other: Bundle, bundle: Bundle) -> Bundle:
     return other
 
 
-def _subsets(drives: Sequence[Drive], count: int, faults: Sequence[Fault]) -> list[int]:
+def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[str], dict[str, str]]:
+    """Return the drives that open, the names of their tags, and what is wrong with the others."""
+    opened, tags, failed = {}, dict[str, None](), {}
+    for folder in folders:
+        try:
+            tags |= dict.fromkeys(tags_of(drive := Drive(folder, rig)))
+            opened[folder] = drive
+        except (InputError, OSError) as error:
+            failed[str(folder)] = problem_of(error)
+    return opened, list(tags), failed
+
+
+def _subsets(reading: Reading, backend: Backend, folders: Sequence[Path], fleet: Fleet) -> list[int]:
     """Return all subsets or, for many sensors, the singles, and the full and commonest sets with each left out."""
-    if count <= MAX_SENSORS_FOR_ALL_SUBSETS:
+    if (count := len(backend.bundle.rig.sensors)) <= MAX_SENSORS_FOR_ALL_SUBSETS:
         return key_subsets(count)
-    seen = Counter(each for d in drives for step in d.steps(faults)[1] for each in subsets_of(step.present).tolist())
+    seen = Counter[int]()
+    for each in over_drives(CountSubsets(reading), dict[int, int], [backend], folders, fleet):
+        seen.update(each.result or {})
     common = [subset for subset, _ in seen.most_common(MAX_SEEN_SUBSETS + 1) if subset][:MAX_SEEN_SUBSETS]
     singles, wholes = [1 << index for index in range(count)], [(1 << count) - 1, *common[:1]]
     return ordered(filter(None, [*wholes, *singles, *common, *(each & ~one for each in wholes for one in singles)]))

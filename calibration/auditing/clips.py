@@ -37,6 +37,15 @@ class Clips:
         return self.facts[:, 4]
 
 
+@dataclass(frozen=True)
+class ClipSample:
+    """One drive's: every so many of the ticks that were `seen`."""
+
+    seen: int
+    stride: int
+    parts: list[Clips]
+
+
 class ClipSampler:
     def __init__(self, rig: Rig, wanted: int) -> None:
         self._rig = rig
@@ -44,13 +53,12 @@ class ClipSampler:
         fair = max(MIN_CLIPS, wanted * FULL_SAMPLE_SENSORS // len(rig.sensors))
         self._wanted = min(wanted, fair, max(1, MAX_VALUES // values))
         self._parts: list[Clips] = []
-        self._seen, self._stride, self._drive = 0, 1, -1
-        self._tails: list[Floats] = []
+        self._seen, self._stride = 0, 1
+        self._tails = [np.full(sensor.shape[::-1], np.nan, np.float32) for sensor in rig.sensors]
 
-    def add(self, drive: int, elapsed_ns: Ints, step: Step, truth: Ints) -> None:
-        if drive != self._drive:
-            self._drive = drive
-            self._tails = [np.full(sensor.shape[::-1], np.nan, np.float32) for sensor in self._rig.sensors]
+    def add(self, elapsed_ns: Ints, step: Step, truth: Ints) -> None:
+        if step.block.gap:
+            self._tails = [np.full_like(each, np.nan) for each in self._tails]
         longer = []
         for index, each in enumerate(step.windows):
             longer.append(Windows(np.concatenate([self._tails[index], each.rows]), each.starts, 2 * each.length))
@@ -60,13 +68,28 @@ class ClipSampler:
         ticks = np.flatnonzero((truth != UNLABELLED) & (present > 0))
         if not (len(ticks) and self._wanted):
             return
-        numbers, self._seen = self._seen + np.arange(len(ticks)), self._seen + len(ticks)
+        numbers = self._seen + np.arange(len(ticks))
+        self._count(len(ticks))
+        ticks, numbers = (each[numbers % self._stride == 0] for each in (ticks, numbers))
+        facts = np.column_stack(np.broadcast_arrays(numbers, 0, elapsed_ns[ticks], present[ticks], truth[ticks]))
+        self._parts.append(Clips([each.take(ticks) for each in longer], facts))
+
+    def _count(self, more: int) -> None:
+        self._seen += more
         while self._seen > 2 * self._wanted * self._stride:
             self._stride *= 2
             self._parts = [part[part.facts[:, 0] % self._stride == 0] for part in self._parts]
-        ticks, numbers = (each[numbers % self._stride == 0] for each in (ticks, numbers))
-        facts = np.column_stack(np.broadcast_arrays(numbers, drive, elapsed_ns[ticks], present[ticks], truth[ticks]))
-        self._parts.append(Clips([each.take(ticks) for each in longer], facts))
+
+    def sample(self) -> ClipSample:
+        return ClipSample(self._seen, self._stride, self._parts)
+
+    def merge(self, drive: int, sample: ClipSample) -> None:
+        """Its ticks are numbered on from a multiple of its stride, so each that is due here is one that it kept."""
+        first = -(-self._seen // sample.stride) * sample.stride
+        self._count(first - self._seen + sample.seen)
+        for part in sample.parts:
+            moved = Clips(part.rows, part.facts + np.array([first, drive, 0, 0, 0]))
+            self._parts.append(moved[moved.facts[:, 0] % self._stride == 0])
 
     def clips(self, subset: int) -> Clips | None:
         """Return those with these sensors present, shuffled so that a slow drift meets every kind of ground."""

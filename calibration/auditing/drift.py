@@ -8,6 +8,7 @@ import numpy as np
 from limphome.runtime.core import Step
 from limphome.runtime.profile import QUANTILES, SensorProfile, by_signal, levels_and_spreads
 from limphome.runtime.rig import Rig
+from limphome.runtime.units import Doubles
 
 BATCH_VALUES = 2**20
 
@@ -23,12 +24,24 @@ class Drift:
     distance: float  # the largest gap between the two distributions, from 0 to 1
 
 
+@dataclass(frozen=True)
+class DriftCounts:
+    """For each sensor."""
+
+    windows: Doubles
+    by_quantile: list[Doubles]  # those below it, and those not above
+
+
 class DriftWatch:
     def __init__(self, rig: Rig, profiles: Sequence[SensorProfile]) -> None:
         self._rig = rig
         self._quantiles = [np.array([each.levels, each.spreads]) for each in profiles]  # [2, signals, quantiles]
-        self._counts = [np.zeros((2, *each.shape)) for each in self._quantiles]  # below, and not above
-        self._windows = np.zeros(len(profiles))
+        self.counts = DriftCounts(np.zeros(len(profiles)), [np.zeros((2, *each.shape)) for each in self._quantiles])
+        self._windows, self._counts = self.counts.windows, self.counts.by_quantile
+
+    def merge(self, counts: DriftCounts) -> None:
+        for ours, theirs in zip([self._windows, *self._counts], [counts.windows, *counts.by_quantile], strict=True):
+            ours += theirs
 
     def add(self, step: Step) -> None:
         for index, (sensor, quantiles) in enumerate(zip(self._rig.sensors, self._quantiles, strict=True)):

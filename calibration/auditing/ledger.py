@@ -26,16 +26,25 @@ OVERALL = 0  # the regime that holds every tick
 _DRIVE, _BLOCK, _REGIME, _PRESENT, _INJECTED = range(5)
 
 
+@dataclass(frozen=True)
+class Cells:
+    """One drive's."""
+
+    block_ns: int
+    columns: list[Column]
+    cells: list[tuple[tuple[int, ...], Ints, Floats]]
+
+
 class Ledger:
     def __init__(self, rig: Rig) -> None:
         window_s = max(sensor.window_rows / sensor.rate_hz for sensor in rig.sensors)
         self.block_ns = max(MIN_BLOCK_NS, to_ns(BLOCK_WINDOWS * window_s))
         self._cells: dict[tuple[int, ...], tuple[Ints, Floats]] = {}  # only the columns with an answer, and their sums
         self._columns: list[Column] = []
+        self._later_blocks: set[tuple[int, ...]] = set()  # than each drive's first
 
     def add(
         self,
-        drive: int,
         elapsed_ns: Ints,
         regimes: Ints,
         present: Ints,
@@ -44,7 +53,7 @@ class Ledger:
         truth: Ints,
     ) -> None:
         """`regimes` is [ways, ticks]: each tick counts once in each way of dividing the drive."""
-        keys = np.stack(np.broadcast_arrays(drive, elapsed_ns // self.block_ns, regimes, present, injected), axis=2)
+        keys = np.stack(np.broadcast_arrays(0, elapsed_ns // self.block_ns, regimes, present, injected), axis=2)
         changes = np.diff(keys, axis=1, prepend=-1).any(axis=2)  # ticks come in long runs, which is quicker to sort
         distinct, of_run = np.unique(keys[changes], axis=0, return_inverse=True)
         cells, count = of_run.ravel()[changes.cumsum() - 1].reshape(changes.shape), len(distinct)
@@ -59,12 +68,33 @@ class Ledger:
         for key, cell in zip(distinct.tolist(), sums, strict=True):
             kept = np.flatnonzero(cell.any(axis=1))
             self._put(tuple(key), kept, cell[kept])
-        while len({key[:_REGIME] for key in self._cells if key[_BLOCK]}) > MAX_BLOCKS:
-            finer, self._cells, self.block_ns = self._cells, {}, 2 * self.block_ns
-            for owner, block, *rest in list(finer):
-                self._put((owner, block // 2, *rest), *finer.pop((owner, block, *rest)))
+        self._bound()
+
+    def cells(self) -> Cells:
+        return Cells(self.block_ns, self._columns, [(key, *cell) for key, cell in self._cells.items()])
+
+    def merge(self, drive: int, found: Cells, regimes: Sequence[Sequence[int]]) -> None:
+        """Add a drive's cells. Each of its own regimes counts as the ones that are listed for it."""
+        self._columns = found.columns
+        while self.block_ns < found.block_ns:
+            self._coarsen()
+        for (_, block, regime, *rest), columns, sums in found.cells:
+            for number in regimes[regime]:
+                self._put((drive, block * found.block_ns // self.block_ns, number, *rest), columns, sums)
+        self._bound()
+
+    def _bound(self) -> None:
+        while len(self._later_blocks) > MAX_BLOCKS:
+            self._coarsen()
+
+    def _coarsen(self) -> None:
+        finer, self._cells, self._later_blocks, self.block_ns = self._cells, {}, set(), 2 * self.block_ns
+        for owner, block, *rest in list(finer):
+            self._put((owner, block // 2, *rest), *finer.pop((owner, block, *rest)))
 
     def _put(self, key: tuple[int, ...], columns: Ints, sums: Floats) -> None:
+        if key[_BLOCK]:
+            self._later_blocks.add(key[:_REGIME])
         if key in self._cells:
             whole = np.zeros((len(self._columns), WIDTH), np.float32)
             for at, values in (self._cells[key], (columns, sums)):

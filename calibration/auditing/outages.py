@@ -44,6 +44,10 @@ class Unnoticed:
     right: int = 0
     right_without: int = 0  # had it been left out at once
 
+    def merge(self, other: "Unnoticed") -> None:
+        for name in ("outages", "seconds", "ticks", "labelled_ticks", "right", "right_without"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
 
 def _share_a_message(rig: Rig, one: Sensor, other: Sensor) -> bool:
     """On a serial link, the player drops all messages or none."""
@@ -101,13 +105,10 @@ def _charge(cost: Unnoticed, seconds: float, blind: Ints) -> None:
 
 
 class OutageWatch:
-    def __init__(
-        self, drive: Drive, start_ns: int, faults: Sequence[Fault], costs: dict[tuple[str, bool], Unnoticed]
-    ) -> None:
+    def __init__(self, drive: Drive, start_ns: int, faults: Sequence[Fault]) -> None:
         self._start_ns = self.end_ns = start_ns
-        self._costs = costs
+        self.costs: dict[tuple[str, bool], Unnoticed] = {}
         self._changes: list[Change] = []
-        self.stalls_ns: list[tuple[int, int]] = []
         rig = drive.rig
         played = parse_faults(drive.recording.rig.played_faults, drive.recording.rig) if drive.recording else ()
         self._spoiling = [fault for fault in (*faults, *played) if fault.kind != "drop"]
@@ -129,7 +130,6 @@ class OutageWatch:
         """Tell which ticks were under an injected fault."""
         ticks_ns, present = step.block.ticks_ns, subsets_of(step.present)
         self._changes += step.changes
-        self.stalls_ns += step.block.stalls_ns
         self.end_ns = step.block.until_ns
         injected = [fault.covers(ticks_ns - self._start_ns) for fault in self._spoiling]
         for watch in self._sensors:
@@ -141,14 +141,15 @@ class OutageWatch:
                     right_without |= (others == subset) & without.right(truth)
             scored = known & (truth != UNLABELLED)
             outcomes = np.stack([ticks_ns, scored, scored & answers[DRIVEN].right(truth), right_without])
-            injected.append(watch.add(step, outcomes, self._costs))
+            injected.append(watch.add(step, outcomes, self.costs))
         under_fault: Bools = np.sum(injected, axis=0) > 0
         return under_fault
 
-    def outages(self, drive: str) -> list[DriveOutage]:
+    def outages(self) -> list[DriveOutage]:
+        """Return them as yet with no drive's name."""
         found = [
             DriveOutage(
-                drive,
+                "",
                 watch.sensor.name,
                 (left_ns - self._start_ns) / SECOND,
                 (back_ns - self._start_ns) / SECOND,

@@ -105,6 +105,7 @@ class Audit(Degradation):
     drift: list[Drift]
     against: Against | None
     drives: list[DriveAudit]
+    failed: dict[str, str] = field(default_factory=dict)  # the drives that could not be read, each with why
 
     @property
     def scored(self) -> bool:
@@ -116,6 +117,8 @@ class Audit(Degradation):
         """Why the limits that were given are not met."""
         gates = [check for check in self.checks if check.gates]
         found = [f"{check.name}: {check.outcome}" for check in gates if check.outcome != "pass"]
+        if gates and self.failed:
+            found.append("some drives could not be read")
         if gates and self.seen_groups:
             found.append("the model has seen some of these drives")
         if gates and (missing := [name for name in self.sensors if name not in self.fullest]):

@@ -1,51 +1,58 @@
 """The audit's row for each tick, as CSV or Parquet."""
 
 import contextlib
+import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from limphome.calibration.metrics import Answers
+from limphome.runtime.bundle import sha256
 from limphome.runtime.core import Step
 from limphome.runtime.errors import InputError
 from limphome.runtime.files import as_text, drafted
-from limphome.runtime.predictor import STATE_WORDS
+from limphome.runtime.predictor import STATE_WORDS, UNKNOWN_REGIME
 from limphome.runtime.rig import UNLABELLED, Rig
-from limphome.runtime.units import SECOND, Bools, Ints, PathLike
+from limphome.runtime.units import SECOND, Bools, Ints
 
 SUFFIXES = (".csv", ".parquet")
 
 
-class TickRows:
-    """Keeps each block in a file of its own, since a later drive may bring further columns."""
+def _folder_for(scratch: Path, drive: Path) -> Path:
+    return scratch / sha256(os.fsencode(drive.resolve()))
 
-    def __init__(self, rig: Rig, scratch: Path, *, for_spreadsheets: bool) -> None:
-        self._rig, self._scratch = rig, scratch
-        self._text = as_text if for_spreadsheets else str
-        self.parts: list[Path] = []
+
+def _text_for(scratch: Path) -> Callable[[str], str]:
+    return as_text if scratch.suffix == ".csv" else str
+
+
+class TickRows:
+    """Keeps each block of one drive in a file of its own, since another drive may bring further columns."""
+
+    def __init__(self, rig: Rig, scratch: Path, drive: Path) -> None:
+        self._rig, self._folder, self._count = rig, _folder_for(scratch, drive), 0
+        self._folder.mkdir(exist_ok=True)
+        self._text = _text_for(scratch)
 
     def _named(self, names: list[str | None] | list[str], picks: Ints) -> pl.Series:
         return pl.Series([name and self._text(name) for name in names], dtype=pl.String).gather(picks % len(names))
 
     def add(
         self,
-        drive: tuple[str, str],
         step: Step,
         driven: Answers,
         truth: Ints,
         regimes: Mapping[str, tuple[list[str], Ints]],
         injected: Bools,
     ) -> None:
-        classes, first = self._rig.classes, np.zeros(len(truth), np.int64)
+        classes = self._rig.classes
         sets, of_tick = np.unique(driven.in_set & driven.answered[:, None], axis=0, return_inverse=True)
         set_names = [" | ".join(np.array(classes)[each]) or None for each in sets]
         scored = driven.answered & (truth != UNLABELLED)
         columns = {
-            "drive": self._named([drive[0]], first),
-            "group": self._named([drive[1]], first),
             "t": step.block.ticks_ns / SECOND,
             "label": self._named([*classes, None], driven.labels),
             "confidence": pl.Series(np.where(driven.answered, driven.confidence, np.nan), nan_to_null=True),
@@ -57,16 +64,33 @@ class TickRows:
         for name, states in zip(self._rig.sensor_names, step.states.T, strict=True):
             columns[f"sensor.{name}"] = self._named(STATE_WORDS, states)
         columns |= {f"regime.{name}": self._named(*found) for name, found in regimes.items()}
-        self.parts.append(self._scratch / f"{len(self.parts)}.parquet")
-        pl.DataFrame(columns).write_parquet(self.parts[-1])
+        pl.DataFrame(columns).write_parquet(self._folder / f"{self._count:08}.parquet")
+        self._count += 1
 
 
 @contextlib.contextmanager
-def tick_rows(path: PathLike, rig: Rig) -> Iterator[TickRows]:
-    """The file appears, or replaces an older one, only if all goes well."""
-    if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
+def scratch_for(path: Path) -> Iterator[Path]:
+    if (suffix := path.suffix.lower()) not in SUFFIXES:
         raise InputError(f"{path}: the rows are written as {' or '.join(SUFFIXES)}, so end the name with one of them.")
-    with drafted(path) as draft, tempfile.TemporaryDirectory(dir=draft.parent, prefix=".rows-") as scratch:
-        yield (rows := TickRows(rig, Path(scratch), for_spreadsheets=suffix == ".csv"))
-        whole = pl.concat([pl.scan_parquet(part, glob=False) for part in rows.parts], how="diagonal", parallel=False)
-        whole.sink_csv(draft) if suffix == ".csv" else whole.sink_parquet(draft)
+    beside = None if path.exists() and not path.is_file() else path.resolve().parent
+    if beside:
+        beside.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(suffix, ".rows-", beside) as scratch:
+        yield Path(scratch)
+
+
+def write_rows(path: Path, scratch: Path, drives: Iterable[tuple[Path, str, str]]) -> None:
+    """Join the rows of these drives, each with its name and group. The file appears only if all goes well."""
+    text = _text_for(scratch)
+    parts = [
+        pl.scan_parquet(part, glob=False).select(
+            pl.lit(text(name)).alias("drive"), pl.lit(text(group)).alias("group"), pl.all()
+        )
+        for folder, name, group in drives
+        for part in sorted(_folder_for(scratch, folder).iterdir())
+    ]
+    whole = pl.concat(parts, how="diagonal", parallel=False).with_columns(
+        pl.col(r"^regime\..*$").fill_null(UNKNOWN_REGIME)
+    )
+    with drafted(path) as draft:
+        whole.sink_csv(draft) if scratch.suffix == ".csv" else whole.sink_parquet(draft)

@@ -82,6 +82,9 @@ def cautions(audit: Audit) -> list[str]:
         found.append(f"Every figure is with these faults injected: {', '.join(audit.faults)}.")
     if 0 < audit.labelled_ticks < 0.99 * audit.ticks:
         found.append(f"{percent(1 - audit.labelled_ticks / audit.ticks)} of the time has no label, and is not scored.")
+    found += [f"Left out, since it cannot be read: {why}" for why in list(audit.failed.values())[:MOST_NAMED]]
+    if len(audit.failed) > MOST_NAMED:
+        found.append(f"{len(audit.failed) - MOST_NAMED} more drives cannot be read. The JSON lists all.")
     if audit.fusion and not audit.has_baselines:
         found.append(
             "The bundle has no models trained on one sensor, so its own single-sensor paths stand in for them. "

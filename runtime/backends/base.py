@@ -63,9 +63,10 @@ class Backend(ABC):
 
         Each goes through the path that a live run takes. The empty subset gives NaN.
         """
-        logits = np.full((*subsets.shape, len(self.bundle.rig.classes)), np.nan, np.float32)
-        for choice, tick in np.argwhere(subsets).tolist():
-            logits[choice, tick] = self.infer(int(subsets[choice, tick]), [each.one(tick) for each in windows])
+        logits = np.empty((*subsets.shape, len(self.bundle.rig.classes)), np.float32)
+        for choice, chosen in enumerate(subsets.tolist()):
+            for tick, subset in enumerate(chosen):
+                logits[choice, tick] = self.infer(subset, [each.one(tick) for each in windows]) if subset else np.nan
         return logits
 
     def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:

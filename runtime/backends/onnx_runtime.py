@@ -1,7 +1,8 @@
 """ONNX Runtime on the CPU."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +29,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime
 
-BATCH_VALUES = 2**18  # input values in one batch: small enough for the layers to stay in cache
+BATCH_VALUES = 2**17  # input values in one batch: small enough for the layers to stay in cache
 LOG_ERRORS_ONLY = 3
 
 
@@ -43,9 +44,9 @@ def open_session(graph: str | bytes, threads: int) -> Any:
 
 
 class _Graph:
-    def __init__(self, bundle: Bundle, name: str, threads: int) -> None:
+    def __init__(self, bundle: Bundle, name: str) -> None:
         try:
-            self._session = open_session(str(bundle.folder / name), threads)
+            self._session = open_session(str(bundle.folder / name), threads=1)
         except Exception as error:  # its errors share no base class
             raise InputError(f"ONNX Runtime cannot load {bundle.folder / name}: {error}") from error
         self._inputs = [each.name for each in self._session.get_inputs()]
@@ -60,25 +61,30 @@ class _Graph:
         return dict(zip(self._outputs, outputs, strict=True))
 
 
-def _batches(ticks: Ints, windows: Sequence[Windows]) -> list[Ints]:
+def _in_batches(work: Callable[[Ints], None], ticks: Ints, windows: Sequence[Windows]) -> None:
+    """Each batch runs on one core, which scales better than splitting small layers and rounds alike on any count."""
     size = max(1, BATCH_VALUES // sum(each.length * each.rows.shape[1] for each in windows))
-    return [ticks[start : start + size] for start in range(0, len(ticks), size)]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "limphome-batch") as pool:
+        list(pool.map(work, (ticks[start : start + size] for start in range(0, len(ticks), size))))
 
 
 class BaselinesGraph:
     """The models that were trained on one sensor each."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._graph = _Graph(bundle, BASELINES_GRAPH, threads=0)
+        self._graph = _Graph(bundle, BASELINES_GRAPH)
         self._shape = len(bundle.rig.sensors), len(bundle.rig.classes)
 
     def logits(self, windows: Sequence[Windows], ticks: Ints) -> Floats:
         """Return [ticks, sensors, classes], calibrated. Those of an absent sensor mean nothing."""
-        parts = [
-            self._graph.run({name: windows[index].take(batch) for index, name in self._graph.sensors})[LOGITS_OUTPUT]
-            for batch in _batches(ticks, windows)
-        ]
-        return np.concatenate([np.empty((0, *self._shape), np.float32), *parts])
+        logits = np.empty((len(ticks), *self._shape), np.float32)
+
+        def work(places: Ints) -> None:
+            inputs = {name: windows[index].take(ticks[places]) for index, name in self._graph.sensors}
+            logits[places] = self._graph.run(inputs)[LOGITS_OUTPUT]
+
+        _in_batches(work, np.arange(len(ticks)), windows)
+        return logits
 
 
 class OnnxRuntimeBackend(Backend):
@@ -87,8 +93,7 @@ class OnnxRuntimeBackend(Backend):
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__(bundle)
-        # One thread: waking a pool costs a tick more than it saves.
-        self._graphs = {path.graph: _Graph(bundle, path.graph, threads=1) for path in bundle.paths.values()}
+        self._graphs = {path.graph: _Graph(bundle, path.graph) for path in bundle.paths.values()}
 
     def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
         graph = self._graphs[self.bundle.path_for(subset).graph]
@@ -100,7 +105,7 @@ class OnnxRuntimeBackend(Backend):
 
     @cached_property
     def _batched(self) -> tuple[_Graph, _Graph]:
-        return _Graph(self.bundle, ENCODERS_GRAPH, threads=0), _Graph(self.bundle, HEAD_GRAPH, threads=0)
+        return _Graph(self.bundle, ENCODERS_GRAPH), _Graph(self.bundle, HEAD_GRAPH)
 
     def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
         """Encode each tick once, and run only the head for each choice."""
@@ -109,14 +114,16 @@ class OnnxRuntimeBackend(Backend):
         encoders, head = self._batched
         logits = np.full((*subsets.shape, len(self.bundle.rig.classes)), np.nan, np.float32)
         available = np.bitwise_or.reduce(subsets)
-        wanted = np.flatnonzero(available)
-        for ticks in _batches(wanted, windows):
+
+        def work(ticks: Ints) -> None:
             values = {name: windows[index].take(ticks) for index, name in encoders.sensors}
             values[AVAILABLE_INPUT] = mask_of(available[ticks], len(windows)).astype(np.float32)
             values = encoders.run(values)
             for choice, present in enumerate(mask_of(subsets[:, ticks], len(windows)).astype(np.float32)):
                 if present.any():
                     logits[choice, ticks] = head.run({**values, PRESENT_INPUT: present})[LOGITS_OUTPUT]
+
+        _in_batches(work, np.flatnonzero(available), windows)
         logits[subsets == 0] = np.nan
         return logits
 

@@ -68,6 +68,10 @@ class LinesDecoder:
     def split(self, packets: Packets) -> tuple[Ints, list[bytes]]:
         """Return the lines that these packets complete, with the time of each. A broken one is empty."""
         text = self._partial + packets.data.translate(NORMALISE)
+        if len(packets) == 1 and not self._partial and self._torn_until_ns == NEVER and len(text) <= MAX_LINE_BYTES:
+            *lines, self._partial = text.split(b"\n")  # all of one time, as in most live ticks, so none is broken
+            self._partial_ns, lines = packets.t_ns.item(0), list(filter(None, lines))
+            return packets.t_ns.repeat(len(lines)), lines
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == NEWLINE)
         starts = np.concatenate(([0], ends + 1))
         # The partial line counts as one more packet, at the front.

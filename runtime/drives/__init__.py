@@ -160,11 +160,14 @@ class Drive:
             )
 
 
+def distinct_folders(folders: Iterable[PathLike]) -> list[Path]:
+    """Return each folder once, however often it is listed."""
+    listed = [folders] if isinstance(folders, str | Path) else folders
+    return list({Path(each).resolve(): Path(each) for each in listed}.values())
+
+
 def open_drives(folders: Iterable[PathLike], rig: Rig) -> list[Drive]:
-    """Open each folder once, however often it is listed."""
-    if isinstance(folders, str | Path):
-        folders = [folders]
-    return [Drive(folder, rig) for folder in {Path(each).resolve(): each for each in folders}.values()]
+    return [Drive(folder, rig) for folder in distinct_folders(folders)]
 
 
 def groups_of(drives: Sequence[Drive]) -> list[str]:

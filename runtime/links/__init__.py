@@ -13,6 +13,8 @@ from limphome.runtime.blocks import LinkEvent, Packets
 from limphome.runtime.errors import InputError
 from limphome.runtime.links.base import LinkError, Port, PortInUseError, Sender
 from limphome.runtime.links.push_port import Inlet, PushPort
+from limphome.runtime.links.serial_port import SerialPort
+from limphome.runtime.links.slcan import SlcanPort
 from limphome.runtime.links.socket_can import SocketCanPort
 from limphome.runtime.rig import CanLink, Link, PushLink, SerialLink
 from limphome.runtime.units import MILLISECOND, SECOND
@@ -29,15 +31,12 @@ def open_port(link: Link, inlet: Inlet) -> Port:
     if isinstance(link, PushLink):
         return PushPort(link, inlet)
     if isinstance(link, SerialLink):
-        from limphome.runtime.links.serial_port import SerialPort
-
-        return SerialPort(link)
-    if link.interface == "socketcan":
-        return SocketCanPort(link)
+        return SerialPort(link.port, link.baud, link.startup)
+    if link.interface in ("socketcan", "slcan"):
+        return SlcanPort(link) if link.interface == "slcan" else SocketCanPort(link)
     from limphome.runtime.links.can_port import CanPort
-    from limphome.runtime.links.slcan import SlcanPort
 
-    return SlcanPort(link) if link.interface == "slcan" else CanPort(link)
+    return CanPort(link)
 
 
 class _FloodGuard:

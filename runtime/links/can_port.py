@@ -1,4 +1,4 @@
-"""CAN adapters other than SocketCAN, through python-can."""
+"""CAN adapters other than SocketCAN and slcan, through python-can."""
 
 import contextlib
 import logging
@@ -20,9 +20,9 @@ logging.getLogger("can.bus").setLevel(logging.ERROR)
 
 
 class CanPort:
-    def __init__(self, link: CanLink, **options: Any) -> None:
+    def __init__(self, link: CanLink) -> None:
         self._name = link.channel
-        options |= {"bitrate": link.bitrate} if link.bitrate else {}
+        options: dict[str, Any] = {"bitrate": link.bitrate} if link.bitrate else {}
         try:
             self._bus = can.Bus(link.channel, link.interface, ignore_config=True, **options)
         except Exception as error:  # each of python-can's drivers fails in its own way

@@ -9,7 +9,6 @@ import serial
 
 from limphome.runtime.blocks import Packets
 from limphome.runtime.links.base import LinkError, PortInUseError
-from limphome.runtime.rig import SerialLink
 
 READ_BYTES = 4096
 MAX_READS = 256  # in one call, so that a flood cannot hold up the tick
@@ -28,37 +27,37 @@ def open_error(port: str, error: BaseException) -> LinkError:
     return LinkError(f"cannot open {port}: {ADVICE.get(code or 0) or (os.strerror(code) if code else error)}")
 
 
-def read_waiting(descriptor: int, name: str) -> bytes:
-    chunks: list[bytes] = []
-    try:
-        while len(chunks) < MAX_READS and select.select([descriptor], [], [], 0)[0]:
-            if not (chunk := os.read(descriptor, READ_BYTES)):  # which is how an unplugged adapter reads
-                raise OSError
-            chunks.append(chunk)
-    except BlockingIOError:
-        pass
-    except OSError as error:
-        if not chunks:  # otherwise the next call meets the same error, and nothing read is lost
-            raise LinkError(f"{name} has gone away.") from error
-    return b"".join(chunks)
-
-
 class SerialPort:
-    def __init__(self, link: SerialLink) -> None:
-        self._name = link.port
+    def __init__(self, port: str, baud: int | str, startup: bytes) -> None:
+        self._name = port
         try:
-            self._port = serial.Serial(link.port, link.baud, timeout=0, write_timeout=STARTUP_S, exclusive=True)
-            if link.startup:
-                self._port.write(link.startup)
+            self._port = serial.Serial(port, int(baud), timeout=0, write_timeout=STARTUP_S, exclusive=True)
+            if startup:
+                self._port.write(startup)
         except (OSError, ValueError, termios.error) as error:
-            raise open_error(link.port, error) from error
+            raise open_error(port, error) from error
+        self._descriptor = self._port.fileno()
 
     def read(self) -> Packets:
-        data = read_waiting(self._port.fileno(), self._name)
+        data = self._waiting()
         return Packets.of([(0, 0, data)] if data else [])
 
+    def _waiting(self) -> bytes:
+        chunks: list[bytes] = []
+        try:
+            while len(chunks) < MAX_READS and select.select([self._descriptor], [], [], 0)[0]:
+                if not (chunk := os.read(self._descriptor, READ_BYTES)):  # which is how an unplugged adapter reads
+                    raise OSError
+                chunks.append(chunk)
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            if not chunks:  # otherwise the next call meets the same error, and nothing read is lost
+                raise LinkError(f"{self._name} has gone away.") from error
+        return b"".join(chunks)
+
     def fileno(self) -> int | None:
-        return self._port.fileno()
+        return self._descriptor
 
     def close(self) -> None:
         self._port.close()

@@ -1,17 +1,18 @@
-"""slcan adapters. python-can sets them up; it reads a byte at a time and waits as it sends, so those are ours."""
+"""slcan adapters. python-can reads these a byte at a time and waits as it sends, which a tick cannot afford."""
 
 import contextlib
-import fcntl
 import os
 import re
 import termios
 
 from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, FRAME_LENGTHS, ID_MASK, REMOTE_FLAG, Packet, Packets
-from limphome.runtime.links.can_port import CanPort
-from limphome.runtime.links.serial_port import open_error, read_waiting
+from limphome.runtime.links.base import LinkError
+from limphome.runtime.links.serial_port import SerialPort
 from limphome.runtime.rig import CanLink
 
 MAX_LINE_BYTES = 160
+DEFAULT_BAUD = 115_200
+BITRATES = (10_000, 20_000, 50_000, 100_000, 125_000, 250_000, 500_000, 750_000, 1_000_000, 83_300)  # by their codes
 
 _LINE_END = re.compile(rb"[\r\a]")
 _FRAME = re.compile(rb"(?:[trdb]([0-7][0-9A-Fa-f]{2})|[TRDBx]([01][0-9A-Fa-f]{7}))([0-9A-Fa-f])([0-9A-Fa-f]*)")
@@ -37,22 +38,17 @@ def _packet(line: bytes) -> Packet:
     return 0, ERROR_FLAG, b""
 
 
-class SlcanPort(CanPort):
+class SlcanPort(SerialPort):
     def __init__(self, link: CanLink) -> None:
-        with contextlib.ExitStack() as stack:
-            try:
-                # Locked before python-can opens it, which would close the channel of whoever has it.
-                lock = os.open(link.channel.partition("@")[0], os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)
-                stack.callback(os.close, lock)
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                raise open_error(f"slcan channel {link.channel}", error) from error
-            super().__init__(link, listen_only=link.listen_only, timeout=0, sleep_after_open=0)
-            self._lock = stack.pop_all()
-        self._descriptor, self._partial, self._refused = self._bus.fileno(), b"", False
+        if link.bitrate and link.bitrate not in BITRATES:
+            raise LinkError(f"slcan has no bit rate of {link.bitrate}. It has {', '.join(map(str, sorted(BITRATES)))}.")
+        setting = f"C\rS{BITRATES.index(link.bitrate)}\r" if link.bitrate else ""
+        port, _, baud = link.channel.partition("@")
+        super().__init__(port, baud or DEFAULT_BAUD, f"{setting}{'L' if link.listen_only else 'O'}\r".encode())
+        self._partial, self._refused = b"", False
 
     def read(self) -> Packets:
-        *lines, partial = _LINE_END.split(self._partial + read_waiting(self._descriptor, self._name))
+        *lines, partial = _LINE_END.split(self._partial + self._waiting())
         if len(partial) > MAX_LINE_BYTES:
             lines, partial = [*lines, b"t"], b""
         self._partial = partial
@@ -65,8 +61,8 @@ class SlcanPort(CanPort):
         return not self._refused
 
     def close(self) -> None:
-        with self._lock:
+        with contextlib.suppress(OSError, termios.error):
             if self._refused:  # or closing would wait for an adapter that takes nothing more
-                with contextlib.suppress(termios.error):
-                    termios.tcflush(self._descriptor, termios.TCOFLUSH)
-            super().close()
+                termios.tcflush(self._descriptor, termios.TCOFLUSH)
+            os.write(self._descriptor, b"C\r")
+        super().close()

@@ -75,9 +75,11 @@ class Session(contextlib.ExitStack):
 
     def add(self, tick: Tick) -> None:
         t_ns, step = tick.block.until_ns, self._core.step(tick.block)
-        events, messages = events_of(step, self._buses), []
+        events: list[Event] = []
+        messages = []
         if prediction := None if tick.number is None else self._answer(step, events):
             messages.append((records.PREDICTIONS_TOPIC, encode_prediction(prediction)))
+        events += events_of(step, self._buses)
         self._monitor.add(tick, step, prediction)
         if step.changes or t_ns >= self._status_due_ns or tick.last:
             messages += self._report(t_ns, events)

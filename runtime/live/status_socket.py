@@ -84,8 +84,9 @@ def _ask(name: str) -> list[Status]:
             if os.geteuid() not in (0, user):
                 raise InputError(f"The run in process {pid} is another user's. Ask with sudo.")
             with connection.makefile("rb") as answer:
-                return [msgspec.json.decode(answer.read(MAX_BYTES), type=Status)]
-        except ConnectionError:  # it has just ended
+                content = answer.read(MAX_BYTES)
+            return [msgspec.json.decode(content, type=Status)] if content else []
+        except ConnectionError:  # like no content, a sign that it has just ended
             return []
         except (OSError, msgspec.DecodeError) as error:
             raise CheckError(f"The run in process {pid} does not answer: it is stopped or stuck.") from error

@@ -23,7 +23,7 @@ def candump(drive: PathLike, *, link: str | None = None) -> Iterator[str]:
         raise InputError(f"{drive} has no CAN link{f' {link!r}. {suggest(link, buses)}' if link else '.'}")
     for block, _ in recording.stretches(SPAN_NS):
         frames = [
-            (t_ns, f"({t_ns // SECOND:010}.{t_ns % SECOND // 1000:06}) {bus} {_frame(number, payload)}\n")
+            (t_ns, f"({t_ns // SECOND:010}.{t_ns % SECOND // 1000:06}) {bus} {frame_text(number, payload)}\n")
             for bus in buses
             if bus in block.packets and link in (None, bus)
             for t_ns, number, payload in block.packets[bus].each()
@@ -32,6 +32,6 @@ def candump(drive: PathLike, *, link: str | None = None) -> Iterator[str]:
         yield "".join(line for _, line in sorted(frames, key=lambda frame: frame[0]))
 
 
-def _frame(number: int, payload: bytes) -> str:
+def frame_text(number: int, payload: bytes) -> str:
     name = f"{number & (ID_MASK | ERROR_FLAG):0{8 if number & (EXTENDED_FLAG | ERROR_FLAG) else 3}X}"
     return f"{name}#R" if number & REMOTE_FLAG else f"{name}#{'#0' * (len(payload) > 8)}{payload.hex().upper()}"

@@ -134,7 +134,7 @@ def test_wrong_options_are_refused_before_the_work(planted, tmp_path):
     with pytest.raises(InputError, match=r"\.csv or \.parquet"):
         audit(planted.sound, planted.drives, rows=tmp_path / "rows.xlsx")
     with pytest.raises(InputError, match="holds no data"):
-        audit(planted.sound, [planted.drives[0], tmp_path], rows=tmp_path / "rows.csv")
+        audit(planted.sound, [tmp_path], rows=tmp_path / "rows.csv")
     assert list(tmp_path.iterdir()) == []
 
 

@@ -48,7 +48,17 @@ def out(tmp_path):
 
 
 def command(model, vehicle, out, *options):
-    return "run", model, "--rig", vehicle.rig, "--out", out, "--backend=onnxruntime", *options
+    return (
+        "run",
+        model,
+        "--rig",
+        vehicle.rig,
+        "--out",
+        out,
+        "--backend=onnxruntime",
+        f"--duration={2000 if SOAK else 90}",
+        *options,
+    )
 
 
 def await_status(out, wanted=lambda found: all(each.present for each in found.sensors.values())):
@@ -76,9 +86,11 @@ def test_kills_at_random_moments_lose_under_a_second_and_make_nothing_up(model, 
     def trial(seed):
         out = tmp_path / f"out-{seed}"
         with Vehicle(tmp_path / f"vehicle-{seed}") as vehicle, start(*command(model, vehicle, out)) as process:
-            await_status(out, lambda found: found.t > 0.3)
-            time.sleep(random.Random(seed).uniform(0.3, 1.8))
-            process.kill()
+            try:
+                await_status(out, lambda found: found.t > 0.3)
+                time.sleep(random.Random(seed).uniform(0.3, 1.8))
+            finally:
+                process.kill()
             sent = dict(vehicle.sent)
         blocks, losses = [block for block, _ in Recording(out).stretches(10**12)], []
         for name, hz in RATES_HZ.items():

@@ -13,7 +13,7 @@ import pytest
 from limphome.runtime import InputError, inspect, load_rig, offers
 from limphome.runtime.blocks import ERROR_FLAG, Packets, frame_id_of
 from limphome.runtime.drives import Drive, text
-from limphome.runtime.drives.can_logs import by_library, packets_of, reader_for
+from limphome.runtime.drives.can_logs import by_library, reader_for
 from support.commands import limphome, refusal
 from support.pages import examples
 from support.rigs import make_rig, serial_rig
@@ -25,7 +25,7 @@ EXAMPLES = dict(
 
 
 def frames_of(path):
-    return Packets.join(list(map(packets_of, reader_for(path)(path, None)))).each()
+    return Packets.join([frames.packets() for frames in reader_for(path)(path, None)]).each()
 
 
 def rows_of(folder, rig):

@@ -1,19 +1,19 @@
 """CAN logs of any format, as one link's packets."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 
 from limphome.runtime.blocks import ERROR_FLAG, Packets
 from limphome.runtime.dbc import Message
 from limphome.runtime.drives.can_logs.asc import read_asc
 from limphome.runtime.drives.can_logs.by_library import read_blf, read_mf4, read_trc
 from limphome.runtime.drives.can_logs.candump import read_candump
-from limphome.runtime.drives.can_logs.frames import Reader
+from limphome.runtime.drives.can_logs.frames import Frames, Reader, among
 from limphome.runtime.drives.can_logs.sheets import open_frames, read_sheet
 from limphome.runtime.drives.notes import LogFile, suffix_of
 from limphome.runtime.drives.text import TimeOrder
@@ -37,12 +37,6 @@ def reader_for(path: Path) -> Reader | None:
     return read_sheet if suffix_of(path) in (".csv", ".tsv") and open_frames(path) else READERS.get(suffix_of(path))
 
 
-def packets_of(frames: pl.DataFrame) -> Packets:
-    lengths = (frames["data"].str.len_bytes() // 2).cast(pl.Int64).to_numpy()
-    data = bytes.fromhex(frames["data"].str.join().item())
-    return Packets(frames["t_ns"].to_numpy(), frames["id"].to_numpy(), lengths, data)
-
-
 def read_can_logs(
     files: Sequence[LogFile], link: CanLink, messages: Collection[Message], all_frames: bool
 ) -> Iterator[Packets]:
@@ -55,10 +49,8 @@ def read_can_logs(
         channels = _Channels(file.path, link, messages)
         for frames in (reader_for(file.path) or read_candump)(file.path, None if all_frames else messages):
             if len(frames := channels.select(frames)):
-                t_ns = time_order.check(
-                    frames["t_ns"].to_numpy() + file.offset_ns, file.path, frames["line"].to_numpy()
-                )
-                yield packets_of(frames.with_columns(t_ns=t_ns))
+                t_ns = time_order.check(frames.t_ns + file.offset_ns, file.path, frames.lines)
+                yield dataclasses.replace(frames, t_ns=t_ns).packets()
         channels.finish()
 
 
@@ -74,9 +66,9 @@ class _Channels:
     def _is_chosen(self, channel: str) -> bool:
         return self._link.log_channel in (None, channel, re.sub(r"^\D*", "", channel))
 
-    def select(self, frames: pl.DataFrame) -> pl.DataFrame:
-        ids = frames["id"].to_numpy()
-        self._seen.update(frames["channel"].filter(np.any([each.matches(ids) for each in self._messages], 0)).unique())
+    def select(self, frames: Frames) -> Frames:
+        if not self._seen.issuperset(frames.names):
+            self._seen.update(frames.names[at] for at in np.unique(frames.channels[among(frames.ids, self._messages)]))
         chosen = sorted(filter(self._is_chosen, self._seen))
         if len(chosen) > 1:
             raise InputError(
@@ -84,8 +76,9 @@ class _Channels:
                 f"Name one with links.{self._link.name}.log_channel in the rig."
             )
         if chosen or self._link.log_channel:
-            return frames.filter(pl.col("channel").is_in(chosen))
-        return frames.filter(ids & ERROR_FLAG == 0)  # of a bus that is not known yet
+            kept = np.array([name in chosen for name in frames.names], bool)
+            return frames if kept.all() else frames[np.flatnonzero(kept[frames.channels])]
+        return frames[np.flatnonzero(frames.ids & ERROR_FLAG == 0)]  # of a bus that is not known yet
 
     def finish(self) -> None:
         if self._messages and not self._seen:

@@ -8,7 +8,7 @@ import polars as pl
 
 from limphome.runtime.blocks import FRAME_LENGTHS
 from limphome.runtime.dbc import Message
-from limphome.runtime.drives.can_logs.frames import account_for, flagged, lines_of, nanoseconds
+from limphome.runtime.drives.can_logs.frames import Frames, account_for, flagged, lines_of, nanoseconds
 from limphome.runtime.drives.text import pieces
 from limphome.runtime.errors import InputError
 
@@ -26,7 +26,7 @@ _DIRECTION = r"(?i)\s[rt]x(?:\s|$)"  # every frame has one
 _NO_CAN = r"^(?:[0-9]+\s+J1939TP|L[i0-9]|Fr\b|ETH\b)"  # a summary of frames, or another kind of bus
 
 
-def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.DataFrame]:
+def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
     base, relative, latest_ns = 16, False, 0
     for first_line, piece in pieces(path):
         if first_line == 1:
@@ -44,7 +44,7 @@ def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.Data
         missed = (directions > 1) | ((directions == 1) & ~pl.col("line").is_in(frames["line"].implode()))
         unread = lines.filter(missed, ~pl.col("rest").fill_null("").str.contains(_NO_CAN))
         account_for(path, unread, len(frames), "as ASC has it, with a number for its ID")
-        yield frames
+        yield Frames.of(frames)
 
 
 def _frames(lines: pl.DataFrame, base: int) -> pl.DataFrame:

@@ -16,7 +16,7 @@ import polars as pl
 
 from limphome.runtime.blocks import EXTENDED_FLAG, ID_MASK, frame_id_of
 from limphome.runtime.dbc import Message
-from limphome.runtime.drives.can_logs.frames import PIECE_FRAMES, SCHEMA, account_for
+from limphome.runtime.drives.can_logs.frames import PIECE_FRAMES, Frames, account_for, needed
 from limphome.runtime.drives.text import failing_as, needing_extra, pieces
 from limphome.runtime.errors import InputError
 
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 TRC_NO_FRAME = re.compile(r";|$|\S+\s+\S+\s+(ST|EC|ER|EV|FFFFFFFF|(\d+\s+)?(Warng|Error))\s")  # comments and events
 
 
-def _tables(numbered: Iterable[tuple[int, Any]], first_channel: int = 0) -> Iterator[pl.DataFrame]:
+def _tables(numbered: Iterable[tuple[int, Any]], first_channel: int = 0) -> Iterator[Frames]:
     rows = (
         (
             line,
@@ -37,10 +37,10 @@ def _tables(numbered: Iterable[tuple[int, Any]], first_channel: int = 0) -> Iter
         for line, each in numbered
     )
     while piece := list(itertools.islice(rows, PIECE_FRAMES)):
-        yield pl.DataFrame(piece, SCHEMA, orient="row")
+        yield Frames.of(pl.DataFrame(piece, ["line", "t_ns", "channel", "id", "data"], orient="row"))
 
 
-def read_blf(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.DataFrame]:
+def read_blf(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
     from can import BLFReader
 
     with failing_as(path, "BLF"), BLFReader(path) as reader:
@@ -49,7 +49,7 @@ def read_blf(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.Data
         yield from _tables(enumerate(reader, 1), first_channel=1)
 
 
-def read_trc(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.DataFrame]:
+def read_trc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
     """The library passes over some lines that it cannot read, and stops at others. So each line is accounted for."""
     from can import TRCReader
     from can.util import dlc2len
@@ -74,12 +74,12 @@ def read_trc(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.Data
         yield from _tables(frames)
 
 
-def read_mf4(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.DataFrame]:
+def read_mf4(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
     with failing_as(path, "MF4"), _open_mdf(path) as mdf:
         groups = [group for group, _ in mdf.whereis("CAN_DataFrame") if mdf.groups[group].channel_group.cycles_nr]
         if not groups:
             raise InputError(f"{path} holds no CAN frames. Export its decoded signals as a table.")
-        yield from _merged([_mf4_group(mdf, group) for group in groups])
+        yield from _merged([_mf4_group(mdf, group, wanted) for group in groups])
 
 
 def _open_mdf(path: Path) -> Any:
@@ -101,34 +101,39 @@ def _open_mdf(path: Path) -> Any:
         sys.unraisablehook = hook
 
 
-def _mf4_group(mdf: Any, group: int) -> Iterator[pl.DataFrame]:
+def _mf4_group(mdf: Any, group: int, wanted: Collection[Message] | None) -> Iterator[Frames]:
     start_ns = round(mdf.header.start_time.timestamp() * 1e6) * 1000
     for first in range(0, mdf.groups[group].channel_group.cycles_nr, PIECE_FRAMES):
         signal = mdf.get("CAN_DataFrame", group, record_offset=first, record_count=PIECE_FRAMES)
         columns = {name.rpartition(".")[2]: signal.samples[name] for name in signal.samples.dtype.names}
-        numbers, payloads = columns["ID"].astype(np.int64), np.ascontiguousarray(columns["DataBytes"])
-        extended = (numbers > 0x7FF) | (columns.get("IDE", 0) > 0)
-        width = payloads.nbytes // len(numbers)
-        if (columns["DataLength"] > width).any():
+        numbers = columns["ID"].astype(np.int64)
+        ids = numbers & ID_MASK | ((numbers > 0x7FF) | (columns.get("IDE", 0) > 0)) * EXTENDED_FLAG
+        kept = needed(ids, wanted)
+        lengths, payloads = columns["DataLength"][kept].astype(np.int64), columns["DataBytes"][kept]
+        payloads = payloads.view(np.uint8).reshape(len(kept), -1)
+        if lengths.max() > payloads.shape[1]:
             raise ValueError("a frame is longer than the bytes that are stored of it")
-        digits = np.frombuffer(payloads.tobytes().hex().encode(), f"S{2 * width}")
-        yield pl.select(
-            line=pl.Series(first + 1 + np.arange(len(numbers))),
-            t_ns=pl.Series(start_ns + np.rint(signal.timestamps * 1e6).astype(np.int64) * 1000),
-            channel=pl.Series(columns["BusChannel"]).cast(pl.String),
-            id=pl.Series(numbers & ID_MASK | extended * EXTENDED_FLAG),
-            data=pl.lit(pl.Series(digits)).cast(pl.String).str.head(pl.Series(2 * columns["DataLength"].astype(int))),
-        )
+        t_ns = start_ns + np.rint(signal.timestamps[kept] * 1e6).astype(np.int64) * 1000
+        buses = columns["BusChannel"][kept]
+        names = np.unique(buses)
+        channels, payloads = names.searchsorted(buses), payloads[:, : lengths.max()]
+        yield Frames(first + 1 + kept, t_ns, channels, ids[kept], lengths, payloads, list(map(str, names.tolist())))
 
 
-def _merged(streams: list[Iterator[pl.DataFrame]]) -> Iterator[pl.DataFrame]:
+def _merged(streams: list[Iterator[Frames]]) -> Iterator[Frames]:
     """Join groups, such as one for each bus, by time."""
     waiting = {stream: next(stream) for stream in streams}
-    while waiting:
-        first = min(waiting, key=lambda stream: waiting[stream]["t_ns"][-1])
-        early = pl.col("t_ns") <= waiting[first]["t_ns"][-1]
-        parts = [waiting.pop(first), *(each.filter(early) for each in waiting.values())]
-        yield pl.concat(parts).sort("t_ns", maintain_order=True) if len(parts) > 1 else parts[0]
-        rest = {stream: each.filter(~early) for stream, each in waiting.items()} | {first: parts[0].clear()}
-        topped = {stream: each if len(each) else next(stream, each) for stream, each in rest.items()}
-        waiting = {stream: each for stream, each in topped.items() if len(each)}
+    while len(waiting) > 1:
+        first = min(waiting, key=lambda stream: waiting[stream].t_ns[-1])
+        parts = [waiting.pop(first)]
+        for stream, each in list(waiting.items()):
+            early = each.t_ns <= parts[0].t_ns[-1]
+            parts.append(each[np.flatnonzero(early)])
+            waiting[stream] = each[np.flatnonzero(~early)]
+        joined = Frames.join(parts)
+        yield joined[joined.t_ns.argsort(kind="stable")]
+        topped = {stream: waiting.get(stream) or next(stream, None) for stream in (*waiting, first)}
+        waiting = {stream: each for stream, each in topped.items() if each}
+    for stream, each in waiting.items():
+        yield each
+        yield from stream

@@ -1,61 +1,126 @@
 """What `candump` writes: `(1436509052.249713) can0 0AA#1A6F` in a log, and `can0 0AA [2] 1A 6F` on the screen."""
 
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, ID_MASK
+from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, REMOTE_FLAG
 from limphome.runtime.dbc import Message
-from limphome.runtime.drives.can_logs.frames import account_for, flagged, lines_of, nanoseconds
+from limphome.runtime.drives.can_logs.frames import Frames, account_for, lines_of, needed
 from limphome.runtime.drives.text import pieces
 from limphome.runtime.errors import InputError
+from limphome.runtime.units import Ints
 
-_ID = r"(?<id>[0-9A-Fa-f]{3}|[0-9A-Fa-f]{8})"
-FRAME = (
-    rf"^[ \t]*\((?<whole>0*[0-3]?[0-9]{{1,9}})\.(?<fraction>[0-9]{{1,9}})\)[ \t]+(?<channel>[!-~]+)[ \t]+{_ID}#"
-    r"(?:(?<remote>[Rr])[0-9]?|(?:#[0-9A-Fa-f])?(?<data>(?:[0-9A-Fa-f]{2}){0,64}))"
-    r"(?:_[0-9A-Fa-f])?(?:[ \t]+[RT])?[ \t]*$"
+Codes = NDArray[np.uint8]
+
+_ID = r"(?P<id>[0-9A-Fa-f]{3}|[0-9A-Fa-f]{8})"
+FRAME = re.compile(
+    (
+        rf"[ \t]*\((?P<whole>0*[0-3]?[0-9]{{1,9}})\.(?P<fraction>[0-9]{{1,9}})\)[ \t]+(?P<channel>[!-~]+)[ \t]+{_ID}#"
+        r"(?:(?P<remote>[Rr])[0-9]?|(?:#[0-9A-Fa-f])?(?P<data>(?:[0-9A-Fa-f]{2}){0,64}))"
+        r"(?:_[0-9A-Fa-f])?(?:[ \t]+[RT])?[ \t]*"
+    ).encode()
 )
 SCREEN = (
     rf"^\s*(?:\((?<time>[0-9 :.-]+)\)\s+)?(?<channel>[!-~]+)\s+(?:[RT]X \S \S\s+)?{_ID}\s+[\[{{](?<length>[0-9]+)[\]}}]"
     r"\s*(?:(?<remote>remote request)|(?<data>(?: ?[0-9A-Fa-f]{2}\b)*))(?:\s+(?:'.*'|ERRORFRAME))?\s*$"
 )
-ERROR_MARK = " 20000"
 EXAMPLE = "as `candump -l` writes it, such as '(1436509052.249713) can0 0AA#1A6F1A6F'"
+MAX_FRAME_CHARS = 400
+MAX_LAYOUTS = 256  # of the lines of one length
+
+# A digit's code has its kind in the high half and its value in the low. Other characters stand as they are.
+_HEX, _DECIMAL = 0x80, 0xC0
+_DIGITS = {ord(digit): int(digit, 16) | (_DECIMAL if digit.isdigit() else _HEX) for digit in "0123456789abcdefABCDEF"}
+_CODES = bytes(_DIGITS.get(byte, byte if byte < _HEX else 0) for byte in range(256))
 
 
-def read_candump(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.DataFrame]:
-    text = pl.col("text")
-    for first_line, piece in pieces(path):
-        lines = lines_of(piece, first_line).with_columns(frame=text.str.contains(FRAME))
-        if not lines["frame"].any():
-            lines = _from_screen(lines, path).with_columns(frame=text.str.contains(FRAME))
-        unread, lines = lines.filter(~pl.col("frame")).filter(~text.str.contains(r"^\s*(#|$)")), lines.filter("frame")
-        account_for(path, unread, len(lines), EXAMPLE)
-        if wanted is not None:
-            ends = pl.int_range(pl.len()).is_in([0, len(lines) - 1])
-            marks = [ERROR_MARK, *map(_mark, wanted)]
-            lines = lines.filter(ends | text.str.contains_any(marks, ascii_case_insensitive=True))
-        number = pl.col("id").str.to_integer(base=16)
-        extended = (pl.col("id").str.len_bytes() == 8) & ((number & ERROR_FLAG) == 0)
-        yield (
-            lines.select("line", text.str.extract_groups(FRAME))
-            .unnest("text")
-            .select(
-                "line",
-                t_ns=nanoseconds(pl.col("whole"), pl.col("fraction")),
-                channel="channel",
-                id=flagged(number, extended, pl.col("remote").is_not_null()),
-                data=pl.col("data").fill_null(""),
-            )
-        )
+def read_candump(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
+    for first_line, text in pieces(path):
+        piece = _Piece(path, text, first_line, wanted)
+        if not piece.count:
+            screen = _from_screen(lines_of(text, first_line), path)
+            anew = dict(screen.iter_rows())
+            numbers = range(first_line, max(anew, default=0) + 1)
+            piece = _Piece(path, "\n".join(anew.get(number, "") for number in numbers), first_line, wanted)
+        account_for(path, pl.DataFrame(sorted(piece.unread), ["line", "text"], orient="row"), piece.count, EXAMPLE)
+        if piece.parts:
+            frames = Frames.join(piece.parts)
+            yield frames[frames.lines.argsort(kind="stable")]
 
 
-def _mark(message: Message) -> str:
-    """Return some text that every line with this message has."""
-    digits = f"{message.frame_id & ID_MASK:0{8 if message.frame_id & EXTENDED_FLAG else 3}X}"
-    return digits[2 : 6 if message.mask & 0xFF00 else 4] if message.j1939 else f"{digits}#"
+class _Piece:
+    """A log's lines come in a few layouts. The pattern reads one line of each, and the rest are held against that."""
+
+    def __init__(self, path: Path, text: str, first_line: int, wanted: Collection[Message] | None) -> None:
+        self._path, self._first_line, self._wanted = path, first_line, wanted
+        self._text = text.encode() + b"\n" * 8
+        self._codes = self._text.translate(_CODES)
+        ends = np.flatnonzero(np.frombuffer(self._text, np.uint8) == ord("\n"))
+        self._starts = np.concatenate(([0], ends[:-1] + 1))
+        self._sizes = ends - self._starts
+        self.count, self.parts, self.unread = 0, list[Frames](), list[tuple[int, str]]()
+        sizes = np.minimum(self._sizes, MAX_FRAME_CHARS + 1).astype(np.int16)
+        for size in np.flatnonzero(np.bincount(sizes)).tolist():
+            lines = np.flatnonzero(sizes == size)
+            for _ in range(MAX_LAYOUTS):
+                if size == 0 or not len(lines := self._take_a_layout(lines)):
+                    break
+            else:
+                raise InputError(f"{path}, line {first_line + lines[0]}: it has over {MAX_LAYOUTS} buses or layouts.")
+
+    def _take_a_layout(self, lines: Ints) -> Ints:
+        """Read the first of these lines that is a frame, and all that are like it. Return the others after it."""
+        for skipped, line in enumerate(lines):
+            text = self._text[(start := self._starts[line]) : start + self._sizes[line]]
+            if len(text) <= MAX_FRAME_CHARS and (match := FRAME.fullmatch(text)):
+                return self._take_like(match, lines[skipped:])
+            if text.strip() and not text.lstrip().startswith(b"#"):
+                self.unread.append((self._first_line + int(line), text.decode()))
+        return lines[:0]
+
+    def _take_like(self, match: re.Match[bytes], lines: Ints) -> Ints:
+        width, point = -(-match.end() // 8) * 8, match.end("whole")
+        mask = np.where(np.arange(width) < match.end(), 0xFF, 0).astype(np.uint8)
+        mask[max(match.start("whole"), point - 9) : point] = mask[slice(*match.span("fraction"))] = _DECIMAL
+        mask[slice(*match.span("id"))] = mask[slice(*match.span("data"))] = _HEX
+        rows = np.ndarray(len(self._codes) - width + 1, f"V{width}", self._codes, strides=(1,))[self._starts[lines]]
+        words = rows.view(np.uint64).reshape(len(lines), -1)
+        differing = np.zeros(len(lines), np.uint64)
+        for column, bits in zip(words.T, mask.view(np.uint64), strict=True):
+            differing |= (column ^ column[0]) & bits
+        codes, others = words.view(np.uint8), lines[differing > 0]
+        if len(others):
+            codes, lines = codes[differing == 0], lines[differing == 0]
+        self._add(match, codes, lines)
+        return others
+
+    def _add(self, match: re.Match[bytes], codes: Codes, lines: Ints) -> None:
+        ids = _number(codes, match.span("id"), 16)
+        if len(match["id"]) == 8:
+            ids |= (ids & ERROR_FLAG == 0) * EXTENDED_FLAG
+        ids |= REMOTE_FLAG * bool(match["remote"])
+        kept = needed(ids, self._wanted)
+        self.count, codes = self.count + len(ids), codes.take(kept, axis=0)
+        t_ns = _number(codes, match.span("whole"), 10) * 10**9
+        t_ns += _number(codes, match.span("fraction"), 10) * 10 ** (9 - len(match["fraction"]))
+        digits = codes[:, slice(*match.span("data"))]
+        payloads = (digits[:, ::2] << 4 | digits[:, 1::2] & 0x0F).view(np.uint8)
+        channels, lengths = np.zeros_like(kept), np.full_like(kept, payloads.shape[1])
+        names = [match["channel"].decode()]
+        self.parts.append(Frames(self._first_line + lines[kept], t_ns, channels, ids[kept], lengths, payloads, names))
+
+
+def _number(codes: Codes, span: tuple[int, int], base: int) -> Ints:
+    number = np.zeros(len(codes), np.int64)
+    for column in range(*span):
+        number *= base
+        number += codes[:, column] & 0x0F
+    return number
 
 
 def _from_screen(lines: pl.DataFrame, path: Path) -> pl.DataFrame:

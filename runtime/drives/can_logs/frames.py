@@ -1,23 +1,92 @@
 """What every reader of CAN logs yields, and the part that those of text formats share."""
 
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
-from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, REMOTE_FLAG
+from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, REMOTE_FLAG, Packets
 from limphome.runtime.dbc import Message
 from limphome.runtime.errors import InputError
+from limphome.runtime.units import Bools, Ints
 
 log = logging.getLogger(__name__)
 
-# `line` is where a frame is in its file, `id` has SocketCAN's flags, and `data` is hexadecimal.
-SCHEMA = {"line": pl.Int64, "t_ns": pl.Int64, "channel": pl.String, "id": pl.Int64, "data": pl.String}
 PIECE_FRAMES = 100_000
 
+
+@dataclass(frozen=True)
+class Frames:
+    lines: Ints  # where each is in its file
+    t_ns: Ints
+    channels: Ints  # places in `names`
+    ids: Ints  # with SocketCAN's flags
+    lengths: Ints
+    payloads: NDArray[np.uint8]  # [frames, the longest]
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, table: pl.DataFrame) -> "Frames":
+        """From the columns `line`, `t_ns`, `channel`, `id` and `data`, which is hexadecimal."""
+        lengths, names = (table["data"].str.len_bytes() // 2).to_numpy(), table["channel"].unique().sort()
+        width = int(lengths.max(initial=0))
+        data = bytes.fromhex(table["data"].str.pad_end(2 * width, "0").str.join().item())
+        columns = table["line"], table["t_ns"], names.search_sorted(table["channel"]), table["id"]
+        lines, t_ns, channels, ids = (each.cast(pl.Int64).to_numpy() for each in columns)
+        payloads = np.frombuffer(data, np.uint8).reshape(len(table), width)
+        return cls(lines, t_ns, channels, ids, lengths.astype(np.int64), payloads, names.to_list())
+
+    @classmethod
+    def join(cls, parts: Sequence["Frames"]) -> "Frames":
+        names = sorted({name for part in parts for name in part.names})
+        width = max(part.payloads.shape[1] for part in parts)
+        return cls(
+            np.concatenate([part.lines for part in parts]),
+            np.concatenate([part.t_ns for part in parts]),
+            np.concatenate([np.array(list(map(names.index, part.names)), np.int64)[part.channels] for part in parts]),
+            np.concatenate([part.ids for part in parts]),
+            np.concatenate([part.lengths for part in parts]),
+            np.concatenate([np.pad(part.payloads, ((0, 0), (0, width - part.payloads.shape[1]))) for part in parts]),
+            names,
+        )
+
+    def __len__(self) -> int:
+        return len(self.t_ns)
+
+    def __getitem__(self, which: Ints) -> "Frames":
+        columns = self.lines, self.t_ns, self.channels, self.ids, self.lengths
+        lines, t_ns, channels, ids, lengths = (each.take(which) for each in columns)
+        return Frames(lines, t_ns, channels, ids, lengths, self.payloads.take(which, axis=0), self.names)
+
+    def packets(self) -> Packets:
+        width, data = self.payloads.shape[1], self.payloads
+        if (self.lengths < width).any():
+            data = data[np.arange(width) < self.lengths[:, None]]
+        return Packets(self.t_ns, self.ids, self.lengths, data.tobytes())
+
+
 # Given some messages, it may leave out the frames of others, but for each piece's first and last.
-Reader = Callable[[Path, Collection[Message] | None], Iterator[pl.DataFrame]]
+Reader = Callable[[Path, Collection[Message] | None], Iterator[Frames]]
+
+
+def among(ids: Ints, messages: Collection[Message]) -> Bools:
+    found = np.zeros(len(ids), bool)
+    for message in messages:
+        found |= message.matches(ids)
+    return found
+
+
+def needed(ids: Ints, wanted: Collection[Message] | None) -> Ints:
+    """Return the places of the frames that a reader has to yield."""
+    if wanted is None or not len(ids):
+        return np.arange(len(ids))
+    kept = among(ids, wanted) | (ids & ERROR_FLAG > 0)
+    kept[[0, -1]] = True
+    return np.flatnonzero(kept)
 
 
 def flagged(number: pl.Expr, extended: pl.Expr, remote: pl.Expr | bool, error: pl.Expr | bool = False) -> pl.Expr:

@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from limphome.runtime.dbc import Message
-from limphome.runtime.drives.can_logs.frames import account_for, flagged
+from limphome.runtime.drives.can_logs.frames import Frames, account_for, flagged
 from limphome.runtime.drives.cells import Cells, Sheet
 from limphome.runtime.errors import InputError
 
@@ -27,7 +27,7 @@ def open_frames(path: Path) -> tuple[Sheet, list[int]] | None:
     return None
 
 
-def read_sheet(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.DataFrame]:
+def read_sheet(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
     found = open_frames(path)
     assert found is not None
     sheet, columns = found
@@ -37,7 +37,7 @@ def read_sheet(path: Path, wanted: Collection[Message] | None) -> Iterator[pl.Da
         columns += [*named, *range(last + 1, width := last + 1 + MAX_BYTES - len(named))]
         sheet = sheet.widened(width)
     for cells in sheet.cells(columns):
-        yield _frames(cells, columns, "us" if savvycan else None)
+        yield Frames.of(_frames(cells, columns, "us" if savvycan else None))
 
 
 def _frames(cells: Cells, columns: list[int], unit: str | None) -> pl.DataFrame:

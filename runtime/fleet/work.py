@@ -1,0 +1,120 @@
+"""One piece of work on one drive, in this process or another. Its result, error and messages come back as bytes."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
+import numpy as np
+
+from limphome.runtime.backends import open_backend
+from limphome.runtime.backends.base import Backend
+from limphome.runtime.bundle import load_bundle, sha256
+from limphome.runtime.errors import InputError, LimphomeError
+from limphome.runtime.fleet.cache import code_digest
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+DRIVE_MARK = "\0"  # stands for the drive's folder in a message, which may be told again of a renamed one
+
+_local = threading.local()
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    """How a worker gets the same back end as the one that is open here."""
+
+    folder: Path
+    name: str
+    description: str
+    manifest_digest: str
+
+    @classmethod
+    def of(cls, backend: Backend) -> "BackendSpec":
+        manifest = sha256(msgspec.json.encode(backend.bundle.manifest))
+        return cls(backend.bundle.folder.resolve(), backend.name, backend.description, manifest)
+
+    def open(self) -> Backend:
+        """A worker keeps it open for its next drive."""
+        opened: dict[BackendSpec, Backend] = _local.__dict__.setdefault("opened", {})
+        if self not in opened:
+            if len(opened) > 2:
+                opened.pop(next(iter(opened))).close()
+            opened[self] = open_backend(load_bundle(self.folder), self.name)
+        if BackendSpec.of(opened[self]).manifest_digest != self.manifest_digest:
+            raise InputError(f"A worker finds another bundle at {self.folder}.")
+        return opened[self]
+
+
+class Work(Protocol[T_co]):
+    """A dataclass whose fields, with the back ends and the drive, are all that its result follows from."""
+
+    def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> T_co: ...
+
+
+class Parcel(msgspec.Struct, Generic[T]):
+    messages: list[tuple[int, str]]
+    error: str | None = None
+    result: T | None = None
+
+
+def _to_plain(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.shape, value.tobytes()
+    return value.item() if isinstance(value, np.generic) else str(value)
+
+
+def _to_array(_: Any, plain: Any) -> object:
+    return np.frombuffer(plain[2], plain[0]).reshape(plain[1])
+
+
+def pack(value: object) -> bytes:
+    return msgspec.msgpack.encode(value, enc_hook=_to_plain)
+
+
+def unpack(content: bytes, kind: type[T]) -> Parcel[T]:
+    return msgspec.msgpack.decode(content, type=Parcel[kind], dec_hook=_to_array)  # type: ignore[valid-type]
+
+
+class _Listener(logging.Handler):
+    def __init__(self, drive: Path) -> None:
+        super().__init__(logging.WARNING)
+        self._drive, self._thread = str(drive), threading.get_ident()
+        self.messages: list[tuple[int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.thread == self._thread:
+            text = record.getMessage().encode(errors="replace").decode()
+            self.messages.append((record.levelno, text.replace(self._drive, DRIVE_MARK, 1)))
+
+
+@contextlib.contextmanager
+def _listening(drive: Path) -> Iterator[list[tuple[int, str]]]:
+    logging.getLogger("limphome").addHandler(listener := _Listener(drive))
+    try:
+        yield listener.messages
+    finally:
+        logging.getLogger("limphome").removeHandler(listener)
+
+
+def problem_of(error: LimphomeError | OSError) -> str:
+    return f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else str(error)
+
+
+def attempt(work: Work[T], backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> bytes:
+    with _listening(drive) as messages:
+        try:
+            return pack(Parcel(messages, None, work(backends, drive, progress)))
+        except (InputError, OSError) as error:
+            return pack(Parcel(messages, problem_of(error)))
+
+
+def attempt_elsewhere(work: Work[T], specs: list[BackendSpec], drive: Path, code: str) -> bytes:
+    if code != code_digest():
+        raise InputError("A worker has another version of Limphome.")
+    return attempt(work, [spec.open() for spec in specs], drive, lambda _: None)

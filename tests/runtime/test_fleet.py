@@ -1,0 +1,183 @@
+"""Many drives: in one process, in several, on a real Dask cluster on loopback, and from the cache."""
+
+import gzip
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import polars as pl
+import pytest
+from distributed import Client
+
+from limphome.calibration import Limits, audit
+from limphome.calibration.auditing.passes import MakePass
+from limphome.runtime import Fleet, InputError, fleet, load_bundle, replay, replay_drives
+from limphome.runtime.backends import open_backend
+from limphome.runtime.files import json_file
+from limphome.runtime.fleet import cache as cache_module
+from support.commands import limphome, refusal
+
+ALONE = Fleet(workers=1, cache=False)
+
+
+@pytest.fixture
+def drives(material, copy):
+    folders = list(map(copy, (*material.held_out, material.training[0])))
+    (folders[0] / "drive.toml").write_text("[tags]\nweather = 'wet'")
+    return folders
+
+
+def figures(bundle, drives, fleet=None, **options):
+    return json.loads(json_file(audit(bundle, drives, sweep_windows=30, fleet=fleet, **options)))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The drives that this process has worked on."""
+    made, call = [], MakePass.__call__
+    monkeypatch.setattr(MakePass, "__call__", lambda *given: (made.append(given[2].name), call(*given))[1])
+    monkeypatch.setattr(cache_module, "MIN_FREE_MB", 0)
+    return made
+
+
+def test_processes_give_the_same_figures_and_rows_as_one(bundle, drives, tmp_path):
+    alone, shared = (
+        figures(bundle, drives, Fleet(count), rows=tmp_path / f"{count}.csv", faults=["imu:drop@5-9"])
+        for count in (1, 2)
+    )
+    assert alone == shared
+    assert (tmp_path / "1.csv").read_bytes() == (tmp_path / "2.csv").read_bytes()
+    weather = pl.read_csv(tmp_path / "2.csv")["regime.weather"].value_counts()
+    seconds = {each["value"]: each["seconds"] for each in shared["regimes"] if each["regime"] == "weather"}
+    assert seconds == pytest.approx({value: count / 10 for value, count in weather.rows()})
+    assert set(seconds) == {"wet", "unknown"}
+
+
+def test_adding_a_drive_costs_one_drive_and_any_change_is_noticed(bundle, drives, passes, cache, caplog):
+    (drives[0] / "imu.csv").unlink()
+    figures(bundle, drives[:2])
+    drives[0] = drives[0].rename(drives[0].with_name("renamed"))
+    (drives[1] / "report.html").touch()
+    passes.clear(), caplog.clear()
+    found = figures(bundle, drives)
+    assert passes == [drives[2].name]
+    assert f"{drives[0]} has no data for imu" in caplog.text
+    assert found == figures(bundle, drives, ALONE)
+    assert cache.stat().st_mode & 0o777 == 0o700
+
+    labels, before = drives[1] / "labels.csv", (drives[1] / "labels.csv").stat()
+    labels.write_text(labels.read_text().replace("10,20", "11,20"))
+    os.utime(labels, ns=(before.st_atime_ns, before.st_mtime_ns))
+    passes.clear()
+    assert figures(bundle, drives)["labelled_ticks"] == found["labelled_ticks"] - 10
+    assert passes == [drives[1].name]
+    assert figures(bundle, drives[1:2], faults=["imu:drop"])["outages"][0]["injected"]
+
+    for entry in cache.iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9] + bytes(9))
+    passes.clear()
+    figures(bundle, drives)
+    assert len(passes) == 3
+
+
+def test_a_file_outside_the_drive_counts_as_its_content(masked_bundle, drives, passes, tmp_path):
+    outside = (drives[0] / "imu.csv").rename(tmp_path / "elsewhere.csv")
+    (drives[0] / "drive.toml").write_text("[files]\nimu = '../elsewhere.csv'")
+    assert not figures(masked_bundle, drives[:1])["outages"]
+    outside.write_text("".join(outside.read_text().splitlines(keepends=True)[:2000]))
+    assert figures(masked_bundle, drives[:1])["outages"]
+
+
+def test_the_cache_is_bounded(masked_bundle, drives, passes, cache, monkeypatch):
+    monkeypatch.setattr(cache_module, "MAX_MB", 0.03)
+    list(replay_drives(masked_bundle, drives))
+    assert 0 < sum(path.stat().st_size for path in cache.iterdir()) < 0.03 * 2**20
+    assert len(list(cache.iterdir())) < 3
+
+
+def test_a_bad_drive_is_reported_and_fails_only_a_gate(bundle, drives, tmp_path):
+    table = drives[1] / "imu.csv"
+    table.with_suffix(".csv.gz").write_bytes(gzip.compress(table.read_bytes())[:5000])
+    table.unlink()
+    listed = [*drives, tmp_path / "nowhere"]
+    found = audit(bundle, listed, sweep_windows=0, limits=Limits(max_ece=1))
+    assert set(found.failed) == {str(drives[1]), str(tmp_path / "nowhere")}
+    assert found.subsets == audit(bundle, drives[::2], sweep_windows=0).subsets
+    assert "some drives could not be read" in found.problems
+    assert "imu.csv.gz cannot be read" in limphome("audit", bundle, *listed, "--sweep-windows=0").stdout
+    done = limphome("replay", bundle, *listed, "--jsonl", "--workers=2")
+    assert done.stderr.count("Left out: ") == 2
+    expected = [
+        {"drive": str(each), **json.loads(tick.to_json())} for each in drives[::2] for tick in replay(bundle, each)
+    ]
+    assert list(map(json.loads, done.stdout.splitlines())) == expected
+    assert "None of the drives" in refusal("replay", bundle, *drives, "--check")
+
+
+def test_a_drive_that_kills_its_worker_costs_no_other(masked_bundle, drives):
+    class Deadly:
+        def __call__(self, backends, drive, progress):
+            return drive.name if drive.name != "sim-07" else os._exit(1)
+
+    with open_backend(load_bundle(masked_bundle), "onnxruntime") as backend:
+        found = list(fleet.over_drives(Deadly(), str, [backend], drives, Fleet(2, cache=False)))
+    assert [each.result for each in found] == ["sim-06", None, "sim-00"]
+    assert "failed more than once" in found[1].error
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    def start(module, *options):
+        command = [sys.executable, "-m", f"distributed.cli.{module}", "--host=127.0.0.1", "--no-dashboard", *options]
+        return subprocess.Popen(
+            [*command, "--dashboard-address=127.0.0.1:0", f"--scheduler-file={card}"], stderr=subprocess.DEVNULL
+        )
+
+    card = tmp_path / "scheduler.json"
+    processes = [start("dask_scheduler", "--port=0")]
+    processes += [start("dask_worker", "--nthreads=1", "--no-nanny", f"--name={at}") for at in (1, 2)]
+    try:
+        with Client(scheduler_file=card, timeout=60) as client:
+            client.wait_for_workers(2, timeout=60)
+            yield client, processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_same_as_one_process(bundle, drives, cluster, passes):
+    (client, processes), killed, done = cluster, [], threading.Event()
+    drives += [shutil.copytree(drives[0], drives[0].with_name("again"))]
+
+    def kill_one_at_work():
+        while not killed and not done.is_set():
+            for address in [address for address, tasks in client.processing().items() if tasks][:1]:
+                killed.append(processes[int(client.scheduler_info()["workers"][address]["name"])])
+                killed[0].send_signal(signal.SIGKILL)
+            time.sleep(0.01)
+
+    (killer := threading.Thread(target=kill_one_at_work)).start()
+    spread = Fleet(scheduler=client.scheduler.address, cache=False)
+    try:
+        found = figures(bundle, drives, spread)
+    finally:
+        done.set()
+        killer.join()
+    assert (len(killed), passes, found["failed"]) == (1, [], {})
+    assert found == figures(bundle, drives, ALONE)
+    (remote,) = replay_drives(bundle, drives[:1], fleet=spread)
+    assert list(remote.predictions()) == list(replay(bundle, drives[0]))
+
+
+def test_a_scheduler_that_is_not_there_is_named(masked_bundle, drives, monkeypatch):
+    with pytest.raises(InputError, match="No Dask scheduler answers at nonsense://"):
+        audit(masked_bundle, drives, fleet=Fleet(scheduler="nonsense://x"))
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(InputError, match=r"\[dask\] extra"):
+        audit(masked_bundle, drives, fleet=Fleet(scheduler="tcp://127.0.0.1:1"))
