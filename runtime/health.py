@@ -184,9 +184,7 @@ class Health:
         if too_fast is not None and too_fast.any():  # `bars` is why its rows alone keep it out, or 0
             bars = np.where(too_fast, State.RATE.value, 0 if bars is None else bars)
         changes = NO_TIMES, NO_TIMES
-        # Arrivals only put its leaving off, so most of a live run's blocks need no closer look.
-        expiry_ns = min(self._deadline_ns, self._oldest_ns + self._leave_age_ns + 1)
-        if self.state != State.PRESENT or until_ns >= expiry_ns or bars is not None:
+        if bars is not None or not self._stays(arrivals, link_events, until_ns):
             changes = self._changes(arrivals, oldest_ns, bars, link_events, until_ns)
         if len(oldest_ns):
             self._arrival_ns, self._deadline_ns = arrivals.t_ns.item(-1), arrivals.deadline_ns.item(-1)
@@ -197,6 +195,15 @@ class Health:
             self._link_up = link_events[-1].up
         self._until_ns = until_ns
         return changes
+
+    def _stays(self, arrivals: Arrivals, link_events: Sequence[LinkEvent], until_ns: int) -> bool:
+        """Tell whether the state plainly cannot change, as in most of a live run's blocks."""
+        expiry_ns = min(self._deadline_ns, self._oldest_ns + self._leave_age_ns + 1)
+        if not self.state:  # arrivals only put its leaving off
+            return until_ns < expiry_ns
+        moments_ns = expiry_ns, self._deadline_ns, self._start_ends_ns, self._rejected_ns + self._timeout_ns
+        eventful = len(arrivals.t_ns) or len(arrivals.rejected_ns) or link_events
+        return not eventful and not any(self._until_ns < each <= until_ns for each in moments_ns)
 
     def _changes(
         self, arrivals: Arrivals, oldest_ns: Ints, bars: Ints | None, link_events: Sequence[LinkEvent], until_ns: int

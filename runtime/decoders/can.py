@@ -1,5 +1,6 @@
 """CAN frames to signals, a whole column of frames and all of a message's signals at a time."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -34,6 +35,7 @@ class _Fields:
         self._factor = np.array([field.factor for field in fields])
         self._offset = np.array([field.offset for field in fields])
         self._bytes_needed = np.array([field.bytes_needed for field in fields])
+        self._longest = max(field.bytes_needed for field in fields)
         self._highest = None
         if any(field.unavailable_from for field in fields):
             self._highest = np.array([(field.unavailable_from or 2**64) - 1 for field in fields], np.uint64)
@@ -42,20 +44,24 @@ class _Fields:
         """Return [frames, fields], with NaN where a frame ends before a field does."""
         at = starts[:, None] + self._first_byte
         top = words[at]
-        if self._big:
+        if len(self._big) == len(self._fields):
+            top.byteswap(inplace=True)
+        elif self._big:
             top[:, self._big] = top[:, self._big].byteswap()
         top <<= self._up
         for index in self._nine_bytes:
             top[:, index] = self._with_ninth_byte(self._fields[index], top[:, index], words[at[:, index] + 8])
         raw = top >> self._down
         values: Doubles = np.where(self._signed, top.view(np.int64) >> self._down.view(np.int64), raw)
-        with np.errstate(invalid="ignore", over="ignore"):  # any bits may arrive in a float
+        # Any bits may arrive in a float.
+        with np.errstate(invalid="ignore", over="ignore") if self._floating else contextlib.nullcontext():
             for index in self._floating:
                 size = self._fields[index].size // 8
                 values[:, index] = raw[:, index].astype(f"u{size}").view(f"f{size}")
             values *= self._factor
             values += self._offset
-        values[lengths[:, None] < self._bytes_needed] = np.nan
+        if np.count_nonzero(lengths < self._longest):
+            values[lengths[:, None] < self._bytes_needed] = np.nan
         if self._highest is not None:
             values[raw > self._highest] = np.nan
         return values
@@ -141,7 +147,7 @@ class CanDecoder:
         starts = packets.lengths.cumsum() - packets.lengths
         decoded = []
         for message, selectors, names, fields, checker, senders in self._messages:
-            frames = np.flatnonzero(message.matches(packets.ids))
+            (frames,) = message.matches(packets.ids).nonzero()
             unsound = frames[~checker.sound(packets, frames, words, starts)] if checker and len(frames) else None
             for multiplexer, ranges in selectors:
                 value = multiplexer.read(words, starts[frames], packets.lengths[frames])[:, 0]

@@ -125,7 +125,7 @@ def test_an_mf4_with_a_group_for_each_bus_is_merged_by_time(tmp_path, monkeypatc
                     )
                 )
     MDF.stack([tmp_path / "0.mf4", tmp_path / "1.mf4"], sync=False).save(tmp_path / "both.mf4")
-    monkeypatch.setattr(by_library, "PIECE_FRAMES", 7)
+    monkeypatch.setattr(by_library, "MF4_PIECE_BYTES", 600)
     assert [each[1:] for each in frames_of(tmp_path / "both.mf4")] == [(t, bytes([t] * (t % 9))) for t in range(40)]
 
 

@@ -15,7 +15,7 @@ from limphome.tools.bench.timing import Row
 log = logging.getLogger(__name__)
 
 PARTS = ("rav4", "borealtc", "simulated", "others")
-MAX_LIVE_S = 10
+MAX_LIVE_S = 15
 
 
 def run_bench(data: PathLike | None = None, *, minutes: float = 60, only: Sequence[str] = ()) -> Iterator[str]:

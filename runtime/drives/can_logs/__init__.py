@@ -68,7 +68,10 @@ class _Channels:
 
     def select(self, frames: Frames) -> Frames:
         if not self._seen.issuperset(frames.names):
-            self._seen.update(frames.names[at] for at in np.unique(frames.channels[among(frames.ids, self._messages)]))
+            self._seen.update(
+                frames.names[at]
+                for at in np.flatnonzero(np.bincount(frames.channels[among(frames.ids, self._messages)]))
+            )
         chosen = sorted(filter(self._is_chosen, self._seen))
         if len(chosen) > 1:
             raise InputError(

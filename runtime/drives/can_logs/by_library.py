@@ -22,6 +22,7 @@ from limphome.runtime.errors import InputError
 
 log = logging.getLogger(__name__)
 
+MF4_PIECE_BYTES = 4 * 2**20
 TRC_NO_FRAME = re.compile(r";|$|\S+\s+\S+\s+(ST|EC|ER|EV|FFFFFFFF|(\d+\s+)?(Warng|Error))\s")  # comments and events
 
 
@@ -79,6 +80,7 @@ def read_mf4(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]
         groups = [group for group, _ in mdf.whereis("CAN_DataFrame") if mdf.groups[group].channel_group.cycles_nr]
         if not groups:
             raise InputError(f"{path} holds no CAN frames. Export its decoded signals as a table.")
+        mdf.configure(read_fragment_size=MF4_PIECE_BYTES)
         yield from _merged([_mf4_group(mdf, group, wanted) for group in groups])
 
 
@@ -103,8 +105,8 @@ def _open_mdf(path: Path) -> Any:
 
 def _mf4_group(mdf: Any, group: int, wanted: Collection[Message] | None) -> Iterator[Frames]:
     start_ns = round(mdf.header.start_time.timestamp() * 1e6) * 1000
-    for first in range(0, mdf.groups[group].channel_group.cycles_nr, PIECE_FRAMES):
-        signal = mdf.get("CAN_DataFrame", group, record_offset=first, record_count=PIECE_FRAMES)
+    first = 0
+    for signal in filter(len, mdf.iter_get("CAN_DataFrame", group, raw=True)):
         columns = {name.rpartition(".")[2]: signal.samples[name] for name in signal.samples.dtype.names}
         numbers = columns["ID"].astype(np.int64)
         ids = numbers & ID_MASK | ((numbers > 0x7FF) | (columns.get("IDE", 0) > 0)) * EXTENDED_FLAG
@@ -115,9 +117,10 @@ def _mf4_group(mdf: Any, group: int, wanted: Collection[Message] | None) -> Iter
             raise ValueError("a frame is longer than the bytes that are stored of it")
         t_ns = start_ns + np.rint(signal.timestamps[kept] * 1e6).astype(np.int64) * 1000
         buses = columns["BusChannel"][kept]
-        names = np.unique(buses)
+        names = np.unique(buses[np.flatnonzero(np.diff(buses, prepend=-1))])
         channels, payloads = names.searchsorted(buses), payloads[:, : lengths.max()]
         yield Frames(first + 1 + kept, t_ns, channels, ids[kept], lengths, payloads, list(map(str, names.tolist())))
+        first += len(ids)
 
 
 def _merged(streams: list[Iterator[Frames]]) -> Iterator[Frames]:
