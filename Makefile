@@ -24,13 +24,13 @@ demo: install
 	$(BIN)/limphome demo
 
 test: install $(addprefix build/bindings/,$(BINDINGS))
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile
 
 build/bindings/%: | install
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ tensorrt-cu$(*D)-bindings==$(*F)
 
 test-install: install
-	$(BIN)/pytest -m install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m install
 
 test-kit: install build/aarch64
 	$(BIN)/pytest -m kit

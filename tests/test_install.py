@@ -80,5 +80,7 @@ def test_a_copied_bundle_works_with_no_extras(wheel, demo, tmp_path):
         in device("audit", "bundle", made / "trial", made / "drives/sim-20", "--html=page.html").stdout
     )
     assert "Before > after" in device("calibrate", "bundle", made / "drives/sim-21", made / "drives/sim-22").stdout
+    assert device("replay", "bundle", "drive", made / "trial", "--check", "--workers=2").stdout.count("agree") == 2
+    assert "chassis 100#" in device("candump", "drive").stdout
     assert "mud" in device("label", "drive", "mud", "--from=1").stdout
     assert "[train] extra" in device("export", made / "checkpoint.safetensors", "--out", "other", status=2).stderr

@@ -99,6 +99,14 @@ def test_it_answers_through_a_link_that_goes_down_and_a_bus_off(trial, masked_bu
     assert check_replay(masked_bundle, trial.drive).passed
 
 
+def test_jumps_of_the_wall_clock_change_nothing(trial):
+    ticks = [
+        tick for tick in trial.recorded["/predictions"] if trial.marks["clock"] < tick["t"] < trial.marks["stopped"]
+    ]
+    assert len(ticks) > 10
+    assert all(tick["present"] == ["current", "odometry"] for tick in ticks)
+
+
 def test_frames_that_waited_through_a_stall_keep_the_kernels_times(trial):
     packets = decode_packets(trial.recorded["/raw/chassis"])
     t = packets.t_ns[packets.ids == 257] / 1e9 - trial.marks["stopped"]

@@ -188,12 +188,12 @@ def test_the_double_fails_an_unset_address(own, double, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_the_real_compiler_builds_both_layouts(need, checkpoint, tmp_path, monkeypatch, precision):
+def test_the_real_compiler_builds_both_layouts(need, bare_checkpoint, tmp_path, monkeypatch, precision):
     need(any(map(importlib.util.find_spec, nvidia.TENSORRT_MODULES)), "TensorRT, or TensorRT for RTX")
     monkeypatch.setattr("limphome.export.bundling.MAX_ACCURACY_LOSS", 1)  # only the builds are on trial here
     plans = []
     for layout in ("per-subset", "masked"):
-        folder = export(checkpoint, tmp_path / layout, layout=layout, precision=precision).folder
+        folder = export(bare_checkpoint, tmp_path / layout, layout=layout, precision=precision).folder
         shutil.rmtree(folder / "engines")
         plans += map(Path, limphome("build", folder).stdout.split())
     subsets = ("111", "110", "101", "011", "100", "010", "001")

@@ -47,6 +47,7 @@ with Path(out, "ticks").open("w") as ticks, Path(out, "log").open("w") as log:
         "down": lambda: (link("down"), time.sleep(2)),
         "up": lambda: (link("up"), drive(4)),
         "bus-off": lambda: (send(0x20000040, [bytes(8)]), drive(3)),
+        "clock": lambda: [(time.clock_settime(time.CLOCK_REALTIME, time.time() + s), drive(1)) for s in (-1e6, 2e6)],
         "stopped": lambda: (run.send_signal(signal.SIGSTOP), drive(2), run.send_signal(signal.SIGCONT), drive(2)),
         "flood": lambda: (run.send_signal(signal.SIGSTOP), send(999, [b"x"] * 15000), run.send_signal(signal.SIGCONT)),
         "last": lambda: drive(3),
