@@ -177,7 +177,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader has all that it wants. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return DONE
+        return CHECK_FAILED if getattr(args, "check", False) else DONE  # one that was cut short has not passed
     except OSError as error:
         log.error("limphome: %s", f"{error.filename}: {error.strerror}." if error.filename else error)
         return BAD_INPUT

@@ -134,10 +134,10 @@ class Player:
                 chunks = following.result()
 
     def _next_chunks(self) -> list[tuple[int, str, bytes]] | None:
-        if (block := next(self._blocks, None)) is None:
+        while (block := next(self._blocks, None)) and block.gap and self.start_monotonic_ns is None:
+            self._skipped_ns = block.until_ns  # as for a later segment by itself
+        if block is None:
             return None
-        if block.gap and self.start_monotonic_ns is None:  # as for a later segment by itself
-            self._skipped_ns = block.until_ns
         chunks = [
             (t_ns - self._skipped_ns, name, data)
             for name, wire in self._wires.items()

@@ -49,7 +49,7 @@ def _answer(status: Status) -> list[Line]:
     if not (prediction := status.prediction):
         return []
     path = f"{'+'.join(prediction.present)} ({status.path})" if status.path else "none"
-    latency = f"{status.latency_ms['median']:.2f} ms, at worst {status.latency_ms['max']:.2f} of late"
+    latency = ", ".join(f"{name} {value:.2f} ms" for name, value in status.latency_ms.items())
     return [
         ("", f"path     {path}, {status.backend}"),
         (BOLD if prediction.label else RED, f"answer   {answer_line(prediction)}"),

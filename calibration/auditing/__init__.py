@@ -22,7 +22,8 @@ from limphome.runtime.drives import Drive, distinct_folders, groups_of
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import parse_faults
 from limphome.runtime.fleet import Fleet, over_drives
-from limphome.runtime.fleet.work import problem_of
+from limphome.runtime.fleet.cache import is_cacheable
+from limphome.runtime.fleet.work import plain, problem_of
 from limphome.runtime.rig import Rig
 from limphome.runtime.subsets import MAX_SENSORS_FOR_ALL_SUBSETS, key_subsets, ordered
 from limphome.runtime.units import PathLike
@@ -60,7 +61,7 @@ def audit(
     opened, tags, failed = _open(folders, given)
     groups = dict(zip(opened, groups_of(list(opened.values())), strict=True))
     with contextlib.ExitStack() as stack:
-        scratch = None
+        scratch, fleet = None, replace(fleet, cache=fleet.cache and is_cacheable(given))
         if rows is not None:
             from limphome.calibration.auditing import tick_rows
 
@@ -75,7 +76,7 @@ def audit(
                 if each.result:
                     survey.add(opened[each.drive], groups[each.drive], each.result)
                 else:
-                    failed[str(each.drive)] = str(each.error)
+                    failed[plain(str(each.drive))] = str(each.error)
         if not survey.audited:
             raise InputError(next(iter(failed.values()), "There is no drive to audit."))
         found = replace(survey.figures(faults, given.accuracy_floor), failed=failed)
@@ -109,7 +110,7 @@ def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[st
             tags |= dict.fromkeys(tags_of(drive := Drive(folder, rig)))
             opened[folder] = drive
         except (InputError, OSError) as error:
-            failed[str(folder)] = problem_of(error)
+            failed[plain(str(folder))] = plain(problem_of(error))
     return opened, list(tags), failed
 
 

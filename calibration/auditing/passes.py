@@ -108,7 +108,8 @@ class MakePass:
             ticks += len(truth)
             progress(len(truth))
         if not ticks:
-            raise InputError(f"{drive} is too short to hold a tick.")
+            lack = "has no tick whose raw data was recorded" if opened.recording and opened.recording.gaps else ""
+            raise InputError(f"{drive} {lack or 'is too short to hold a tick'}.")
         for step in opened.steps()[1] if faults else ():  # they may have hidden the marks
             kinship.add(step)
         return Pass(

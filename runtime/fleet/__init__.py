@@ -16,7 +16,7 @@ from limphome.runtime.backends.base import Backend
 from limphome.runtime.bundle import sha256
 from limphome.runtime.drives.notes import read_notes
 from limphome.runtime.errors import InputError, LimphomeError
-from limphome.runtime.fleet.cache import Cache, code_digest, digest_of, files_of
+from limphome.runtime.fleet.cache import Cache, code_digest, digest_of, files_of, is_cacheable
 from limphome.runtime.fleet.work import (
     DRIVE_MARK,
     BackendSpec,
@@ -24,6 +24,7 @@ from limphome.runtime.fleet.work import (
     attempt,
     attempt_elsewhere,
     pack,
+    plain,
     unpack,
 )
 
@@ -96,7 +97,8 @@ class _Dispatcher:
         stack: contextlib.ExitStack,
     ) -> None:
         self._work, self._backends, self._fleet, self._stack = work, backends, fleet, stack
-        self._specs, self._cache = list(map(BackendSpec.of, backends)), Cache() if fleet.cache else None
+        self._specs = list(map(BackendSpec.of, backends))
+        self._cache = Cache() if fleet.cache and all(is_cacheable(each.bundle.rig) for each in backends) else None
         models = [(spec.description, spec.manifest_digest) for spec in self._specs]
         self._setting = pack([code_digest(), platform.machine(), type(work).__name__, work, models])
         self.jobs = list(map(self._job, drives))
@@ -155,7 +157,9 @@ class _Dispatcher:
         fresh = not isinstance(elsewhere, bytes) and parcel.error is None
         if self._cache and job.key and fresh and self._job(job.drive).files == job.files:
             self._cache.put(job.key, content)
-        return Outcome(job.drive, parcel.result, parcel.error)
+        return Outcome(
+            job.drive, parcel.result, parcel.error and parcel.error.replace(DRIVE_MARK, plain(str(job.drive)))
+        )
 
     def _await(self, job: _Job) -> bytes:
         """A process that dies takes its pool's other drives with it, so each gets a second go, by itself."""

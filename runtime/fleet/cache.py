@@ -10,7 +10,9 @@ from pathlib import Path
 
 import zstandard
 
+from limphome.runtime.decoders import SERIAL_PROTOCOLS
 from limphome.runtime.files import write_whole
+from limphome.runtime.rig import Rig, SerialLink
 
 MAX_MB = 2048
 MIN_FREE_MB = 2048  # so that a device's recordings never go short for its sake
@@ -32,6 +34,12 @@ def code_digest() -> str:
     """Any change to Limphome makes the results anew, whether or not it has another version number."""
     root = Path(__file__).parents[2]
     return digest_of(root, [path for part in ("runtime", "calibration") for path in (root / part).rglob("*.py")])
+
+
+def is_cacheable(rig: Rig) -> bool:
+    """There is no telling when the code of a plug-in's protocol has changed."""
+    protocols = (type(link.protocol) for link in rig.links.values() if isinstance(link, SerialLink))
+    return all(each in SERIAL_PROTOCOLS.values() for each in protocols)
 
 
 def files_of(drive: Path, named: Iterable[Path]) -> dict[Path, tuple[int, int]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -40,15 +41,11 @@ class BackendSpec:
         return cls(backend.bundle.folder.resolve(), backend.name, backend.description, manifest)
 
     def open(self) -> Backend:
-        """A worker keeps it open for its next drive."""
-        opened: dict[BackendSpec, Backend] = _local.__dict__.setdefault("opened", {})
-        if self not in opened:
-            if len(opened) > 2:
-                opened.pop(next(iter(opened))).close()
-            opened[self] = open_backend(load_bundle(self.folder), self.name)
-        if BackendSpec.of(opened[self]).manifest_digest != self.manifest_digest:
+        backend = open_backend(load_bundle(self.folder), self.name)
+        if BackendSpec.of(backend).manifest_digest != self.manifest_digest:
+            backend.close()
             raise InputError(f"A worker finds another bundle at {self.folder}.")
-        return opened[self]
+        return backend
 
 
 class Work(Protocol[T_co]):
@@ -69,8 +66,8 @@ def _to_plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else str(value)
 
 
-def _to_array(_: Any, plain: Any) -> object:
-    return np.frombuffer(plain[2], plain[0]).reshape(plain[1])
+def _to_array(_: Any, parts: Any) -> object:
+    return np.frombuffer(parts[2], parts[0]).reshape(parts[1])
 
 
 def pack(value: object) -> bytes:
@@ -81,16 +78,24 @@ def unpack(content: bytes, kind: type[T]) -> Parcel[T]:
     return msgspec.msgpack.decode(content, type=Parcel[kind], dec_hook=_to_array)  # type: ignore[valid-type]
 
 
+def plain(text: str) -> str:
+    """A file's name may hold bytes that are no text."""
+    return text.encode(errors="replace").decode()
+
+
+def _marked(message: str, drive: Path) -> str:
+    return plain(re.sub(rf"(?<!\S){re.escape(str(drive))}(?=[/:\s]|$)", DRIVE_MARK, message, count=1))
+
+
 class _Listener(logging.Handler):
     def __init__(self, drive: Path) -> None:
         super().__init__(logging.WARNING)
-        self._drive, self._thread = str(drive), threading.get_ident()
+        self._drive, self._thread = drive, threading.get_ident()
         self.messages: list[tuple[int, str]] = []
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.thread == self._thread:
-            text = record.getMessage().encode(errors="replace").decode()
-            self.messages.append((record.levelno, text.replace(self._drive, DRIVE_MARK, 1)))
+            self.messages.append((record.levelno, _marked(record.getMessage(), self._drive)))
 
 
 @contextlib.contextmanager
@@ -111,10 +116,15 @@ def attempt(work: Work[T], backends: list[Backend], drive: Path, progress: Calla
         try:
             return pack(Parcel(messages, None, work(backends, drive, progress)))
         except (InputError, OSError) as error:
-            return pack(Parcel(messages, problem_of(error)))
+            return pack(Parcel(messages, _marked(problem_of(error), drive)))
 
 
 def attempt_elsewhere(work: Work[T], specs: list[BackendSpec], drive: Path, code: str) -> bytes:
     if code != code_digest():
         raise InputError("A worker has another version of Limphome.")
-    return attempt(work, [spec.open() for spec in specs], drive, lambda _: None)
+    opened: dict[BackendSpec, Backend] = _local.__dict__.setdefault("opened", {})  # kept for the next drive
+    for spec in opened.keys() - specs:
+        opened.pop(spec).close()
+    for spec in set(specs) - opened.keys():
+        opened[spec] = spec.open()
+    return attempt(work, [opened[spec] for spec in specs], drive, lambda _: None)

@@ -23,6 +23,7 @@ RETRY_NS = 250 * MILLISECOND
 RETRY_FLOOD_NS = 5 * SECOND
 MAX_FRAMES_PER_S = 40_000  # twice what a bus at 1 Mbit/s can carry
 MAX_BYTES_PER_S = 1_000_000  # or twice the baud rate's worth; USB devices take no notice of that
+MIN_LINE_BYTES = 25  # a shorter line costs as much to read
 BURST_S = 0.25
 BACKLOG_S = 10.0
 
@@ -52,9 +53,10 @@ class _FloodGuard:
     def admit(self, packets: Packets, now_ns: int) -> None:
         elapsed_s, self._at_ns = max(1, now_ns - self._at_ns) / SECOND, now_ns
         self._room = min(self._room + self._limit * elapsed_s, self._limit * max(BURST_S, min(elapsed_s, BACKLOG_S)))
-        self._room -= len(packets.data) if self._counts_bytes else len(packets)
+        lines = max(map(packets.data.count, b"\r\n")) if self._counts_bytes else 0
+        self._room -= max(len(packets.data), MIN_LINE_BYTES * lines) if self._counts_bytes else len(packets)
         if self._room < 0:
-            unit = "bytes" if self._counts_bytes else "frames"
+            unit = f"bytes or {self._limit // MIN_LINE_BYTES:,} lines" if self._counts_bytes else "frames"
             raise _FloodError(f"it floods, with over {self._limit:,} {unit} a second.")
 
 
@@ -99,7 +101,8 @@ class Links:
 
     def wait(self, seconds: float) -> None:
         """Sleep until data waits, for this long at most."""
-        if descriptors := [fd for port in self._ports.values() if (fd := port.fileno()) is not None]:
+        # Only `select` waits for less than a millisecond. A port whose number it cannot take is read on waking.
+        if descriptors := [fd for port in self._ports.values() if (fd := port.fileno()) is not None and fd < 1024]:
             select.select(descriptors, [], [], seconds)
         else:
             time.sleep(seconds)

@@ -1,5 +1,6 @@
 """Live runs: the links, the core and the recorder, with a model (`run`) or without (`record`)."""
 
+import atexit
 import contextlib
 import gc
 import logging
@@ -8,7 +9,6 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -68,23 +68,36 @@ def stream(bundle: Bundle | PathLike, out: Storage | PathLike, **options: Any) -
     """Yield the predictions of a `run` with these options, which goes on in a thread until the iterator is closed."""
     stop = options.pop("stop", None) or threading.Event()
     handed: queue.SimpleQueue[Prediction | None] = queue.SimpleQueue()
-    asked = threading.Semaphore(0)
+    asked, failures = threading.Semaphore(0), list[BaseException]()
 
     def hand(prediction: Prediction) -> None:
         handed.put(prediction)
         asked.acquire()
 
-    with ThreadPoolExecutor(1, "limphome-run") as pool:
-        running = pool.submit(run, bundle, out, on_prediction=hand, stop=stop, **options)
-        running.add_done_callback(lambda _: handed.put(None))
+    def work() -> None:
         try:
-            while prediction := handed.get():
-                yield prediction
-                asked.release()
-        finally:
-            stop.set()
-            asked.release(2**16)
-            running.result()
+            run(bundle, out, on_prediction=hand, stop=stop, **options)
+        except BaseException as error:
+            failures.append(error)
+        handed.put(None)
+
+    def end() -> None:
+        stop.set()
+        asked.release(2**16)
+        thread.join()
+
+    # A program that ends with the iterator still open must neither wait for the run nor cut its recording short.
+    (thread := threading.Thread(target=work, name="limphome-run", daemon=True)).start()
+    atexit.register(end)
+    try:
+        while prediction := handed.get():
+            yield prediction
+            asked.release()
+    finally:
+        end()
+        atexit.unregister(end)
+        if failures:
+            raise failures[0]
 
 
 def record(

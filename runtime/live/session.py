@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -57,7 +56,7 @@ class Session(contextlib.ExitStack):
         self._core, self._buses = Core(rig), [name for name, link in rig.links.items() if isinstance(link, CanLink)]
         self._predictor = Predictor(rig, model.backend, model.backend.bundle.calibration) if model else None
         self.summary = RunSummary(recorder.folder)
-        self._monitor, self._host, self._directory = Monitor(rig, self.summary), HostWatch(), Path.cwd()
+        self._monitor, self._host = Monitor(rig, self.summary), HostWatch()
         self._journal = self.enter_context(contextlib.closing(Journal()))
         self._server = self.enter_context(contextlib.closing(StatusServer()))
         consumers: dict[str, tuple[Callable[[Any], object] | None, int]] = {
@@ -140,7 +139,7 @@ class Session(contextlib.ExitStack):
         return Status(
             os.getpid(),
             t_ns / SECOND,
-            os.path.normpath(self._directory / self._recorder.folder),
+            os.fsencode(self._recorder.folder).decode(errors="replace"),
             backend.description if backend else None,
             monitor.health(t_ns),
             monitor.links_down,

@@ -69,8 +69,9 @@ def status(drive: PathLike | None = None) -> list[Status]:
             problems.append(error)
     wanted = None if drive is None else Path(drive).resolve()
     found = [each for each in answers if wanted in (None, Path(each.drive), *Path(each.drive).parents)]
-    if problems and not found:
-        raise problems[0]
+    stuck = [each for each in problems if isinstance(each, CheckError) and drive is None]
+    if stuck or (problems and not found):
+        raise (stuck or problems)[0]
     return sorted(found, key=lambda each: each.pid)
 
 

@@ -32,7 +32,8 @@ class Segment:
             self._begin(rig, header)
         except OSError:
             self.abandon()
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.unlink()
             raise
 
     def _begin(self, rig: Rig, header: Header) -> None:

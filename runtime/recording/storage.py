@@ -33,6 +33,7 @@ class Storage:
             raise InputError(f"The free space to keep must be 0 MB or more, not {self.min_free_mb}.")
         if not self.numbered:
             require_unused(self.folder)
+        object.__setattr__(self, "folder", Path(self.folder).resolve())  # the program may change its directory
 
 
 def segment_name(number: int) -> str:

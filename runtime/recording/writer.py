@@ -59,6 +59,9 @@ class _Disk:
             if self._segment:
                 self._segment.abandon()
             self._segment = None
+            if isinstance(error, FileNotFoundError) and self.claim:  # someone has removed the drive
+                self.claim.release()
+                self.claim = None
         deque(entries, maxlen=0)
 
     def _save(self, entries: Iterator[Entry], closing: bool) -> None:
@@ -98,7 +101,9 @@ class _Disk:
 
     def _next_segment(self) -> Segment:
         assert self.claim is not None
-        segment = Segment(self.claim.folder / segment_name(self._segments), self._rig, self._header)
+        while (path := self.claim.folder / segment_name(self._segments)).exists():  # left by a try that failed
+            self._segments += 1
+        segment = Segment(path, self._rig, self._header)
         self._segments += 1
         self.claim.sync_names()
         return segment

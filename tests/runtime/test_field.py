@@ -9,6 +9,7 @@ import re
 import resource
 import signal
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -232,7 +233,7 @@ def test_floods_and_endless_lines_are_bounded_and_the_other_sensors_carry_on(mod
     process = start(*command(model, vehicle, out), **capped)
     await_status(out)
     before, vehicle.silent = resident_mb(process.pid), {"imu", "sonar", "wheels"}
-    floods = {"imu": b"1,2\n" * 1000, "wheels": b"t3000\r" * 700, "sonar": b"7" * 400}
+    floods = {"imu": b"x\n" * 200, "wheels": b"t3000\r" * 700, "sonar": b"7" * 400}
     for _ in range(2000):
         for name, data in floods.items():
             vehicle.write(name, data)
@@ -246,7 +247,7 @@ def test_floods_and_endless_lines_are_bounded_and_the_other_sensors_carry_on(mod
     }
     assert resident_mb(process.pid) - before < 50
     said = stopped(process)
-    assert "floods, with over 1,000,000 bytes a second" in said
+    assert "floods, with over 1,000,000 bytes or 40,000 lines a second" in said
     assert "floods, with over 40,000 frames a second" in said
     assert check_replay(model, out).passed
 
@@ -263,6 +264,13 @@ def test_a_service_waits_for_its_links_and_another_run_gives_up(model, tmp_path,
         assert next(tick for tick in ticks if not tick.absent).t < 2.5
         ticks.close()
     assert 1 < inspect(tmp_path / "vehicle/rig.toml", out / "00001").duration_s < 4
+
+
+def test_a_program_that_fails_with_a_stream_open_ends_and_closes_its_recording(model, vehicle, out):
+    script = "import sys, limphome.runtime as r; s = r.stream(*sys.argv[1:3], rig=sys.argv[3]); next(s); 1 / 0"
+    done = subprocess.run([sys.executable, "-c", script, model, out, vehicle.rig], capture_output=True, timeout=60)
+    assert done.stderr.endswith(b"ZeroDivisionError: division by zero\n")
+    assert topics(out)["/ticks"][-1]["last"]
 
 
 @pytest.mark.parametrize("consumer", ["asleep", "busy"])

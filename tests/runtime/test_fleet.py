@@ -116,6 +116,8 @@ def test_a_bad_drive_is_reported_and_fails_only_a_gate(bundle, drives, tmp_path)
         {"drive": str(each), **json.loads(tick.to_json())} for each in drives[::2] for tick in replay(bundle, each)
     ]
     assert list(map(json.loads, done.stdout.splitlines())) == expected
+    (tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    assert "caf? holds no data" in next(replay_drives(bundle, [tmp_path / os.fsdecode(b"caf\xe9")])).error
     assert "None of the drives" in refusal("replay", bundle, *drives, "--check")
 
 

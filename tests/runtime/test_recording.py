@@ -265,11 +265,34 @@ def test_after_a_disk_error_a_new_segment_begins(masked_bundle, tmp_path, monkey
         fsync(descriptor)
 
     monkeypatch.setattr(os, "fsync", failing)
+    monkeypatch.setattr(os, "unlink", lambda path, **_: failing(1))
+    monkeypatch.setattr(Path, "unlink", os.unlink)
     ran = simulated_run(masked_bundle, tmp_path / "out", 16, lambda t_s: broken.append(2 <= t_s < 9))
     (gap,), _ = gaps_in(ran.folder)
-    assert (gap.cause, len(segments_in(ran.folder))) == ("Read-only file system", 2)
+    assert (gap.cause, len(segments_in(ran.folder))) == ("Read-only file system", 3)
     assert (gap.start_s, gap.end_s) == pytest.approx((2.4, 12.6), abs=0.5)
     assert check_replay(masked_bundle, ran.folder).passed
+
+
+def test_a_run_outlasts_a_change_of_directory_and_the_removal_of_its_drive(masked_bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    steps = {1: lambda: os.chdir("/"), 2: lambda: shutil.rmtree(tmp_path / "out")}
+    simulated_run(masked_bundle, "out", 10, lambda t_s: steps.get(t_s, int)())
+    (gap,), answered = gaps_in(tmp_path / "out")
+    assert (gap.end_s, answered[-1]) == (pytest.approx(7.6, abs=0.5), 10)
+
+
+def test_a_sector_that_cannot_be_read_costs_its_chunk(drive, monkeypatch):
+    path, whole, pread = segments_in(drive)[1], read(drive), os.pread
+    start, end, times = chunks_of(path)[4]
+
+    def failing(descriptor, size, at):
+        if os.fstat(descriptor).st_ino == path.stat().st_ino and at <= (start + end) // 2 < at + size:
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return pread(descriptor, size, at)
+
+    monkeypatch.setattr(os, "pread", failing)
+    assert read(drive) == [each for each in whole if each[0] not in times]
 
 
 def test_a_fault_in_the_recorder_is_told(masked_bundle, tmp_path, monkeypatch, caplog):

@@ -70,7 +70,7 @@ class _Channels:
         if not self._seen.issuperset(frames.names):
             self._seen.update(
                 frames.names[at]
-                for at in np.flatnonzero(np.bincount(frames.channels[among(frames.ids, self._messages)]))
+                for at in np.flatnonzero(np.bincount(frames.channels[among(frames.ids, self._messages)])).tolist()
             )
         chosen = sorted(filter(self._is_chosen, self._seen))
         if len(chosen) > 1:
