@@ -23,8 +23,10 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt
 demo: install
 	$(BIN)/limphome demo
 
+# The trials at 100 ticks a second need the machine to themselves.
 test: install $(addprefix build/bindings/,$(BINDINGS))
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=tests/runtime/test_field.py
+	$(BIN)/pytest tests/runtime/test_field.py
 
 build/bindings/%: | install
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ tensorrt-cu$(*D)-bindings==$(*F)

@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import fcntl
 import os
 import shutil
 import sys
@@ -8,6 +10,7 @@ import pytest
 
 from limphome.runtime import load_dataset
 from limphome.runtime.backends import nvidia
+from limphome.tools.demo.material import Material
 from limphome.tools.demo.simulated import simulate
 from support.commands import start
 from support.data import DATA
@@ -43,20 +46,34 @@ def data(need):
     return DATA
 
 
+@contextlib.contextmanager
+def _alone_with(path):
+    """The processes of one test run share what is dear to make. Tell whether it still has to be made."""
+    with path.with_name(f".{path.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield not path.exists()
+
+
 @pytest.fixture(scope="session")
-def material(tmp_path_factory):
+def material(tmp_path_factory, worker_id):
     """Simulated drives, with a short window so that live tests are quick."""
-    made = simulate(tmp_path_factory.mktemp("material"), drives=8, held_out=2, seconds=40)
-    made.rig.write_text(made.rig.read_text().replace("window_s = 2.0", "window_s = 0.5"))
-    return made
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "material"
+    with _alone_with(folder) as missing:
+        if missing:
+            made = simulate(folder, drives=8, held_out=2, seconds=40)
+            made.rig.write_text(made.rig.read_text().replace("window_s = 2.0", "window_s = 0.5"))
+    drives = sorted((folder / "drives").iterdir())
+    return Material("8 simulated drives of 40 s", folder / "rig.toml", drives[:6], drives[6:])
 
 
 @pytest.fixture(scope="session")
 def checkpoint(material):
     from limphome.export import train
 
-    path = material.rig.with_name("checkpoint")
-    train(material.rig, material.training, path)
+    with _alone_with(path := material.rig.with_name("checkpoint")) as missing:
+        if missing:
+            train(material.rig, material.training, path)
     return path
 
 
@@ -65,17 +82,19 @@ def bare_checkpoint(checkpoint):
     """The same model without its baselines, which halves the time of an export."""
     from limphome.export.checkpoint import load_checkpoint, save_checkpoint
 
-    save_checkpoint(dataclasses.replace(load_checkpoint(checkpoint), baselines=None), checkpoint.with_name("bare"))
-    return checkpoint.with_name("bare")
+    with _alone_with(path := checkpoint.with_name("bare")) as missing:
+        if missing:
+            save_checkpoint(dataclasses.replace(load_checkpoint(checkpoint), baselines=None), path)
+    return path
 
 
 def _export(checkpoint, name, **options):
     from limphome.export import export
 
-    with pytest.MonkeyPatch.context() as patch:
+    with _alone_with(path := checkpoint.with_name(name)) as missing, pytest.MonkeyPatch.context() as patch:
         for module in nvidia.TENSORRT_MODULES:  # so that the bundle has no engines
             patch.setitem(sys.modules, module, None)
-        return export(checkpoint, checkpoint.with_name(name), **options).folder
+        return export(checkpoint, path, **options).folder if missing else path
 
 
 @pytest.fixture(scope="session")

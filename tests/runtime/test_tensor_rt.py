@@ -194,7 +194,9 @@ def test_the_real_compiler_builds_both_layouts(need, bare_checkpoint, tmp_path, 
     plans = []
     for layout in ("per-subset", "masked"):
         folder = export(bare_checkpoint, tmp_path / layout, layout=layout, precision=precision).folder
-        shutil.rmtree(folder / "engines")
+        assert any((folder / "engines").iterdir())
+        if layout == "masked":  # so that both export and build are seen to compile
+            shutil.rmtree(folder / "engines")
         plans += map(Path, limphome("build", folder).stdout.split())
     subsets = ("111", "110", "101", "011", "100", "010", "001")
     assert [plan.stem for plan in plans] == [*(f"subset-{digits}" for digits in subsets), "masked"]
