@@ -17,6 +17,7 @@ Reading = tuple[int, Signals, Sequence[float]]  # how many of the new bytes had 
 Reader = Callable[[bytes], Iterable[Reading]]
 
 _INTS, _DOUBLES = np.dtype(np.int64), np.dtype(np.float64)
+_PLACES = [np.array([place]) for place in range(8)]
 
 
 class Decoder(Protocol):
@@ -69,10 +70,17 @@ class _StreamDecoder:
         self._read = self._make_reader()
 
     def decode(self, packets: Packets) -> list[Samples]:
+        readings = list(self._read(packets.data))
+        # As in most live ticks, where making arrays would take longer than the reading did.
+        if len(packets.t_ns) == 1 and len({each[1] for each in readings}) == len(readings) <= len(_PLACES):
+            return [
+                Samples(signals, packets.t_ns, place, np.array([values], _DOUBLES))
+                for place, (_, signals, values) in zip(_PLACES, readings, strict=False)
+            ]
         found: dict[Signals, tuple[list[int], list[int], list[Sequence[float]]]] = {}
         times_ns = packets.t_ns.tolist()
-        ends = list(accumulate(packets.lengths.tolist())) if len(times_ns) > 1 else (len(packets.data),)
-        for number, (end, signals, values) in enumerate(self._read(packets.data)):
+        ends = list(accumulate(packets.lengths.tolist()))
+        for number, (end, signals, values) in enumerate(readings):
             if (lists := found.get(signals)) is None:
                 found[signals] = [times_ns[bisect_left(ends, end)]], [number], [values]
             else:

@@ -62,7 +62,7 @@ class _Cursor:
                 t_ns = next((each.t_ns for each in piece if sensor.signals[0] in each.signals), NO_TIMES)
             if len(t_ns) < MIN_ROWS_TO_JUDGE:
                 continue
-            steps_s, timeout_s = np.diff(np.unique(t_ns)) / SECOND, sensor.timeouts_ns[0] / SECOND
+            steps_s, timeout_s = (steps := np.diff(t_ns))[steps > 0] / SECOND, sensor.timeouts_ns[0] / SECOND
             if len(t_ns) > WRONG_RATE_FACTOR * (1 + steps_s.sum() * sensor.rate_hz):
                 raise InputError(
                     f"{self.source.path}: {len(t_ns)} rows of {sensor.name} lie within {steps_s.sum():g} s. Are its "

@@ -15,7 +15,7 @@ from limphome.runtime.links import Links
 from limphome.runtime.ticks import Tick, due_ns, last_due
 from limphome.runtime.units import MILLISECOND, NO_TIMES, SECOND
 
-POLL_NS = 5 * MILLISECOND  # the longest sleep, for links with nothing to wait on and to bound a stall's start
+POLL_NS = 10 * MILLISECOND  # the longest sleep, for links with nothing to wait on and to bound a stall's start
 STALL_NS = 20 * MILLISECOND  # links unread for longer than this are a stall
 ON_TIME_NS = 10 * MILLISECOND  # a tick this late keeps its due time; a later one takes the true time
 HANDOVER_NS = 200 * MILLISECOND  # between slow ticks, data is handed over this often, so that it reaches the disk

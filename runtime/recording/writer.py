@@ -1,7 +1,6 @@
 """Recording a run. The tick only queues its block; a thread encodes, compresses and syncs."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -74,7 +73,6 @@ class _Disk:
                 entry.tick.gap, self._lost_to = cause or self._lost_to or entry.tick.gap, ""
                 entry.packets = entry.packets if keeps == EVERYTHING else {}
                 self._write(entry)
-                time.sleep(0)  # lets the tick's thread in, if it is waiting
         if self._segment:
             (self._segment.close if closing else self._segment.sync)()
         self._lost_to = cause if keeps == NOTHING else self._lost_to
