@@ -3,12 +3,9 @@
 It fails on an exception, on a slow call, on a row that depends on how the bytes were split, and on memory that grows.
 """
 
-import gc
-import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +13,7 @@ from limphome.runtime.blocks import Packets
 from limphome.runtime.checksums import CHECKSUMS, xor8
 from limphome.runtime.decoders import make_decoder
 from support.serial import PROTOCOLS, cut, damaged, frames_for
+from support.system import resident_mb
 
 PARSERS = {
     "lines": ["lines"],
@@ -58,11 +56,6 @@ def resealed(frame, protocol, rng):
         body = frame[1:6] + rng.bytes(116)
         return frame[:1] + body + CHECKSUMS["crc16-xmodem"].of(body).to_bytes(2, "big")
     return frame if protocol == "lines" else (body := frame[:2] + rng.bytes(len(frame) - 3)) + bytes([sum(body) % 256])
-
-
-def resident_mb():
-    gc.collect()
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def fuzz(parser, seconds, most_turns=10**9):
