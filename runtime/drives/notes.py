@@ -25,6 +25,15 @@ class LogFile:
     offset_ns: int = 0  # added to its times
     topic: str | None = None  # in a bag
 
+    def allow_keys(self, kind: str, *keys: str) -> None:
+        """Refuse a key under [files] that the reader of this `kind` of file would ignore. All obey `offset_s`."""
+        given = {"time": self.time, "columns": self.columns, "time_unit": self.time_unit, "topic": self.topic}
+        for key, value in given.items():
+            if value and key not in keys:
+                raise InputError(
+                    f"{self.path} is {kind}, to which `{key}` does not apply. Remove it from {NOTES_FILE}."
+                )
+
 
 @dataclass(frozen=True)
 class Notes:
