@@ -1,6 +1,6 @@
 """Which of a drive's files feeds which sensor."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -24,10 +24,19 @@ TEXT_SUFFIXES = (".log", ".txt")
 class Source:
     """Files that continue one another: a link's frames, or samples for some sensors and regimes."""
 
-    path: Path
+    files: tuple[Path, ...]  # every file, or folder of a ROS 2 bag, that `read` opens
     link: str
     feeds: Sequence[Feed]
     read: Callable[[], Iterator[Packets | list[Samples]]]
+
+    @property
+    def path(self) -> Path:
+        """The file that stands for them all in a message."""
+        return self.files[0]
+
+
+def _paths(files: Iterable[LogFile]) -> tuple[Path, ...]:
+    return tuple(file.path for file in files)
 
 
 class SourceFinder:
@@ -80,11 +89,11 @@ class SourceFinder:
                 raise InputError(f"{path} holds raw frames, so name it after its link, {link.name}.")
             messages = {link.signals[signal].message for signal in self._rig.signals_on(link.name)}
             read = partial(can_logs.read_can_logs, files, link, messages, self._all_frames)
-            return [Source(path, link.name, feeds, read)]
+            return [Source(_paths(files), link.name, feeds, read)]
         if isinstance(link, PushLink) and suffix_of(path) == ".npz":
             array = next(each for each in link.arrays if feeds[0].signals[0] in each.signals)
             served = [feed for feed in feeds if feed.signals[0] in array.signals]
-            return [Source(path, link.name, served, partial(read_arrays, files, array))]
+            return [Source(_paths(files), link.name, served, partial(read_arrays, files, array))]
         if wide := [feed.name for feed in feeds if feed.width > len(feed.signals)]:
             raise InputError(f"{path} cannot hold the arrays of {wide[0]}. Save them as {wide[0]}.npz, or in a bag.")
         try:
@@ -115,7 +124,7 @@ class SourceFinder:
             paths = {name: path or (array.field if array else name) for name, path in mapped.items() if path or alone}
             if paths:
                 read = partial(read_bags, own, topic, paths, array)
-                sources.append(Source(own[0].path, link.name, [feed], read))
+                sources.append(Source(_paths(own), link.name, [feed], read))
         return sources
 
     def _tables(self, files: list[LogFile], feeds: list[Feed], needed: list[Feed]) -> list[Source]:
@@ -142,5 +151,5 @@ class SourceFinder:
             rates_hz = [feed.rate_hz for feed in served if isinstance(feed, Sensor) and feed.signals[0] in columns]
             messages = list(self._rig.messages(feeds[0].link, columns).values())
             read = partial(read_tables, tables, messages, to_ns(1 / min(rates_hz)) if rates_hz else None)
-            sources.append(Source(tables[0].sheet.path, feeds[0].link, served, read))
+            sources.append(Source(_paths(opened.file for opened in tables), feeds[0].link, served, read))
         return sources

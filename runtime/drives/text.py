@@ -1,15 +1,21 @@
 """Log files as text: in pieces of whole lines, so that memory does not grow with the file."""
 
 import contextlib
-import gzip
+import functools
+import io
+import logging
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
+from limphome.runtime.drives.gzipped import Gzipped
 from limphome.runtime.errors import InputError
 from limphome.runtime.units import SECOND, Ints
+
+log = logging.getLogger(__name__)
 
 PIECE_CHARS = 4 * 2**20
 MAX_LINE_CHARS = 2**20
@@ -20,20 +26,47 @@ MAX_SILENCE_NS = 24 * 3600 * SECOND
 
 
 def pieces(path: Path) -> Iterator[tuple[int, str]]:
-    """Yield the number of each piece's first line, and the piece."""
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    """Yield the number of each piece's first line, and the piece.
+
+    A gzipped file that is cut or damaged ends with its last whole line, and a warning.
+    """
     line = 1
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-            while text := file.read(PIECE_CHARS):
-                rest = file.readline(MAX_LINE_CHARS)
-                if len(rest) == MAX_LINE_CHARS:
-                    raise InputError(f"{path} has a line longer than the limit of {MAX_LINE_CHARS:,} characters.")
-                text += rest
-                yield line, text
-                line += text.count("\n")
-    except (OSError, EOFError, zlib.error) as error:
+        with path.open("rb") as file:
+            gzipped = Gzipped(file) if path.suffix.lower() == ".gz" else None
+            data = io.BufferedReader(gzipped) if gzipped else file
+            with io.TextIOWrapper(data, encoding="utf-8-sig", errors="replace") as reader:
+                while text := reader.read(PIECE_CHARS):
+                    text += _rest_of_line(reader, path)
+                    if gzipped and gzipped.damage:
+                        text = text[: text.rfind("\n") + 1]
+                    if text:
+                        yield line, text
+                    line += text.count("\n")
+    except (OSError, zlib.error) as error:
         raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+    if gzipped and gzipped.damage:
+        if line == 1:
+            raise InputError(f"{path} {gzipped.damage} before the end of its first line.")
+        warn_once(path, f"{path} {gzipped.damage}, so it is read only up to line {line - 1}.")
+
+
+def _rest_of_line(reader: TextIO, path: Path) -> str:
+    rest = reader.readline(MAX_LINE_CHARS)
+    if len(rest) == MAX_LINE_CHARS:
+        raise InputError(f"{path} has a line longer than the limit of {MAX_LINE_CHARS:,} characters.")
+    return rest
+
+
+def warn_once(path: Path, message: str) -> None:
+    """Warn of a fault in a file, unless that has been done and the file is unchanged. One is opened many times."""
+    status = path.stat()
+    _warn(message, status.st_size, status.st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn(message: str, *file_version: int) -> None:
+    log.warning("%s", message)
 
 
 @contextlib.contextmanager

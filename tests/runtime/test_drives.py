@@ -102,11 +102,6 @@ def test_an_ambiguous_table_is_refused_with_the_cause(write, content, message):
     assert message in str(caught.value)
 
 
-def test_a_cut_off_gzip_is_refused(write):
-    with pytest.raises(InputError, match="cannot be read"):
-        rows_of(write(s__csv__gz=gzip.compress(CLEAN.encode())[:-12]))
-
-
 def test_garbled_rows_are_rejected_and_empty_ones_are_no_sample(write):
     folder = write(s__csv=CLEAN + "0.53,1,?!\n0.54,1,\n0.55,,\n0.56,1,20.57,3,4\n0.58,NaN,1\n")
     found = inspect(serial_rig(), folder).sensors["s"]
