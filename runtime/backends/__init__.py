@@ -1,9 +1,7 @@
 """What executes the graphs."""
 
 import contextlib
-import importlib.util
 import logging
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,45 +43,53 @@ def _onnx_runtime(bundle: Bundle) -> Backend:
     return OnnxRuntimeBackend(bundle)
 
 
-def _best(bundle: Bundle) -> Backend:
-    try:
-        return TensorRtBackend(bundle)
-    except nvidia.UnavailableError as error:
-        log.info("Not using TensorRT: %s.", error)
-        return _onnx_runtime(bundle)
-
-
+AUTO = "auto"
 BACKENDS: dict[str, Callable[[Bundle], Backend]] = {
-    "auto": _best,
+    AUTO: TensorRtBackend,  # its first choice
     "tensorrt": TensorRtBackend,
     "onnxruntime": _onnx_runtime,
 }
 
 
-def open_backend(bundle: Bundle, name: str = "auto") -> Backend:
-    """Return a back end with every path loaded, checked against the known outputs, and warm."""
+def _open(bundle: Bundle, name: str, tolerated: tuple[type[Exception], ...]) -> tuple[Backend, str | None]:
+    """Return a checked back end and, if it stands in for a GPU that should have worked, the reason.
+
+    `auto` takes ONNX Runtime where TensorRT raises one of the `tolerated` errors.
+    """
     if name not in BACKENDS:
         raise InputError(f"There is no back end {name!r}. {suggest(name, BACKENDS)}")
-    backend = BACKENDS[name](bundle).checked()
+    failure = None
+    try:
+        backend = BACKENDS[name](bundle).checked()
+    except tolerated as error:
+        if name != AUTO:
+            raise
+        reason = f"{str(error).rstrip('.')}."
+        if nvidia.expects_gpu() or not isinstance(error, nvidia.UnavailableError):
+            failure = reason
+        else:
+            log.info("Not using TensorRT: %s", reason)
+        backend = _onnx_runtime(bundle).checked()
     log.info("Back end: %s.", backend.description)
+    return backend, failure
+
+
+def open_backend(bundle: Bundle, name: str = AUTO) -> Backend:
+    """Return a back end with every path loaded, checked against the known outputs, and warm."""
+    backend, failure = _open(bundle, name, tolerated=(nvidia.UnavailableError,))
+    if failure:
+        log.warning("Not using TensorRT: %s", failure)
     return backend
 
 
-def open_for_run(bundle: Bundle, name: str = "auto") -> Fallback:
-    """As `open_backend`, with ONNX Runtime standing by. Under `auto` it also replaces a GPU that fails to start."""
-    # Where TensorRT itself is installed, a GPU is expected, and to do without it is a failure to record.
-    expected = name == "auto" and (sys.modules.get("tensorrt") or importlib.util.find_spec("tensorrt"))
-    try:
-        first = open_backend(bundle, "tensorrt" if expected else name)
-    except (CheckError, nvidia.UnavailableError, OSError) as error:
-        if name != "auto":
-            raise
-        return Fallback(_onnx_runtime(bundle).checked(), failure=f"{str(error).rstrip('.')}.")
+def open_for_run(bundle: Bundle, name: str = AUTO) -> Fallback:
+    """As `open_backend`, with ONNX Runtime standing by. A run must answer, so `auto` also survives bad engines."""
+    first, failure = _open(bundle, name, tolerated=(nvidia.UnavailableError, CheckError, OSError))
     with contextlib.ExitStack() as stack:
         stack.enter_context(first)
         standby = open_standby(bundle) if isinstance(first, TensorRtBackend) else None
         stack.pop_all()
-    return Fallback(first, standby)
+    return Fallback(first, standby, failure=failure)
 
 
 def open_standby(bundle: Bundle) -> Backend | None:

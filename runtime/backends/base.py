@@ -44,6 +44,8 @@ def drop_locals(error: BaseException | None) -> None:
 
 
 class Backend(ABC):
+    """Any thread may use or close a back end, one at a time."""
+
     name: str
     description: str  # with the version and the processor
 
@@ -57,6 +59,10 @@ class Backend(ABC):
     @abstractmethod
     def close(self) -> None:
         """Release what the back end holds."""
+
+    def held(self) -> contextlib.AbstractContextManager[None]:
+        """Return a block in which calls from this thread cost less. It must not hold a `yield`."""
+        return contextlib.nullcontext()
 
     def infer_each(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
         """Return [choices, ticks, classes] for some choices of a subset at each tick, given as [choices, ticks].

@@ -94,7 +94,7 @@ class Engines:
     def build(self, path: ModelPath) -> bytes:
         trt, graph = self._trt, self._bundle.folder / path.graph
         logger = nvidia.logger_of(trt)
-        builder = trt.Builder(logger)
+        builder = nvidia.new_builder(trt)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, logger)
         # The parser also "succeeds" on a file that holds no graph.

@@ -1,5 +1,6 @@
 """A back end with another standing by, so that a failing GPU costs no tick."""
 
+import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,34 +10,52 @@ from limphome.runtime.units import Floats
 
 
 class Fallback(Backend):
-    """Changes over for good at the first error or non-finite output: after a CUDA error the context is spoilt."""
+    """Changes over for good when the first back end fails: a CUDA error spoils the context.
+
+    It serves a live run, so `with` also holds the first back end in the thread that ticks.
+    """
 
     def __init__(self, first: Backend, standby: Backend | None = None, *, failure: str | None = None) -> None:
         super().__init__(first.bundle)
-        self._first, self._standby, self._failure = first, standby, failure
+        self._first = first
+        self._standby = standby
+        self._failure = failure
+        self._holding = contextlib.ExitStack()
         self._use(first)
 
+    def __enter__(self) -> "Fallback":
+        self._holding.enter_context(self._first.held())
+        return self
+
     def _use(self, backend: Backend) -> None:
-        self._active, self.name, self.description = backend, backend.name, backend.description
+        self._active = backend
+        self.name = backend.name
+        self.description = backend.description
 
     def take_failure(self) -> str | None:
         """Return why the standby took over, once."""
-        failure, self._failure = self._failure, None
+        failure = self._failure
+        self._failure = None
         return failure
 
     def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
-        if self._standby is not None and self._active is self._first:
-            try:
-                logits = self._first.infer(subset, windows)
-                if np.isfinite(logits).all():
-                    return logits
-                self._failure = f"{self.description} gave an output that is not finite."
-            except ExecutionError as error:
-                self._failure = str(error)
+        if self._standby is None or self._active is self._standby:
+            return self._active.infer(subset, windows)
+        try:
+            logits = self._first.infer(subset, windows)
+        except ExecutionError as error:
+            self._failure = str(error)
             self._use(self._standby)
-        return self._active.infer(subset, windows)
+            return self._standby.infer(subset, windows)
+        if np.isfinite(logits).all():
+            return logits
+        logits = self._standby.infer(subset, windows)
+        if np.isfinite(logits).all():  # otherwise the input is to blame, and not the GPU
+            self._failure = f"{self.description} gave an output that is not finite."
+            self._use(self._standby)
+        return logits
 
     def close(self) -> None:
-        with self._first:
+        with self._holding, self._first:
             if self._standby is not None:
                 self._standby.close()

@@ -1,10 +1,10 @@
 """Finding TensorRT and a GPU. Neither is imported until it is needed."""
 
-import contextlib
 import functools
 import importlib
+import importlib.util
 import logging
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 from limphome.runtime.errors import InputError
@@ -47,21 +47,25 @@ def find_gpu() -> tuple[Any, Any]:
         raise UnavailableError(f"CUDA finds no GPU ({error})") from error
 
 
-@functools.cache
-def _primary_context(cuda: Any) -> Any:
-    # One for the process. pycuda detaches the context when such an object goes, even if another is in use.
-    return cuda.Device(0).retain_primary_context()
+def expects_gpu() -> bool:
+    """Tell whether TensorRT itself is installed. TensorRT for RTX is also of use with no GPU."""
+    return bool(sys.modules.get("tensorrt") or importlib.util.find_spec("tensorrt"))
 
 
-@contextlib.contextmanager
-def current_context(cuda: Any) -> Iterator[None]:
-    """Make the device's primary context, which TensorRT uses too, current in this thread."""
-    context = _primary_context(cuda)
-    context.push()
+def new_builder(trt: Any) -> Any:
+    return _start(trt, trt.Builder)
+
+
+def new_runtime(trt: Any) -> Any:
+    return _start(trt, trt.Runtime)
+
+
+def _start(trt: Any, factory: Any) -> Any:
+    logger = logger_of(trt)
     try:
-        yield
-    finally:
-        context.pop()  # pycuda aborts the process at exit if a context is still pushed
+        return factory(logger)
+    except TypeError as error:  # how its bindings report a null pointer; it has logged the cause
+        raise UnavailableError(f"{title_of(trt)} cannot start CUDA ({error})") from error
 
 
 @functools.cache

@@ -104,7 +104,7 @@ def test_the_source_names_nothing_that_the_double_lacks():
     double = Gpu().modules["tensorrt"]
     known = {*vars(double), *(name for kind in vars(double).values() if isinstance(kind, type) for name in dir(kind))}
     sources = [*(ROOT / "runtime/backends").glob("*.py"), ROOT / "tools/device/plain_loop.py"]
-    holders = "trt|builder|network|parser|config|timings|_runtime|engine|context"
+    holders = "trt|builder|network|parser|config|timings|gpu\\.runtime|engine|context"
     used = {name for path in sources for name in re.findall(rf"(?:\b|_)(?<!\.)(?:{holders})\.(\w+)", path.read_text())}
     assert len(used) > 20
-    assert used - known == {"push", "pop", "cache"}  # of pycuda's context, and a file's suffix
+    assert used - known == {"cache"}  # a file's suffix

@@ -29,17 +29,35 @@ def environment(tmp_path_factory):
     return {**os.environ, "LD_LIBRARY_PATH": str(folder), "PYTHONPATH": f"{packages}:{ROOT / 'tests'}"}
 
 
+def trial(environment, *arguments, retained=0):
+    """Return what a trial of over_mock_driver.py finds. Its process must leave nothing behind."""
+    command = [sys.executable, "-m", "support.over_mock_driver", *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300, check=False)
+    complaints = [line for line in done.stderr.splitlines() if not line.startswith("TensorRT: CUDA initialization")]
+    assert (done.returncode, complaints) == (0, [f"mock driver: 0 objects left, {retained} contexts retained"])
+    return json.loads(done.stdout)
+
+
+def test_threads_and_the_process_may_end_with_back_ends_open(environment, masked_bundle, copy, material):
+    """The daemon thread's frames are never freed, so they keep the context to the end."""
+    assert trial(environment, "threads", copy(masked_bundle), material.held_out[0], retained=1) is True
+
+
+@pytest.mark.parametrize("call", ["Builder", "Runtime"])
+def test_auto_takes_the_cpu_where_tensorrt_cannot_start_cuda(environment, masked_bundle, copy, call):
+    name, failure = trial(environment, "no_start", copy(masked_bundle), call)
+    assert name == "onnxruntime"
+    assert "cannot start CUDA" in failure
+
+
 @pytest.mark.parametrize(("mode", "copied_calls"), [("graphs", 2), ("plain", 4)])
 def test_the_back_end_runs_fails_over_and_exits_cleanly(environment, masked_bundle, copy, mode, copied_calls):
-    command = [sys.executable, "-m", "support.over_mock_driver", copy(masked_bundle), mode]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert (done.returncode, done.stderr) == (0, "mock driver: 0 objects left, 0 contexts retained\n")
-    found = json.loads(done.stdout)
-    assert re.search("invalid device context|INVALID_CONTEXT", found.pop("other thread"))
+    found = trial(environment, "ticks", copy(masked_bundle), mode)
     assert "cuStreamSynchronize failed: an illegal memory access" in found.pop("failure")
     assert found == {
         "graphs": mode == "graphs",
         "copied calls": copied_calls,
         "mapped calls": 2,
+        "other thread": True,
         "selftest": ["copied", "mapped"],
     }

@@ -54,7 +54,7 @@ def test_jetpack_5_is_refused(own, use_double):
 )
 def test_a_steady_tick_and_a_switch_make_the_same_few_calls(own, use_double, window, graphs, mapped, calls):
     gpu = use_double(graphs=graphs)
-    with TensorRtBackend(own, mapped=mapped).checked() as backend:
+    with TensorRtBackend(own, mapped=mapped).checked() as backend, backend.held():
         assert len({tuple(inputs) for inputs in gpu.executed}) == 7  # every engine is warm
         assert len(gpu.memory) == (1 if mapped else 3)  # one scratch block, and the twins of two pinned buffers
         for subset in (0b111, 0b111, 0b010, 0b101):
@@ -153,26 +153,34 @@ def test_the_double_fails_a_missing_synchronise(own, double, monkeypatch):
 
 def test_the_double_fails_a_use_after_free(own, double, window):
     backend = TensorRtBackend(own)
-    backend._buffers._allocations.pop()
+    backend._gpu.buffers._allocations.pop()
     with pytest.raises(MisuseError, match="were freed"), backend:
         backend.infer(1, window)
 
 
-def test_the_double_fails_a_call_from_another_thread(own, double, window):
+def test_the_double_fails_a_call_from_a_thread_with_no_context(own, double):
     with (
-        pytest.raises(MisuseError, match="no current context"),
         TensorRtBackend(own) as backend,
+        backend.held(),
         ThreadPoolExecutor() as pool,
+        pytest.raises(MisuseError, match="no current context"),
     ):
-        pool.submit(backend.infer, 1, window).result()
+        pool.submit(backend.cuda.mem_alloc, 4).result()
+
+
+def test_the_double_fails_a_thread_that_ends_with_a_context_pushed(double):
+    _, device = nvidia.find_gpu()
+    with ThreadPoolExecutor() as pool:
+        pool.submit(device.retain_primary_context().push).result()
+    assert double.leftovers() == ["pycuda aborts: a thread ended with a context pushed"]
 
 
 def test_the_double_fails_a_release_out_of_order(own, double):
     with TensorRtBackend(own) as backend:
         kept = dict(backend.engines)
-        with pytest.raises(MisuseError, match="popped before"):
-            backend.close()
-    assert len(kept) == 7
+    assert len(double.leftovers()) == 7
+    kept.clear()
+    assert double.leftovers() == ["ICudaEngine was released with no current context"] * 7
 
 
 def test_the_double_fails_an_unset_address(own, double, monkeypatch):

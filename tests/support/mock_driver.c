@@ -34,6 +34,8 @@ __attribute__((destructor)) static void report(void) {
     fprintf(stderr, "mock driver: %d objects left, %d contexts retained\n", mock_live, retained);
 }
 
+int mock_depth(void) { return depth; }
+
 CUresult cuInit(unsigned flags) { return 0; }
 CUresult cuDriverGetVersion(int *version) { *version = CUDA_VERSION; return 0; }
 CUresult cuGetErrorString(CUresult error, const char **text) {
@@ -49,7 +51,7 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) { retained++; *context = (CUcontext)1; return 0; }
 CUresult cuCtxDetach(CUcontext context) { retained--; return 0; }
-CUresult cuCtxPushCurrent(CUcontext context) { depth++; return 0; }
+CUresult cuCtxPushCurrent(CUcontext context) { mock_calls++; depth++; return 0; }
 CUresult cuCtxPopCurrent(CUcontext *context) { NEED_CONTEXT; depth--; *context = (CUcontext)1; return 0; }
 
 CUresult cuMemAlloc(CUdeviceptr *memory, size_t size) { NEED_CONTEXT; *memory = (CUdeviceptr)take(size); return 0; }

@@ -1,7 +1,8 @@
 """A strict test double of pycuda and cuda-bindings, and the GPU behind them.
 
 Queued work happens only at a synchronise, memory starts as NaN, and every call checks what the real
-libraries leave undefined: the thread's context, and the lifetime of memory.
+libraries leave undefined: the thread's context, and the lifetime of memory. What happens in a
+destructor or at a thread's end cannot raise, so it is listed by `Gpu.leftovers`.
 """
 
 import enum
@@ -18,18 +19,32 @@ class CudaError(Exception):
     pass
 
 
+class _ContextStack:
+    """One thread's pushed contexts. It goes when the thread ends."""
+
+    def __init__(self, misuses):
+        self.depth = 0
+        self._misuses = misuses
+
+    def __del__(self):
+        if self.depth:
+            self._misuses.append("pycuda aborts: a thread ended with a context pushed")
+
+
 class Gpu:
     """The state behind the doubles. `modules` are put into `sys.modules`."""
 
     def __init__(self, version="10.3.0", name="Double Orin", graphs=True):
         self.version, self.name, self.integrated = version, name, True
         self.initialised = False
-        self.stacks = {}  # each thread's depth of pushed contexts
+        self._thread = threading.local()
+        self._stacks = weakref.WeakSet()
+        self._misuses = []
         self.memory = {}  # by address
         self.pinned = weakref.WeakValueDictionary()  # by address
         self.streams = weakref.WeakValueDictionary()
         self.graphs = {}
-        self.objects = weakref.WeakSet()  # what must be gone before the context is
+        self.objects = weakref.WeakSet()  # what must be released in the context
         self.calls = []
         self.builds = []  # the timing cache that each started from
         self.executed = []
@@ -39,8 +54,23 @@ class Gpu:
         self.modules = {"tensorrt": tensorrt_module(self), "cuda.bindings.driver": _bindings(self) if graphs else None}
         self.modules["pycuda.driver"] = _pycuda(self)
 
+    @property
+    def stack(self):
+        if not hasattr(self._thread, "stack"):
+            self._thread.stack = _ContextStack(self._misuses)
+            self._stacks.add(self._thread.stack)
+        return self._thread.stack
+
+    def track(self, resource):
+        self.objects.add(resource)
+        weakref.finalize(resource, self.released, type(resource).__name__).atexit = False
+
+    def released(self, kind):
+        if not self.stack.depth:
+            self._misuses.append(f"{kind} was released with no current context")
+
     def call(self, name):
-        if not self.stacks.get(threading.get_ident()):
+        if not self.stack.depth:
             raise MisuseError(f"{name} was called in a thread with no current context")
         self.calls.append(name)
 
@@ -65,7 +95,8 @@ class Gpu:
         return array.reshape(-1).view(np.uint8)
 
     def leftovers(self):
-        return [*self.memory, *self.pinned, *self.graphs, *self.objects, *filter(None, self.stacks.values())]
+        pushed = ["a pushed context" for stack in self._stacks if stack.depth]
+        return [*self.memory, *self.pinned, *self.graphs, *self.objects, *pushed, *self._misuses]
 
 
 def _pycuda(gpu):
@@ -83,13 +114,12 @@ def _pycuda(gpu):
 
     class Context:
         def push(self):
-            gpu.stacks[threading.get_ident()] = gpu.stacks.get(threading.get_ident(), 0) + 1
+            gpu.stack.depth += 1
+            gpu.call("push")
 
         def pop(self):
             gpu.call("pop")
-            gpu.stacks[threading.get_ident()] -= 1
-            if not any(gpu.stacks.values()) and gpu.leftovers():
-                raise MisuseError(f"the context was popped before these were released: {gpu.leftovers()}")
+            gpu.stack.depth -= 1
 
     class Device:
         def __init__(self, number):
@@ -106,6 +136,8 @@ def _pycuda(gpu):
             return {device_attribute.INTEGRATED: int(gpu.integrated)}[attribute]
 
         def retain_primary_context(self):
+            if "retain_primary_context" in gpu.failing:
+                raise Error("cuDevicePrimaryCtxRetain failed: out of memory")
             return Context()
 
     class DeviceAllocation:
@@ -118,6 +150,7 @@ def _pycuda(gpu):
 
         def __del__(self):
             gpu.memory.pop(self._address, None)
+            gpu.released("DeviceAllocation")
 
     def mem_alloc(size):
         _call("mem_alloc")
@@ -141,7 +174,7 @@ def _pycuda(gpu):
             _call("Stream")
             self.handle, self.work, self.captured = id(self), [], None
             gpu.streams[self.handle] = self
-            gpu.objects.add(self)
+            gpu.track(self)
 
         def synchronize(self):
             if self.captured is not None:

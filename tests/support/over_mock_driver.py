@@ -3,25 +3,32 @@
 import ctypes
 import json
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from limphome.runtime import load_bundle
-from limphome.runtime.backends import open_for_run
+from limphome.runtime import load_bundle, replay
+from limphome.runtime.backends import open_backend, open_for_run
 from limphome.runtime.backends.tensor_rt import TensorRtBackend
 from limphome.tools.device.selftest import selftest
 from support.nvidia import Gpu
 
 driver = ctypes.CDLL("libcuda.so.1")
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+KEPT_UNTIL_EXIT = []
 
 
 class DriverGpu(Gpu):
     """The double's engines work on the driver's memory, from the driver's streams."""
 
     def call(self, name):
-        pass
+        assert driver.mock_depth(), f"{name} was called with no current context"
+
+    def released(self, kind):
+        if not driver.mock_depth():
+            print(f"{kind} was released with no current context", file=sys.stderr)
 
     def at(self, address, size):
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
@@ -31,26 +38,70 @@ class DriverGpu(Gpu):
         assert driver.cuLaunchHostFunc(ctypes.c_void_p(stream_handle), function, None) == 0
 
 
-def main(folder, mode):
-    sys.modules["tensorrt"] = DriverGpu().modules["tensorrt"]
+def in_new_thread(work, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def ticks(gpu, bundle, mode):
     if mode == "plain":
         sys.modules["cuda.bindings.driver"] = None
-    bundle, calls = load_bundle(folder), ctypes.c_int.in_dll(driver, "mock_calls")
-    window, found = [each[0] for each in bundle.known.windows], {}
+    calls = ctypes.c_int.in_dll(driver, "mock_calls")
+    window = [sensor[0] for sensor in bundle.known.windows]
+    found = {}
     for mapped in (False, True):
-        with TensorRtBackend(bundle, mapped=mapped).checked() as backend:
-            found["graphs"], before = backend.uses_graphs, calls.value
+        with TensorRtBackend(bundle, mapped=mapped).checked() as backend, backend.held():
+            found["graphs"] = backend.uses_graphs
+            before = calls.value
             backend.infer(1, window)
             found["mapped calls" if mapped else "copied calls"] = calls.value - before
     result = selftest(bundle, backend="tensorrt", duration_s=0.1)
     found["selftest"] = result.passed and result.share_of_plain_loop > 0 and sorted(result.memory)
-    with TensorRtBackend(bundle, mapped=False) as backend, ThreadPoolExecutor(1) as pool:
-        found["other thread"] = str(pool.submit(backend.infer, 1, window).exception())
+    with TensorRtBackend(bundle, mapped=False) as backend:
+        found["other thread"] = in_new_thread(backend.infer, 1, window).tolist() == backend.infer(1, window).tolist()
     with open_for_run(bundle) as backend:
         ctypes.c_int.in_dll(driver, "mock_broken").value = 1
         backend.check_known()
         found["failure"] = backend.take_failure()
-    print(json.dumps(found))
+    return found
+
+
+def no_start(gpu, bundle, call):
+    gpu.failing.add(call)
+    with open_for_run(bundle) as backend:
+        return [backend.name, backend.take_failure()]
+
+
+def threads(gpu, bundle, drive):
+    """Threads end with back ends open in every way that we know, and then so does the process."""
+    expected = list(replay(bundle, drive))
+    shared = replay(bundle, drive)
+    found = [in_new_thread(next, shared), next(shared), *in_new_thread(list, shared)]
+
+    in_new_thread(next, replay(bundle, drive))
+    worker = threading.local()
+    in_new_thread(lambda: setattr(worker, "backend", open_backend(bundle)))
+    KEPT_UNTIL_EXIT.extend([replay(bundle, drive), in_new_thread(open_backend, bundle)])
+    in_new_thread(next, KEPT_UNTIL_EXIT[0])
+
+    ticking = threading.Event()
+
+    def tick_for_ever():
+        with open_for_run(bundle) as backend:
+            while True:
+                backend.infer(1, [sensor[0] for sensor in bundle.known.windows])
+                ticking.set()
+                time.sleep(0.001)
+
+    threading.Thread(target=tick_for_ever, daemon=True).start()
+    assert ticking.wait(60)
+    return found == expected
+
+
+def main(trial, folder, argument):
+    gpu = DriverGpu()
+    sys.modules["tensorrt"] = gpu.modules["tensorrt"]
+    print(json.dumps(globals()[trial](gpu, load_bundle(folder), argument)))
 
 
 if __name__ == "__main__":

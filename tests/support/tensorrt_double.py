@@ -94,9 +94,15 @@ def tensorrt_module(gpu):
     def _stamp():
         return f"{gpu.version} {gpu.name}\n".encode()
 
+    def _start(name, logger):
+        gpu.call(name)
+        if name in gpu.failing:
+            logger.log(ILogger.ERROR, "CUDA initialization failure with error: 35")
+            raise TypeError("pybind11::init(): factory function returned nullptr")
+
     class Builder(_Closed):
         def __init__(self, logger):
-            gpu.call("Builder")
+            _start("Builder", logger)
             self._logger = logger
 
         def create_network(self, flags):
@@ -119,8 +125,8 @@ def tensorrt_module(gpu):
 
     class Runtime(_Closed):
         def __init__(self, logger):
-            gpu.call("Runtime")
-            gpu.objects.add(self)
+            _start("Runtime", logger)
+            gpu.track(self)
 
         def deserialize_cuda_engine(self, serialized_engine):
             gpu.call("deserialize_cuda_engine")
@@ -131,7 +137,7 @@ def tensorrt_module(gpu):
             engine._shapes = {each.name: each.shape for each in (*session.get_inputs(), *session.get_outputs())}
             engine.num_io_tensors = len(engine._shapes)
             engine.device_memory_size_v2 = SCRATCH_BYTES * len(engine._shapes)
-            gpu.objects.add(engine)
+            gpu.track(engine)
             return engine
 
     class ICudaEngine(_Closed):
@@ -145,7 +151,7 @@ def tensorrt_module(gpu):
             context = IExecutionContext()
             context._engine, context._addresses = weakref.ref(self), {}
             context._scratch = None if strategy == ExecutionContextAllocationStrategy.USER_MANAGED else ()
-            gpu.objects.add(context)
+            gpu.track(context)
             return context
 
     class IExecutionContext(_Closed):

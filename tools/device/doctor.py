@@ -11,12 +11,12 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 from limphome.runtime import InputError, Rig, inspect, load_bundle, load_rig, plugins, record
 from limphome.runtime.backends import nvidia, offline_cores
+from limphome.runtime.backends.cuda_context import primary_context
 from limphome.runtime.backends.cuda_graphs import find_graph_driver
 from limphome.runtime.health import RETURN_FACTOR
 from limphome.runtime.inspection import SensorReport
@@ -26,6 +26,8 @@ from limphome.runtime.rig import CanLink, Link, PushLink, Sensor, SerialLink
 from limphome.runtime.units import PathLike
 from limphome.tools.device import system
 from limphome.tools.device.can_setup import bring_up
+from limphome.tools.device.findings import Finding, Status
+from limphome.tools.device.usb_adapters import driverless_adapters
 
 SERVICE_USER = "limphome"
 LISTEN_S = 3.0
@@ -34,51 +36,60 @@ MAX_LISTEN_S = 15.0
 WANTED_FREE_MB = 4 * MIN_FREE_MB
 
 
-@dataclass(frozen=True)
-class Finding:
-    status: Literal["ok", "note", "fail"]
-    topic: str
-    detail: str
-    fix: str | None = None  # a shell command; every failure has one
-
-
 def doctor(target: PathLike | None = None, *, disk: PathLike = ".") -> list[Finding]:
     """Check the machine and, given a rig or bundle, its links. It listens to them, and sends only what the rig asks."""
     rig = None if target is None else load_bundle(target).rig if Path(target).is_dir() else load_rig(target)
     versions = ", ".join(f"{name} {version}" for name, version in system.versions().items())
     findings = [Finding("ok", "versions", versions), *_gpu(), *_power(), _disk(Path(disk))]
-    if rig is not None:
-        usable = {}
-        for name, link in rig.links.items():
-            findings += (found := list(_link(link)))
-            if all(finding.status != "fail" for finding in found) and (not isinstance(link, PushLink) or link.source):
-                usable[name] = link
-        findings += _rates(rig, usable)
-    return findings
+    if rig is None:
+        return [*findings, *driverless_adapters("fail")]
+    usable = {}
+    any_failed = False
+    for name, link in rig.links.items():
+        found = list(_link(link))
+        findings += found
+        if any(finding.status == "fail" for finding in found):
+            any_failed = True
+        elif not isinstance(link, PushLink) or link.source:
+            usable[name] = link
+    # python-can's gs_usb interface drives its adapter without the kernel's module of that name.
+    interfaces = [link.interface for link in rig.links.values() if isinstance(link, CanLink)]
+    findings += driverless_adapters("fail" if any_failed else "note", unneeded=interfaces)
+    return [*findings, *_rates(rig, usable)]
 
 
 def _gpu() -> Iterator[Finding]:
     # Away from a Jetson, the CPU is a fair choice.
-    lack: Literal["fail", "note"] = "fail" if system.jetson_release() else "note"
+    lack: Status = "fail" if system.jetson_release() else "note"
     pip = f"{shlex.quote(sys.executable)} -m pip install"
+    trt = None
     try:
-        yield Finding("ok", "TensorRT", nvidia.title_of(nvidia.find_tensorrt()))
+        trt = nvidia.find_tensorrt()
+        yield Finding("ok", "TensorRT", nvidia.title_of(trt))
     except nvidia.UnavailableError as error:
         fix = f"sudo apt install nvidia-jetpack && python3 -m venv --system-site-packages {shlex.quote(sys.prefix)}"
         yield Finding(lack, "TensorRT", str(error), fix if lack == "fail" else None)
+    fix = 'sudo usermod -aG video "$USER"  # then log in again'
     try:
-        yield Finding("ok", "GPU", nvidia.find_gpu()[1].name())
+        cuda, device = nvidia.find_gpu()
+        fix = "nvidia-smi; sudo dmesg | tail  # shows whether the driver is up, and fits TensorRT's CUDA"
+        _start_cuda(cuda, trt)
     except nvidia.UnavailableError as error:
-        missing = isinstance(error.__cause__, ImportError)
-        fix = (
-            f"PATH=/usr/local/cuda/bin:$PATH {pip} pycuda"
-            if missing
-            else 'sudo usermod -aG video "$USER"  # then log in again'
-        )
+        if isinstance(error.__cause__, ImportError):
+            fix = f"PATH=/usr/local/cuda/bin:$PATH {pip} pycuda"
         yield Finding(lack, "GPU", f"{error}, so ONNX Runtime will run on the CPU", fix if lack == "fail" else None)
     else:
+        yield Finding("ok", "GPU", device.name())
         if find_graph_driver() is None:
             yield Finding("note", "CUDA graphs", "cuda-bindings is not installed", f"{pip} cuda-bindings")
+
+
+def _start_cuda(cuda: Any, trt: Any | None) -> None:
+    """The driver may list a GPU that TensorRT cannot use."""
+    with primary_context(cuda):
+        if trt is not None:
+            nvidia.new_runtime(trt)
+            nvidia.new_builder(trt)
 
 
 def _power() -> Iterator[Finding]:
@@ -174,7 +185,7 @@ def _socketcan(topic: str, link: CanLink) -> Finding:
             "fail",
             topic,
             f"there is no interface {link.channel}: is its driver loaded?",
-            f"sudo modprobe mttcan && {fix}",
+            f"sudo modprobe --use-blacklist mttcan && {fix}",
         )
     (interface,) = json.loads(shown)
     can = interface.get("linkinfo", {}).get("info_data", {})

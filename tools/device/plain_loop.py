@@ -19,7 +19,13 @@ class PlainLoop:
     """
 
     def __init__(self, backend: TensorRtBackend) -> None:
-        self._bundle, self._cuda = backend.bundle, backend.cuda
+        self._bundle = backend.bundle
+        self._cuda = backend.cuda
+        self._cuda_context = backend.cuda_context
+        with self._cuda_context:
+            self._prepare(backend)
+
+    def _prepare(self, backend: TensorRtBackend) -> None:
         rig = backend.bundle.rig
         self._inputs = [*map(input_name, rig.sensors), PRESENT_INPUT]
         shapes = [*(sensor.shape for sensor in rig.sensors), (len(rig.sensors),), (len(rig.classes),)]
@@ -37,6 +43,10 @@ class PlainLoop:
             self._contexts[graph] = context, inputs
 
     def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
+        with self._cuda_context:
+            return self._execute(subset, windows)
+
+    def _execute(self, subset: int, windows: Sequence[Floats]) -> Floats:
         context, inputs = self._contexts[self._bundle.path_for(subset).graph]
         for index, host, device in inputs:
             host[...] = windows[index] if index < len(windows) else mask_of(subset, len(windows))
@@ -49,6 +59,7 @@ class PlainLoop:
         return logits.copy()
 
     def close(self) -> None:
-        self._contexts.clear()
-        self._buffers.clear()
-        self._stream = None
+        with self._cuda_context:
+            self._contexts.clear()
+            self._buffers.clear()
+            self._stream = None

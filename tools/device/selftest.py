@@ -95,6 +95,7 @@ def selftest(bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: fl
     try:
         with contextlib.ExitStack() as stack:
             opened, plain = stack.enter_context(open_backend(bundle, backend)), None
+            stack.enter_context(opened.held())  # as in a live run
             result.backend = opened.description
             if isinstance(opened, TensorRtBackend):
                 if standby := open_standby(bundle):

@@ -1,14 +1,16 @@
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
 from limphome.tools.device import doctor as module
-from limphome.tools.device import system
+from limphome.tools.device import system, usb_adapters
 from limphome.tools.device.doctor import doctor
 from support.commands import limphome
 from support.system import fake_tools
@@ -56,7 +58,7 @@ def test_a_missing_port_and_interface_fail_the_command(rig, tools):
     tools(ip="exit 1")
     shown = limphome("doctor", rig, status=1).stdout
     assert "there is no port" in shown
-    assert "$ sudo modprobe mttcan && sudo sh -c 'ip link set dev can7 down && " in shown
+    assert "$ sudo modprobe --use-blacklist mttcan && sudo sh -c 'ip link set dev can7 down && " in shown
 
 
 def test_another_reader_and_nvgetty_are_found(rig, tools, tmp_path):
@@ -129,3 +131,66 @@ def test_on_a_jetson_a_missing_gpu_fails_and_the_power_mode_is_shown(tmp_path, m
 def test_a_nearly_full_disk(monkeypatch, tmp_path):
     monkeypatch.setattr(module, "WANTED_FREE_MB", 2**40)
     assert "recording stops at" in failures(doctor(disk=tmp_path), "disk")[0]
+
+
+@pytest.fixture
+def plug_in(tmp_path, monkeypatch):
+    """Lay a USB device out as sysfs does."""
+    monkeypatch.setattr(usb_adapters, "USB_DEVICES", tmp_path / "usb")
+    monkeypatch.setattr(usb_adapters, "UDEV_RULES", (tmp_path,))
+    monkeypatch.setattr(module, "_gpu", list)
+
+    def bind(folder, driver):
+        (tmp_path / "drivers" / driver).mkdir(parents=True, exist_ok=True)
+        (folder / "driver").symlink_to(tmp_path / "drivers" / driver)
+
+    def plug(port, usb_id, driver=None):
+        interface = tmp_path / "usb" / port / f"{port}:1.0"
+        interface.mkdir(parents=True)
+        (tmp_path / "usb" / interface.name).symlink_to(interface)
+        bind(interface.parent, "usb")
+        for name, number in zip(("idVendor", "idProduct"), usb_id.split(":"), strict=True):
+            (interface.parent / name).write_text(f"{number}\n")
+        if driver:
+            bind(interface, driver)
+
+    return plug
+
+
+def test_an_adapter_whose_driver_the_kernel_lacks_gets_the_command_that_builds_it(
+    plug_in, tools, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(platform, "release", lambda: "5.15.148-tegra")
+    (tmp_path / "source").write_text("the driver")
+    with tarfile.open(tmp_path / "linux.tar.gz", "w:gz") as archive:
+        archive.add(tmp_path / "source", "linux-5.15.148/drivers/net/can/usb/gs_usb.c")
+    log = tools(modinfo="exit 1", wget=f"cat {tmp_path}/linux.tar.gz", make="cat Makefile gs_usb.c", sudo="")
+    plug_in("1-1", "1d50:606f")
+    plug_in("1-2", "1d50:606f", driver="gs_usb")
+    plug_in("1-3", "046d:c52b")
+    (finding,) = [finding for finding in doctor() if finding.topic.startswith("USB")]
+    assert (finding.status, finding.topic) == ("fail", "USB 1-1")
+    assert "this kernel lacks gs_usb" in finding.detail
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert subprocess.check_output(["bash", "-c", finding.fix], text=True) == "obj-m=gs_usb.o\nthe driver"
+    assert log.read_text().endswith("sudo depmod\nsudo modprobe gs_usb\n")
+
+
+@pytest.mark.parametrize("driver", [None, "usbfs"])
+@pytest.mark.parametrize(("comment", "fix"), [("", "$ sudo apt remove brltty"), ("# ", "$ sudo modprobe ch341")])
+def test_brltty_is_blamed_only_if_its_rule_takes_the_adapter(plug_in, tools, tmp_path, driver, comment, fix):
+    tools(modinfo="")
+    plug_in("1-2.4", "1a86:7523", driver)
+    rule = 'ENV{PRODUCT}=="1a86/7523/*", ENV{BRLTTY_BRAILLE_DRIVER}="bm", GOTO="brltty_usb_run"'
+    (tmp_path / "85-brltty.rules").write_text(f"# Baum\n{comment}{rule}\n")
+    (found,) = failures(doctor(), "USB 1-2.4")
+    assert fix in found
+
+
+def test_an_adapter_without_a_driver_fails_only_a_rig_that_lacks_a_link(plug_in, rig, tools, tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_rates", lambda rig, links: [])
+    tools(modinfo="exit 1", id="exit 1", ip="""echo '[{"flags": ["UP"]}]'""")
+    plug_in("1-1", "1a86:7523")
+    assert "lacks ch341" in failures(doctor(rig), "USB 1-1")[0]
+    (tmp_path / "port").touch()
+    assert [finding.status for finding in doctor(rig) if finding.topic == "USB 1-1"] == ["note"]
