@@ -1,6 +1,7 @@
 """A kit: all that a freshly flashed Jetson with no network needs in order to run a bundle as a service."""
 
 import math
+import tempfile
 from importlib.resources import files
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from limphome.runtime.errors import InputError
 from limphome.runtime.files import new_folder, write_whole
 from limphome.runtime.rig import CanLink, Rig, SerialLink
 from limphome.runtime.units import PathLike
-from limphome.tools.device import wheels
+from limphome.tools.device import plugin_wheels, wheels
 from limphome.tools.device.can_setup import bring_up
+from limphome.tools.device.repacking import write_own_wheel
 
 MIN_WATCHDOG_S = 10
 WATCHDOG_TICKS = 3
@@ -22,15 +24,21 @@ def pack(bundle: Bundle | PathLike, out: PathLike, *, jetpack: int, rig: Rig | P
         raise InputError(f"JetPack {jetpack} is not supported. Choose from {', '.join(map(str, wheels.JETPACKS))}.")
     bundle = as_bundle(bundle)
     live_rig = bundle.fitting(rig)
-    contents = setup_files(live_rig, wheels.JETPACKS[jetpack])
+    target = wheels.JETPACKS[jetpack]
+    contents = setup_files(live_rig, target)
+    plugins = plugin_wheels.packages_for(live_rig, bundle.rig)
     contents |= {f"rig/{name}": content for name, content in live_rig.files.items()}
     contents |= {
         f"bundle/{name}": (bundle.folder / name).read_bytes() for name in (MANIFEST_FILE, *bundle.manifest.files)
     }
-    with new_folder(out) as kit:
+    with new_folder(out) as kit, tempfile.TemporaryDirectory() as spares:
         for name, content in contents.items():
             write_whole(kit / name, content)
-        wheels.gather(wheels.JETPACKS[jetpack], kit / "wheels", kit / "sources")
+        (kit / "wheels").mkdir()
+        write_own_wheel(kit / "wheels")
+        plugin_wheels.carry(plugins, target, kit / "wheels", Path(spares))
+        wheels.add_dependencies(kit / "wheels", target, Path(spares), ["pip", *target.pins, *wheels.PYCUDA_NEEDS])
+        wheels.add_pycuda_source(kit / "sources")
         (kit / "install.sh").chmod(0o755)
         paths = sorted(path for path in kit.rglob("*") if path.is_file())
         (kit / "SHA256SUMS").write_text(

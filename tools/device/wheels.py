@@ -1,18 +1,17 @@
 """Gathering the packages that a Jetson with no network needs."""
 
-import base64
 import email
-import hashlib
 import logging
 import subprocess
 import sys
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from importlib import metadata, resources
+from email.message import Message
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from limphome.runtime.errors import InputError
@@ -20,9 +19,13 @@ from limphome.runtime.errors import InputError
 log = logging.getLogger(__name__)
 
 OLDEST_GLIBC = 17
-PACKAGES = ("runtime", "calibration", "export", "tools")
 PYCUDA = "pycuda==2026.1"
 PYCUDA_NEEDS = ("setuptools", "wheel", "pytools", "platformdirs", "mako")
+ON_DEVICE = ("pycuda", "tensorrt")  # the installer compiles one, and JetPack has the other
+OWN_WHEEL_ADVICE = (
+    "Make a package's wheel on a Jetson with `pip wheel`, put it in a folder here, "
+    "and pack again with PIP_FIND_LINKS=FOLDER."
+)
 
 
 @dataclass(frozen=True)
@@ -40,41 +43,62 @@ JETPACKS = {
 }
 
 
-def gather(jetpack: JetPack, wheels: Path, sources: Path) -> None:
-    wheels.mkdir()
-    _write_own_wheel(wheels)
-    platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in range(OLDEST_GLIBC, jetpack.glibc + 1))]
-    target = [
-        "--only-binary=:all:",
-        f"--python-version={jetpack.python}",
-        *(f"--platform={p}_aarch64" for p in platforms),
-    ]
+def pip(*arguments: str) -> str | None:
+    """Run pip, and return its reason if it fails."""
+    command = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if not done.returncode:
+        return None
+    lines = [line.strip() for line in done.stderr.splitlines() if line.strip()]
+    # Its other errors list every version that it saw, or point to its manual.
+    reasons = [line for line in lines if "Cannot install" in line] or lines[-1:]
+    return " ".join(reasons).removeprefix("ERROR: ").rstrip(".") + "."
+
+
+def download(folder: Path, jetpack: JetPack, *arguments: str) -> str | None:
+    """Fetch wheels for the Jetson, and return pip's reason if it fails."""
+    glibcs = range(OLDEST_GLIBC, jetpack.glibc + 1)
+    platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in glibcs), "linux"]
+    target = [f"--python-version={jetpack.python}", *(f"--platform={name}_aarch64" for name in platforms)]
+    return pip("download", f"--dest={folder}", "--only-binary=:all:", *target, *arguments)
+
+
+def add_dependencies(wheels: Path, jetpack: JetPack, spares: Path, tools: Sequence[str] = ()) -> None:
+    """Add `tools`, and all that the wheels need on the Jetson. `spares` has wheels that the index may lack."""
+    for wheel in wheels.iterdir():
+        pythons = SpecifierSet(_metadata(wheel).get("Requires-Python", ""))
+        if f"{jetpack.python}.99" not in pythons:
+            raise InputError(
+                f"{_name(wheel)} needs Python {pythons}, and JetPack {jetpack.number} has {jetpack.python}."
+            )
+    # No namesake from the index may take the place of a wheel that is already here.
+    constraints = spares / "constraints.txt"
+    constraints.write_text("".join(f"{_name(wheel)} @ {wheel.resolve().as_uri()}\n" for wheel in wheels.iterdir()))
+    options = [f"--find-links={spares}", f"--constraint={constraints}"]
     log.info("Downloading wheels for aarch64 and Python %s.", jetpack.python)
-    wanted = ["pip", *jetpack.pins, *PYCUDA_NEEDS]
+    wanted: list[str] = []
     # pip judges each dependency's markers by the Python that runs it, so what only the target needs is added here.
-    while lacking := sorted(set(_lacking(wheels, jetpack)) - set(wanted)):
+    while lacking := sorted({*tools, *_lacking(wheels, jetpack)} - set(wanted)):
         wanted += lacking
-        _download(wheels, *target, *wanted)
-    names = [parse_wheel_filename(wheel.name)[0] for wheel in wheels.iterdir()]
+        if reason := download(wheels, jetpack, *options, *wanted):
+            raise InputError(
+                f"pip could not download the kit's packages for aarch64 and Python {jetpack.python}: {reason} "
+                f"It needs a package index. Does that lack a wheel? {OWN_WHEEL_ADVICE}"
+            )
+    names = [_name(wheel) for wheel in wheels.iterdir()]
     if problems := [*_lacking(wheels, jetpack), *{name for name in names if names.count(name) > 1}]:
         raise InputError(
             f"The package index has no consistent set of wheels for JetPack {jetpack.number}: {', '.join(problems)}."
         )
-    _download(sources, "--no-deps", "--no-binary=pycuda", PYCUDA)
 
 
-def _download(folder: Path, *arguments: str) -> None:
-    command = [sys.executable, "-m", "pip", "download", "--quiet", f"--dest={folder}", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        cause = [line for line in done.stderr.splitlines() if line.strip()][-1:]
-        raise InputError(
-            f"pip could not download the kit's packages, for which it needs a package index. {''.join(cause)}"
-        )
+def add_pycuda_source(sources: Path) -> None:
+    if reason := pip("download", f"--dest={sources}", "--no-deps", "--no-binary=pycuda", PYCUDA):
+        raise InputError(f"pip could not download pycuda, for which it needs a package index: {reason}")
 
 
-def _lacking(wheels: Path, jetpack: JetPack) -> Iterator[str]:
-    """Yield what these wheels need on the target, and is not among them."""
+def needs_on(jetpack: JetPack, requirements: Iterable[str], extras: Iterable[str]) -> Iterator[Requirement]:
+    """Yield those of a package's requirements that a kit must meet, with these extras."""
     target = {
         "python_version": jetpack.python,
         "python_full_version": f"{jetpack.python}.0",
@@ -82,39 +106,32 @@ def _lacking(wheels: Path, jetpack: JetPack) -> Iterator[str]:
         "platform_system": "Linux",
         "sys_platform": "linux",
         "os_name": "posix",
-        "extra": "",
     }
-    have = dict(parse_wheel_filename(wheel.name)[:2] for wheel in wheels.iterdir())
-    for wheel in wheels.iterdir():
-        with zipfile.ZipFile(wheel) as archive:
-            name = next(
-                name for name in archive.namelist() if name.endswith(".dist-info/METADATA") and name.count("/") == 1
-            )
-            needs = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist", [])
-        for need in map(Requirement, needs):
-            version = have.get(canonicalize_name(need.name))
-            if (need.marker is None or need.marker.evaluate(target)) and not (version and version in need.specifier):
+    environments = [{**target, "extra": extra} for extra in ("", *extras)]
+    for need in map(Requirement, requirements):
+        applies = need.marker is None or any(map(need.marker.evaluate, environments))
+        if applies and canonicalize_name(need.name) not in ON_DEVICE:
+            yield need
+
+
+def _lacking(wheels: Path, jetpack: JetPack) -> Iterator[str]:
+    """Yield what these wheels need on the target, and is not among them."""
+    have = {_name(wheel): _metadata(wheel) for wheel in wheels.iterdir()}
+    asked = [(name, frozenset[str]()) for name in have]
+    for name, extras in asked:  # it grows as extras are asked for
+        for need in needs_on(jetpack, have[name].get_all("Requires-Dist", []), extras):
+            needed = canonicalize_name(need.name)
+            if needed not in have or not need.specifier.contains(have[needed]["Version"], prereleases=True):
                 yield f"{need.name}{need.specifier}"
+            elif (needed, frozenset(need.extras)) not in asked:
+                asked.append((needed, frozenset(need.extras)))
 
 
-def _write_own_wheel(folder: Path) -> None:
-    """Pack this very installation, so that the device runs the code that made its bundle."""
-    # In a checkout, an egg-info folder may come first.
-    installed = next(each for each in metadata.distributions(name="limphome") if each.read_text("METADATA"))
-    info = f"limphome-{installed.version}.dist-info"
-    files = {f"{info}/WHEEL": b"Wheel-Version: 1.0\nGenerator: limphome\nRoot-Is-Purelib: true\nTag: py3-none-any\n"}
-    for name in ("METADATA", "entry_points.txt", "licenses/LICENSE"):
-        files[f"{info}/{name}"] = (installed.read_text(name) or "").encode()
-    for package in PACKAGES:
-        root = Path(str(resources.files(f"limphome.{package}")))
-        for path in sorted(root.rglob("*")):
-            if path.is_file() and "__pycache__" not in path.parts:
-                files[f"limphome/{package}/{path.relative_to(root)}"] = path.read_bytes()
-    record = [
-        f"{name},sha256={base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip('=')},{len(content)}\n"
-        for name, content in files.items()
-    ]
-    files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
-    with zipfile.ZipFile(folder / f"limphome-{installed.version}-py3-none-any.whl", "w") as archive:
-        for name, content in files.items():
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)  # no date, so a kit is repeatable
+def _name(wheel: Path) -> str:
+    return parse_wheel_filename(wheel.name)[0]
+
+
+def _metadata(wheel: Path) -> Message:
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if name.count("/") == 1]
+        return email.message_from_bytes(archive.read(next(name for name in names if name.endswith("-info/METADATA"))))

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from limphome.runtime.bundle import sha256
+from support import packages
 from support.commands import limphome
 from support.system import fake_tools
 
@@ -26,8 +27,14 @@ OFFLINE = ["unshare", "--net", "--map-root-user"]
 def kit(material, bundle, tmp_path_factory):
     rig = material.rig.with_name("device.toml")
     rig.write_text(material.rig.read_text().replace('"can0"', '"can0"\nbitrate = 500000').replace("ttyUSB0", "ttyTHS1"))
+    with rig.open("a") as text:
+        text.write('\n[links.front]\ntype = "push"\nsource = "own-camera"\n')
+    site = tmp_path_factory.mktemp("site")
+    source = {"own_camera.py": b"import xxhash\ndef frames(): return xxhash.xxh32(b'').hexdigest()"}
+    entry_points = "[limphome.sources]\nown-camera = own_camera:frames\n"
+    packages.install(site, "own-camera", files=source, needs=["xxhash"], entry_points=entry_points)
     folder = tmp_path_factory.mktemp("packed") / "my kit"
-    limphome("pack", bundle, "--jetpack=6", "--out", folder, "--rig", rig)
+    limphome("pack", bundle, "--jetpack=6", "--out", folder, "--rig", rig, env={**os.environ, "PYTHONPATH": str(site)})
     return folder
 
 
@@ -95,6 +102,12 @@ def test_a_replay_there_makes_the_same_decisions_as_here(jetson, bundle, materia
     assert len({tuple(json.loads(line)["present"]) for line in here}) >= 5
     for theirs, ours in zip(map(json.loads, there), map(json.loads, here), strict=True):
         assert theirs == {**ours, **{key: pytest.approx(ours[key], abs=1e-5) for key in ("probs", "confidence")}}
+
+
+def test_the_rigs_plug_in_runs_there_with_its_compiled_dependency(jetson):
+    code = "from limphome.runtime.plugins import *; print(load_plugin(SOURCES, 'own-camera')())"
+    python = [*OFFLINE, jetson.base / "current/venv/bin/python", "-I"]
+    assert subprocess.check_output([*python, "-c", code], text=True) == "02cc5d05\n"
 
 
 def test_the_kit_has_all_that_pycuda_needs_up_to_its_compile_step(jetson, kit):

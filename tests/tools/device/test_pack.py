@@ -4,6 +4,7 @@ import dataclasses
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 
@@ -31,7 +32,7 @@ def kit(material, tmp_path):
 
 def test_the_scripts_pass_shellcheck(need, kit):
     need(shutil.which("shellcheck"), "shellcheck")
-    subprocess.run(["shellcheck", kit / "install.sh", kit / "system/can-up.sh"], check=True)
+    subprocess.run(["shellcheck", kit / "install.sh", *kit.glob("system/*.sh")], check=True)
 
 
 def test_the_units_pass_systemds_own_check(need, kit):
@@ -67,6 +68,54 @@ def test_each_bus_is_brought_up_even_if_another_is_missing_or_cannot_restart(kit
     assert bring_up(refused="can0") == (1, first[:1] + second)
     assert bring_up("can1") == (0, second)
     assert bring_up("can9") == (0, [])
+
+
+@pytest.mark.parametrize(("setting", "loaded"), [("", ["can_raw", "mttcan"]), ("blacklist mttcan", ["can_raw"])])
+def test_a_blacklisted_module_is_not_loaded(need, kit, tmp_path, setting, loaded):
+    """The real modprobe, with settings under which to load a module is to print its name."""
+    modprobe = need(shutil.which("modprobe", path="/usr/sbin:/sbin"), "kmod")
+    settings = tmp_path / "modprobe.conf"
+    settings.write_text(f"install can_raw echo can_raw\ninstall mttcan echo mttcan\n{setting}\n")
+    log = fake_tools(tmp_path / "bin", ip="", modprobe=f'exec {modprobe} -d {tmp_path} -C {settings} "$@"')
+    environment = {"PATH": f"{log.parent}:{os.environ['PATH']}"}
+    assert subprocess.check_output(["sh", kit / "system/can-up.sh"], env=environment, text=True).split() == loaded
+
+
+def test_the_service_starts_after_the_gpu(kit):
+    lines = (kit / "system/limphome.service").read_text().splitlines()
+    after = {unit for line in lines if line.startswith("After=") for unit in line.removeprefix("After=").split()}
+    assert after >= {"nv-load-gpu-libs.service", "nv-load-display-modules.service"}
+    assert "ExecStartPre=-+/bin/sh /opt/limphome/current/system/wait-for-gpu.sh" in lines
+
+
+@pytest.mark.parametrize(
+    ("backend", "started_s", "gpu_up_s", "ended_s"),
+    [
+        ("auto", 10, 0, 10),
+        ("auto", 10, 30, 30),
+        ("auto", 10, 999, 40),
+        ("auto", 500, 999, 500),
+        ("onnxruntime", 10, 30, 10),
+    ],
+)
+def test_the_service_waits_for_cuda_only_at_boot_and_not_for_ever(kit, tmp_path, backend, started_s, gpu_up_s, ended_s):
+    """The uptime is a file, each sleep adds 10 s to it, and libcuda is a stand-in."""
+    uptime = tmp_path / "uptime"
+    uptime.write_text(str(started_s))
+    source = (
+        f'int system(const char *); int cuInit(int flags) {{ return system("[ $(cat {uptime}) -ge {gpu_up_s} ]"); }}'
+    )
+    compile_it = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(compile_it, input=source, text=True, check=True)
+    log = fake_tools(
+        tmp_path / "bin",
+        cut=f"cat {uptime}",
+        sleep=f"now=$(cat {uptime}); echo $((now + 10)) >{uptime}",
+        python3=f'exec {sys.executable} "$@"',
+    )
+    environment = {"PATH": f"{log.parent}:{os.environ['PATH']}", "LD_LIBRARY_PATH": str(tmp_path), "BACKEND": backend}
+    subprocess.run(["sh", kit / "system/wait-for-gpu.sh"], env=environment, check=True)
+    assert int(uptime.read_text()) == ended_s
 
 
 @pytest.mark.parametrize("channel", ["can0; reboot", "$(reboot)", "can0\n", "-h"])

@@ -8,9 +8,10 @@ export PATH="$PATH:/usr/sbin:/sbin" # udev sets none
 wanted() { [ -z "$only" ] || [ "$only" = "$1" ]; }
 
 if [ -z "$only" ]; then
-    # A board with no CAN controller of its own lacks mttcan.
+    # A board with no CAN controller of its own lacks mttcan. Users of a USB adapter blacklist
+    # it, so that the adapter keeps the name can0.
     for module in can_raw mttcan; do
-        modprobe --quiet "$module" || true
+        modprobe --quiet --use-blacklist "$module" || true
     done
 fi
 @BUSES@
