@@ -1,5 +1,6 @@
 """The file that `limphome label` adds to. It is only ever appended to, and a later line goes before an earlier."""
 
+import codecs
 import logging
 import os
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Annotated
 
 import msgspec
 
-from limphome.runtime.bundle import Versioned, decode_versioned
+from limphome.runtime.bundle import Versioned
+from limphome.runtime.errors import check_version
 from limphome.runtime.files import read_bounded
 
 log = logging.getLogger(__name__)
@@ -15,6 +17,7 @@ log = logging.getLogger(__name__)
 EDITS_VERSION = 1
 EDITS_FILE = "labels.jsonl"
 MAX_EDITS_MB = 1
+MOST_LINES_TOLD = 5
 CUT_MARK = b" (cut short)"  # ends a line that a crash left unfinished
 MAX_TIME_S = 2.3e9  # as far as a drive's clock reaches
 
@@ -29,25 +32,53 @@ class Edit(Versioned, frozen=True):
 
 
 def read_edits(folder: Path) -> list[tuple[int, Edit]]:
-    """Return each edit with its line."""
+    """Return each edit with its line. A line that is damaged or cut short is left out, with a warning."""
     path = folder / EDITS_FILE
-    *lines, last = (read_bounded(path, MAX_EDITS_MB) if path.exists() else b"").split(b"\n")
-    if last.rstrip().endswith(b"}"):
-        lines.append(last)
-    elif last:
-        log.warning("%s: the last line was cut short, as by a power cut, and is left out.", path)
-    return [
-        (number, decode_versioned(line, Edit, f"{path}:{number}", EDITS_VERSION))
-        for number, line in enumerate(lines, 1)
-        if line.strip(b" \r\0") and not line.endswith(CUT_MARK)
-    ]
+    lines = _lines_of(read_bounded(path, MAX_EDITS_MB) if path.exists() else b"")
+    edits = []
+    damaged = []
+    for number, line in enumerate(lines, 1):
+        found, problem = _read_line(line, f"{path}:{number}")
+        edits += [(number, edit) for edit in found]
+        if problem and not line.rstrip().endswith(CUT_MARK):  # or it was told when that was added
+            damaged.append((number, problem))
+    for number, problem in damaged[:MOST_LINES_TOLD]:
+        if number == len(lines):
+            log.warning("%s: its end was cut short, as by a power cut, so it is read up to there.", path)
+        else:
+            log.warning("%s: what is damaged in line %d is left out: %s.", path, number, problem)
+    if len(damaged) > MOST_LINES_TOLD:
+        log.warning("%s has %d more damaged lines.", path, len(damaged) - MOST_LINES_TOLD)
+    return edits
 
 
 def append_edit(folder: Path, edit: Edit) -> None:
-    with (folder / EDITS_FILE).open("a+b") as file:
+    path = folder / EDITS_FILE
+    with path.open("a+b") as file:
         file.seek(0)
-        if last := file.read().rpartition(b"\n")[2]:
-            file.write(b"\n" if last.rstrip().endswith(b"}") else CUT_MARK + b"\n")
+        if last := _lines_of(file.read())[-1]:
+            _, problem = _read_line(last, str(path))
+            file.write(CUT_MARK + b"\n" if problem else b"\n")
         file.write(msgspec.json.encode(edit) + b"\n")
         file.flush()
         os.fsync(file.fileno())
+
+
+def _lines_of(content: bytes) -> list[bytes]:
+    """The last is empty, unless it lacks its end."""
+    return content.removeprefix(codecs.BOM_UTF8).split(b"\n")
+
+
+def _read_line(line: bytes, where: str) -> tuple[list[Edit], str]:
+    """Return a line's whole edits, and what is wrong with the rest. Zeros may stand where lines ended."""
+    edits = []
+    problem = "it has zeros in place of text" if b"\0" in line else ""
+    for text in filter(bytes.strip, line.split(b"\0")):
+        try:
+            check_version(where, msgspec.json.decode(text, type=Versioned).version, EDITS_VERSION)
+            edits.append(msgspec.json.decode(text, type=Edit))
+            for key in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).keys() - Edit.__struct_fields__:
+                problem = f"the key {key!r} is unknown"
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            problem = problem or str(error)
+    return edits, problem
