@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from limphome.runtime import Status
 from limphome.runtime.live.journal import answer_line, host_line
 from limphome.runtime.recording.backlog import EVERYTHING
+from limphome.runtime.recording.budget import BUDGET_KEY, SOME_ARRAYS
 from limphome.runtime.tabulate import tabulate
 
 STALE_S = 2.0
@@ -58,14 +59,17 @@ def _answer(status: Status) -> list[Line]:
 
 
 def _disk(status: Status) -> list[Line]:
-    disk, behind_s = status.disk, status.t - status.disk.synced_s
+    disk = status.disk
+    behind_s = status.t - disk.synced_s
+    has_failed = disk.keeps not in (EVERYTHING, SOME_ARRAYS)
     facts = [
-        f"recording {disk.keeps}" + f": {disk.cause}" * bool(disk.cause),
+        f"recording {disk.keeps}: {disk.cause}" if has_failed else f"recording {disk.keeps}",
         "" if disk.free_mb is None else f"{disk.free_mb / 1024:.1f} GB free",
         f"last saved {behind_s:.0f} s ago" if behind_s > STALE_S else "",
     ]
-    colour = RED if disk.keeps != EVERYTHING else YELLOW if behind_s > STALE_S else ""
-    return [(colour, f"disk     {'; '.join(filter(None, facts))}")]
+    colour = RED if has_failed else YELLOW if behind_s > STALE_S or disk.over_budget else ""
+    budgets = [(YELLOW, f"budget   {sensor} is left out: raise its {BUDGET_KEY}") for sensor in disk.over_budget]
+    return [(colour, f"disk     {'; '.join(filter(None, facts))}"), *budgets]
 
 
 class LiveView(logging.Handler):

@@ -9,6 +9,7 @@ from limphome.runtime.live.outlet import Outlet
 from limphome.runtime.live.scoreboard import Scoreboard
 from limphome.runtime.predictor import Prediction
 from limphome.runtime.recording.backlog import EVERYTHING
+from limphome.runtime.recording.budget import SOME_ARRAYS
 from limphome.runtime.recording.records import Event, HostState
 from limphome.runtime.ticks import Tick
 from limphome.runtime.units import SECOND
@@ -25,7 +26,7 @@ EVENT_LINES = {
     "link_down": (logging.WARNING, "link {name} is down, and will be tried again: {detail}"),
     "backend": (logging.ERROR, "{detail} The run goes on with {name}."),
     "disk": (logging.ERROR, "recording {name}: {detail}. The run goes on."),
-    "deleted": (logging.WARNING, "deleted the old drive {name}, to make room"),
+    "deleted": (logging.WARNING, "deleted the old {detail} {name}, to make room"),
     "problem": (logging.ERROR, "{detail}"),
 }
 
@@ -53,6 +54,7 @@ class Journal:
         # What may happen at every tick is added up, and told now and then.
         self._counts, self._counts_due_ns = Counter[str](), 0
         self._summary_due_s, self._host = float(SUMMARY_EVERY_S), HostState()
+        self._budgets_told: set[str] = set()
 
     def say(self, level: int, t_ns: float, line: str) -> None:
         self._outlet.put((level, f"{t_ns / SECOND:8.3f} s  {line}"))
@@ -63,6 +65,8 @@ class Journal:
                 self._counts[f"link {event.name}: the kernel dropped {{}} frames"] += int(event.detail)
             elif event.kind == "disk" and event.name == EVERYTHING:
                 self.say(logging.INFO, event.t_ns, "recording everything again")
+            elif event.kind == "disk" and event.name == SOME_ARRAYS:
+                self._tell_budget(event)
             elif event.kind in EVENT_LINES and (event.t_ns or event.kind != "link_up"):
                 level, line = EVENT_LINES[event.kind]
                 self.say(level, event.t_ns, line.format(name=event.name, detail=event.detail))
@@ -75,6 +79,15 @@ class Journal:
         if prediction:
             self._scoreboard.add(prediction)
 
+    def _tell_budget(self, event: Event) -> None:
+        """A budget may be spent in every minute, so it is a warning only the first time."""
+        line = f"recording {event.name}: {event.detail}"
+        if event.detail in self._budgets_told:
+            self.say(logging.INFO, event.t_ns, line)
+        else:
+            self._budgets_told.add(event.detail)
+            self.say(logging.WARNING, event.t_ns, f"{line}. To keep more of each minute, raise it in the rig.")
+
     def add_status(self, status: Status) -> None:
         host, before, self._host = status.host, self._host, status.host
         if (host.throttled_by, host.power_mode) != (before.throttled_by, before.power_mode):
@@ -85,6 +98,7 @@ class Journal:
                 ", ".join(f"{name} {each.state} at {each.rate_hz:.3g} Hz" for name, each in status.sensors.items()),
                 answer_line(status.prediction) if status.prediction else "",
                 f"latency {status.latency_ms['median']:.2f} ms" if status.latency_ms else "",
+                f"recording {status.disk.keeps}" if status.disk.keeps != EVERYTHING else "",
                 f"{status.disk.free_mb:.0f} MB free" if status.disk.free_mb is not None else "",
                 host_line(host),
             ]

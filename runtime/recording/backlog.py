@@ -30,8 +30,12 @@ class Backlog:
         self._put_bytes = self._taken_bytes = 0
         self.keeps = EVERYTHING
 
+    @property
+    def raw_bytes(self) -> int:
+        return self._put_bytes - self._taken_bytes
+
     def put(self, entry: Entry) -> None:
-        fill = max((self._put_bytes - self._taken_bytes) / MAX_RAW_BYTES, 2 * len(self._entries) / MAX_BLOCKS)
+        fill = max(self.raw_bytes / MAX_RAW_BYTES, 2 * len(self._entries) / MAX_BLOCKS)
         was_short = self.keeps != EVERYTHING
         # Once short of room it stays so until half is free, which makes one gap and not many.
         if len(self._entries) >= MAX_BLOCKS and not entry.tick.last:

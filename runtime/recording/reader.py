@@ -10,15 +10,13 @@ import numpy as np
 from mcap.records import Channel, Message
 
 from limphome.runtime.blocks import Block, LinkEvent
-from limphome.runtime.bundle import decode_versioned
 from limphome.runtime.errors import InputError
 from limphome.runtime.predictor import Prediction
 from limphome.runtime.recording import records
-from limphome.runtime.recording.records import Event, Header, HostState, TickRecord
-from limphome.runtime.recording.salvage import attachments_in, chunks_in, is_closed
-from limphome.runtime.recording.storage import is_under_way, segments_in
-from limphome.runtime.rig import Rig
-from limphome.runtime.rig_file import stored_rig
+from limphome.runtime.recording.records import Event, HostState, TickRecord
+from limphome.runtime.recording.salvage import chunks_in, is_closed
+from limphome.runtime.recording.setting import read_setting, require_one_run
+from limphome.runtime.recording.storage import is_under_way, segment_name, segments_in
 from limphome.runtime.units import SECOND
 
 log = logging.getLogger(__name__)
@@ -27,6 +25,7 @@ MAX_STRETCH_BYTES = 32 * 2**20
 MAX_BLOCK_BYTES = 2**30
 MOST_GAPS_TOLD = 5
 DAMAGE = "that part of the recording is damaged or missing"
+FIRST_SEGMENTS_GONE = "its first segments have been deleted or moved away"
 
 _decode_tick = msgspec.json.Decoder(TickRecord).decode
 _decode_event = msgspec.json.Decoder(Event).decode
@@ -95,22 +94,16 @@ class Stretch:
 
 class Recording:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._segments = folder, segments_in(folder)
-        self.header, self.rig = self._setting()
+        self._folder = folder
+        self._segments = segments_in(folder)
+        require_one_run(folder)
+        setting = read_setting(self._segments)
+        self.header = setting.header
+        self.rig = setting.rig
         self.gaps: list[Gap] = []  # as far as it has been read
+        self._remedy = setting.remedy
+        self._mixed_segments: set[Path] = set()  # those with blocks of another run
         self._told = False
-
-    def _setting(self) -> tuple[Header, Rig]:
-        """Every segment has a copy, and the first that is whole serves."""
-        problem = InputError(f"{self._segments[0]} is empty, is damaged at its start, or is no Limphome recording.")
-        for segment in self._segments:
-            if content := (files := attachments_in(segment)).get(records.HEADER_NAME):
-                header = decode_versioned(content, Header, str(segment), records.RECORDING_VERSION)
-                try:
-                    return header, stored_rig(files, str(segment))
-                except InputError as error:
-                    problem = error
-        raise problem
 
     def is_under_way(self) -> bool:
         return is_under_way(self._folder)
@@ -136,6 +129,10 @@ class Recording:
 
     def _tell(self, finished: bool) -> None:
         self._told = True
+        if self._remedy:
+            log.warning("%s is damaged at its start. %s", self._segments[0], self._remedy)
+        for segment in sorted(self._mixed_segments):
+            log.warning("%s holds blocks of another run, as a power cut may leave. They are left out.", segment)
         for gap in self.gaps[:MOST_GAPS_TOLD]:
             log.warning("%s has a gap from %.2f to %.2f s: %s.", self._folder, gap.start_s, gap.end_s, gap.cause)
         if len(self.gaps) > MOST_GAPS_TOLD:
@@ -152,7 +149,7 @@ class Recording:
                 continue
             if tick.since_ns > stretch.until_ns:
                 yield from [stretch] if stretch.ticks else ()
-                stretch = Stretch(stretch.until_ns, tick.since_ns, tick.gap or DAMAGE)
+                stretch = Stretch(stretch.until_ns, tick.since_ns, self._cause_of_loss(stretch.until_ns, tick))
             # A gap lasts until there is raw data again.
             gap = "" if whole and (tick.consumed or not stretch.gap or not tick.gap) else tick.gap or DAMAGE
             stretch.down = tick.down
@@ -161,6 +158,11 @@ class Recording:
                 stretch = Stretch(tick.since_ns, tick.since_ns, gap)
             stretch.add(tick, messages, size)
         yield from [stretch] if stretch.ticks else ()
+
+    def _cause_of_loss(self, since_ns: int, following: TickRecord) -> str:
+        if since_ns == 0 and self._segments[0].name != segment_name(0):
+            return FIRST_SEGMENTS_GONE
+        return following.gap or DAMAGE
 
     def _blocks(self) -> Iterator[tuple[TickRecord, _Messages, int, bool]]:
         """Yield each block's closing record, its other messages, their size, and whether it has all its raw data."""
@@ -185,6 +187,8 @@ class Recording:
                     else:
                         if (tick := _decode_tick(record.data)).run == self.header.start_monotonic_ns:
                             yield tick, messages, size, counts == tick.consumed
+                        else:
+                            self._mixed_segments.add(segment)
                         messages, counts, size = [], {}, 0
                 if size > MAX_BLOCK_BYTES:
                     raise ValueError(f"one tick holds more than the limit of {MAX_BLOCK_BYTES // 2**20} MB")

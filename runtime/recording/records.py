@@ -12,8 +12,9 @@ from limphome.runtime.core import Step
 from limphome.runtime.predictor import Prediction
 from limphome.runtime.rig import Rig
 
-RECORDING_VERSION = 1
+RECORDING_VERSION = 2
 HEADER_NAME = "limphome.json"
+ATTACHMENT_TYPE = "application/octet-stream"
 
 RAW_PREFIX = "/raw/"
 RAW_ENCODING = "limphome-packets"
@@ -22,6 +23,7 @@ EVENTS_TOPIC = "/events"
 PREDICTIONS_TOPIC = "/predictions"
 HEALTH_TOPIC = "/health"
 HOST_TOPIC = "/host"
+TICKS_CHANNEL = 1
 
 _PACKET = np.dtype([("t_ns", "<i8"), ("id", "<u4"), ("length", "<u4")])
 

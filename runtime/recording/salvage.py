@@ -11,75 +11,95 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import zstandard
-from mcap.data_stream import RecordBuilder
 from mcap.exceptions import McapError
-from mcap.records import Attachment, Chunk, Header, McapRecord
-from mcap.stream_reader import StreamReader, breakup_chunk
+from mcap.records import Chunk, McapRecord
+from mcap.stream_reader import breakup_chunk
 
 MAX_RECORD_BYTES = 64 * 2**20
 MCAP_MAGIC = b"\x89MCAP0\r\n"
 SEARCH_BYTES = 2**16
 SECTOR_BYTES = 512
+OPCODE_AND_LENGTH = 9
 
 # A chunk from its opcode on: length, two times, unpacked size, CRC, the mark, and the packed size.
 _CHUNK = struct.Struct("<xQ16xQI8xQ")
-_MARK, _MARK_AT = b"\4\0\0\0zstd", 37
-_OPCODE_AND_LENGTH = 9
+_MARK = b"\4\0\0\0zstd"
+_MARK_AT = 37
 
 
-def attachments_in(segment: Path) -> dict[str, bytes]:
-    """Return the attachments at the start of a segment, up to the first that is not whole."""
-    found = {}
-    # mcap and struct each have their own errors.
-    with segment.open("rb") as file, contextlib.suppress(Exception):
-        for record in StreamReader(file, emit_chunks=True, record_size_limit=MAX_RECORD_BYTES).records:
-            if isinstance(record, Attachment):
-                record.write(anew := RecordBuilder())  # its reader passes over the CRC
-                if os.pread(file.fileno(), 4, file.tell() - 4) != anew.end()[-4:]:
-                    break
-                found[record.name] = record.data
-            elif not isinstance(record, Header):
-                break
-    return found
+class SegmentFile:
+    """A segment's bytes. One that has gone is empty, since a run may delete it while it is being read."""
+
+    def __init__(self, segment: Path) -> None:
+        try:
+            self._descriptor = os.open(segment, os.O_RDONLY)
+        except FileNotFoundError:
+            if segment.is_symlink():
+                raise
+            self._descriptor = os.open(os.devnull, os.O_RDONLY)
+
+    def __enter__(self) -> "SegmentFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def read(self, size: int, at: int) -> bytes:
+        """A sector that cannot be read gives zeros."""
+        try:
+            return os.pread(self._descriptor, size, at)
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+        if size <= SECTOR_BYTES:
+            return bytes(max(0, min(size, self.size() - at)))
+        return self.read(size // 2, at) + self.read(size - size // 2, at + size // 2)
+
+    def number(self, size: int, at: int) -> int:
+        return int.from_bytes(self.read(size, at), "little")
+
+    def find(self, mark: bytes, at: int) -> int | None:
+        """Return where these bytes first are, from `at` on."""
+        while len(window := self.read(SEARCH_BYTES, at)) >= len(mark):
+            found = window.find(mark)
+            if found >= 0:
+                return at + found
+            at += len(window) - len(mark) + 1
+        return None
 
 
 def is_closed(segment: Path) -> bool:
-    with segment.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - len(MCAP_MAGIC)))
-        return file.tell() > 0 and file.read() == MCAP_MAGIC
+    with SegmentFile(segment) as file:
+        last_at = file.size() - len(MCAP_MAGIC)
+        return last_at > 0 and file.read(len(MCAP_MAGIC), last_at) == MCAP_MAGIC
 
 
-def _read(descriptor: int, size: int, at: int) -> bytes:
-    """A sector that cannot be read gives zeros."""
-    try:
-        return os.pread(descriptor, size, at)
-    except OSError as error:
-        if error.errno != errno.EIO:
-            raise
-    if size <= SECTOR_BYTES:
-        return bytes(max(0, min(size, os.fstat(descriptor).st_size - at)))
-    return _read(descriptor, size // 2, at) + _read(descriptor, size - size // 2, at + size // 2)
+def first_chunk_at(segment: Path) -> int:
+    """Return where the data begins, or else the file's size."""
+    with SegmentFile(segment) as file:
+        mark_at = file.find(_MARK, _MARK_AT)
+        return file.size() if mark_at is None else mark_at - _MARK_AT
 
 
 def chunks_in(segment: Path) -> Iterator[list[McapRecord]]:
     """Yield the records of each chunk that passes its CRC."""
-    with segment.open("rb") as file:
-        descriptor, at = file.fileno(), _MARK_AT
-        while len(window := _read(descriptor, SEARCH_BYTES, at)) >= len(_MARK):
-            if (found := window.find(_MARK)) < 0:
-                at += len(window) - len(_MARK) + 1
-                continue
-            records, size = _chunk_at(descriptor, at + found - _MARK_AT)
+    with SegmentFile(segment) as file:
+        at = _MARK_AT
+        while (mark_at := file.find(_MARK, at)) is not None:
+            records, size = _chunk_at(file, mark_at - _MARK_AT)
             yield records
-            at += found + size
+            at = mark_at + size
 
 
-def _chunk_at(descriptor: int, start: int) -> tuple[list[McapRecord], int]:
+def _chunk_at(file: SegmentFile, start: int) -> tuple[list[McapRecord], int]:
     """Return its records, and how far on the next may begin."""
     with contextlib.suppress(struct.error, zstandard.ZstdError, ValueError, McapError):
-        length, unpacked, crc, packed = _CHUNK.unpack(_read(descriptor, _CHUNK.size, start))
-        if length + _OPCODE_AND_LENGTH == _CHUNK.size + packed and max(packed, unpacked) <= MAX_RECORD_BYTES:
-            data = _read(descriptor, packed, start + _CHUNK.size)
+        length, unpacked, crc, packed = _CHUNK.unpack(file.read(_CHUNK.size, start))
+        if length + OPCODE_AND_LENGTH == _CHUNK.size + packed and max(packed, unpacked) <= MAX_RECORD_BYTES:
+            data = file.read(packed, start + _CHUNK.size)
             if zstandard.frame_content_size(data) in (unpacked, -1):
                 return breakup_chunk(Chunk("zstd", data, 0, 0, crc, unpacked), validate_crc=True), _CHUNK.size + packed
     return [], 1

@@ -19,28 +19,34 @@ SEGMENT_BYTES = 256 * 2**20
 CHUNK_NS = SECOND
 CHUNK_BYTES = 2**20
 MESSAGE_BYTES = 16 * 2**20  # well within what a reader takes as one record
+# The header and rig are written again once this much lies past them, so that no page of the disk holds both copies,
+COPY_DISTANCE_BYTES = 4096
+COPY_GROWTH = 16  # and then each time that the file has grown by this factor.
 
 
 class Segment:
     """Every method raises OSError if the disk fails."""
 
     def __init__(self, path: Path, rig: Rig, header: Header) -> None:
+        self.path = path
         self._file = path.open("xb")
+        self._attachments = {records.HEADER_NAME: msgspec.json.encode(header), **rig.files}
+        self._is_copied = False
         self._first_ns: int | None = None
         self._chunk_ns = self._chunk_bytes = 0
         try:
-            self._begin(rig, header)
+            self._begin(rig)
         except OSError:
             self.abandon()
             with contextlib.suppress(OSError):
                 path.unlink()
             raise
 
-    def _begin(self, rig: Rig, header: Header) -> None:
+    def _begin(self, rig: Rig) -> None:
         self._mcap = mcap = Writer(self._file, chunk_size=2**40)  # we end each chunk ourselves, between two blocks
         mcap.start(library="limphome")
-        for name, content in {records.HEADER_NAME: msgspec.json.encode(header), **rig.files}.items():
-            mcap.add_attachment(0, 0, name, "application/octet-stream", content)
+        self._attach()
+        self._copy_due_at = self._file.tell() + COPY_DISTANCE_BYTES
         schemas = {
             topic: mcap.register_schema(f"limphome.{topic[1:].title()}", "jsonschema", msgspec.json.encode(schema))
             for topic, schema in schemas_of(rig).items()
@@ -52,6 +58,10 @@ class Segment:
             for topic in records.topics_of(rig)
         }
         self.sync()
+
+    def _attach(self) -> None:
+        for name, content in self._attachments.items():
+            self._mcap.add_attachment(0, 0, name, records.ATTACHMENT_TYPE, content)
 
     def is_full(self, t_ns: int) -> bool:
         return self._first_ns is not None and (t_ns - self._first_ns > SEGMENT_NS or self._file.tell() > SEGMENT_BYTES)
@@ -82,6 +92,11 @@ class Segment:
     def _end_chunk(self) -> None:
         self._mcap.flush()  # type: ignore[no-untyped-call]
         self._chunk_ns = self._chunk_bytes = 0
+        if self._file.tell() >= self._copy_due_at:
+            self._copy_due_at = COPY_GROWTH * self._file.tell()
+            self._attach()
+            self._file.flush()
+            self._is_copied = True
 
     def sync(self) -> None:
         self._end_chunk()
@@ -89,6 +104,9 @@ class Segment:
 
     def close(self) -> None:
         with self._file:
+            self._end_chunk()
+            if not self._is_copied:
+                self._attach()
             self._mcap.finish()  # type: ignore[no-untyped-call]
             self._file.flush()
             os.fsync(self._file.fileno())

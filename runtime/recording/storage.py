@@ -1,4 +1,4 @@
-"""Where recordings go: taking a folder for one run alone, numbering drives, and making room."""
+"""Where recordings go: taking a folder for one run alone, and numbering drives."""
 
 import contextlib
 import errno
@@ -17,6 +17,8 @@ MIN_FREE_MB = 256
 DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)  # unlike a wrong path, these may pass
 
 _SEGMENT = re.compile(r"segment-([0-9]+)\.mcap")
+# An empty file whose name holds the newest drive's number. It needs no room, and `mv FOLDER/*` leaves it behind.
+_NUMBER_PREFIX = ".last-drive-"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,15 @@ def numbered_in(folder: PathLike) -> list[Path]:
     """Drives are numbered and not dated, since a vehicle's clock is often wrong at boot."""
     found = [path for path in Path(folder).glob("[0-9]*") if path.name.isdecimal()]
     return sorted(found, key=lambda path: int(path.name))
+
+
+def _number_note_of(drive: Path) -> Path:
+    return drive.with_name(_NUMBER_PREFIX + drive.name)
+
+
+def _number_notes_in(folder: Path) -> dict[int, Path]:
+    numbers = {path.name.removeprefix(_NUMBER_PREFIX): path for path in folder.glob(f"{_NUMBER_PREFIX}*")}
+    return {int(number): path for number, path in numbers.items() if number.isdecimal()}
 
 
 def _lock(folder: Path, kind: int) -> int | None:
@@ -98,11 +109,20 @@ class Claim:
             require_unused(self.folder)
 
     def _next_numbered(self) -> Path:
+        """No number is used twice in a folder, even once its drives have been moved away."""
         while True:
-            last = max((int(path.name) for path in numbered_in(self.folder)), default=0)
+            notes = _number_notes_in(self.folder)
+            used = [*notes, *(int(path.name) for path in numbered_in(self.folder))]
+            path = self.folder / f"{max(used, default=0) + 1:05}"
             with contextlib.suppress(FileExistsError):  # another run was quicker
-                (path := self.folder / f"{last + 1:05}").mkdir()
-                return path
+                path.mkdir()
+                break
+        with contextlib.suppress(OSError):
+            _number_note_of(path).touch()
+            sync_folder(self.folder)
+            for note in notes.values():
+                note.unlink()
+        return path
 
     def sync_names(self) -> None:
         for folder in (self.folder, *(path.parent for path in self._made)):
@@ -111,23 +131,13 @@ class Claim:
     def free_mb(self) -> float:
         return shutil.disk_usage(self.folder).free / 2**20
 
-    def delete_oldest(self) -> Path | None:
-        """Delete a drive, if the user asked for that. One that someone has added labels or notes to is spared."""
-        for folder in numbered_in(self._storage.folder) if self._storage.delete_old else ():
-            with contextlib.suppress(OSError):
-                segments = [] if folder.is_symlink() or folder == self.folder else segments_in(folder)
-                if segments and set(folder.iterdir()) == set(segments) and not is_under_way(folder):
-                    for segment in segments:
-                        segment.unlink()
-                    folder.rmdir()
-                    return folder
-        return None
-
     def release(self, *, discard: bool = False) -> None:
         """A folder that this run made and left empty goes again."""
         with contextlib.suppress(OSError):
             for segment in segments_in(self.folder) if discard else ():
                 segment.unlink()
             for folder in self._made:
+                if folder == self.folder.parent and not numbered_in(folder):
+                    _number_note_of(self.folder).unlink(missing_ok=True)
                 folder.rmdir()
         os.close(self._descriptor)

@@ -1,5 +1,7 @@
 """Recording a run. The tick only queues its block; a thread encodes, compresses and syncs."""
 
+import logging
+import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,27 +13,35 @@ import msgspec
 from limphome.runtime.errors import InputError
 from limphome.runtime.recording import records
 from limphome.runtime.recording.backlog import EVERYTHING, KEEPS, NO_RAW_DATA, NOTHING, SLOW_DISK, Backlog, Entry
-from limphome.runtime.recording.budget import Budget
+from limphome.runtime.recording.budget import BUDGET_KEY, SOME_ARRAYS, Budget
 from limphome.runtime.recording.records import Event, Header, TickRecord
+from limphome.runtime.recording.room import MB, RoomMaker
 from limphome.runtime.recording.segment import Segment
 from limphome.runtime.recording.storage import Claim, Storage, segment_name
 from limphome.runtime.rig import Rig
 from limphome.runtime.ticks import Tick
 from limphome.runtime.units import MILLISECOND, SECOND
 
+log = logging.getLogger(__name__)
+
 SYNC_NS = 400 * MILLISECOND
 RETRY_NS = 5 * SECOND
-# As multiples of the free space to keep:
-RAW_FLOOR = 2
-DELETION_FLOOR = 3
+RAW_FLOOR = 2  # as a multiple of the free space to keep
+INDEX_MB = 0.25  # about what closing a segment writes
 
 
 @dataclass(frozen=True)
 class DiskState:
-    keeps: str  # everything, no raw data or nothing
+    keeps: str  # everything, all but some arrays, no raw data or nothing
     cause: str
     free_mb: float | None
     synced_s: float  # on the drive's clock
+    over_budget: tuple[str, ...] = ()  # the sensors whose arrays are being left out
+
+
+def _printable(path: Path) -> str:
+    """JSON cannot hold a name that is not UTF-8."""
+    return os.fsencode(path).decode(errors="replace")
 
 
 class _Disk:
@@ -47,10 +57,14 @@ class _Disk:
         self.free_mb: float | None = None
         self.synced_ns = 0
         self.deleted: deque[Path] = deque()
+        self._room_maker = RoomMaker()
+        self._headroom_mb = INDEX_MB + 2 * sum(map(len, rig.files.values())) / MB
 
-    def save(self, entries: Iterator[Entry], now_ns: int, *, closing: bool) -> None:
+    def save(self, backlog: Backlog, now_ns: int, *, closing: bool) -> None:
+        entries = backlog.take()
         try:
             if now_ns >= self._retry_ns or closing:
+                self._make_room(backlog.raw_bytes / MB, now_ns)
                 self._save(entries, closing)
         except (OSError, InputError) as error:
             self.verdict = NOTHING, getattr(error, "strerror", None) or str(error).rstrip(".")
@@ -86,12 +100,18 @@ class _Disk:
         self._segment.write(entry)
         self._written_ns = entry.tick.t_ns
 
+    def _make_room(self, coming_mb: float, now_ns: int) -> None:
+        self.claim = self.claim or Claim(self._storage)
+        if self._storage.delete_old:
+            floor_mb = self._storage.min_free_mb
+            goals_mb = [RAW_FLOOR * floor_mb + self._headroom_mb, floor_mb + self._headroom_mb]
+            writing = self._segment.path if self._segment else None
+            self.deleted += self._room_maker.make_room(self.claim, goals_mb, writing, coming_mb, now_ns)
+
     def _room(self) -> tuple[str, str]:
-        self.claim = claim = self.claim or Claim(self._storage)
+        assert self.claim is not None
         floor_mb = self._storage.min_free_mb
-        if claim.free_mb() <= DELETION_FLOOR * floor_mb and (deleted := claim.delete_oldest()):
-            self.deleted.append(deleted)
-        self.free_mb = claim.free_mb()
+        self.free_mb = self.claim.free_mb()
         for keeps, limit_mb in ((NOTHING, floor_mb), (NO_RAW_DATA, RAW_FLOOR * floor_mb)):
             if self.free_mb < limit_mb:
                 return keeps, f"under {limit_mb:g} MB of the disk is free"
@@ -116,6 +136,7 @@ class Recorder:
         self._since_ns = self._woken_ns = 0
         self._down: list[str] = []
         self._told = EVERYTHING, ""
+        self._over_budget: tuple[str, ...] = ()
         self.problem: str | None = None  # the first cause of a gap
         # The ticks wake the thread: before Python 3.11, a timed wait follows the wall clock when that is set back.
         self._wake, self._closing = threading.Event(), False
@@ -127,17 +148,30 @@ class Recorder:
         return self._disk.claim.folder if self._disk.claim else Path(self._storage.folder)
 
     def state(self) -> DiskState:
-        return DiskState(*self._verdict(), self._disk.free_mb, self._disk.synced_ns / SECOND)
+        keeps, cause = self._with_budgets(self._verdict())
+        return DiskState(keeps, cause, self._disk.free_mb, self._disk.synced_ns / SECOND, self._over_budget)
 
     def _verdict(self) -> tuple[str, str]:
-        return max(self._disk.verdict, (self._backlog.keeps, SLOW_DISK), key=lambda each: KEEPS.index(each[0]))
+        """Return what the disk lets us keep, and why not more."""
+        verdicts = (self._disk.verdict, (self._backlog.keeps, SLOW_DISK))
+        return max(verdicts, key=lambda verdict: KEEPS.index(verdict[0]))
+
+    def _with_budgets(self, verdict: tuple[str, str]) -> tuple[str, str]:
+        if verdict[0] != EVERYTHING or not self._over_budget:
+            return verdict
+        return SOME_ARRAYS, f"the {BUDGET_KEY} of {' and '.join(self._over_budget)} is spent"
 
     def notices(self, t_ns: int) -> list[Event]:
-        """Return what has happened to the disk since the last call."""
+        """Return what has happened to the disk and the budgets since the last call."""
         deleted = self._disk.deleted
-        events = [Event(t_ns, "deleted", str(deleted.popleft())) for _ in range(len(deleted))]
-        if (verdict := self._verdict()) != self._told:
-            self._told, self.problem = verdict, self.problem or verdict[1] or None
+        paths = [deleted.popleft() for _ in range(len(deleted))]
+        events = [Event(t_ns, "deleted", _printable(path), "segment" if path.suffix else "drive") for path in paths]
+        verdict = self._verdict()
+        self.problem = self.problem or verdict[1] or None  # a spent budget is none: the rig asked for it
+        self._over_budget = self._budget.take_left_out(self._since_ns)
+        verdict = self._with_budgets(verdict)
+        if verdict != self._told:
+            self._told = verdict
             events.append(Event(t_ns, "disk", *verdict))
         return events
 
@@ -161,7 +195,11 @@ class Recorder:
         self._closing = True
         self._wake.set()
         self._thread.join()
-        self.notices(self._since_ns)
+        for event in self.notices(self._since_ns):  # too late for the run's own log
+            if event.kind == "deleted":
+                log.warning("Deleted the old %s %s, to make room.", event.detail, event.name)
+            elif event.name == SOME_ARRAYS:
+                log.warning("The run ended recording %s: %s.", event.name, event.detail)
         if self._disk.claim:
             self._disk.claim.release(discard=discard)
 
@@ -169,7 +207,7 @@ class Recorder:
         try:
             while True:
                 closing = self._closing
-                self._disk.save(self._backlog.take(), self._since_ns, closing=closing)
+                self._disk.save(self._backlog, self._since_ns, closing=closing)
                 if closing:
                     return
                 self._wake.wait()

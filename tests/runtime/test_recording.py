@@ -26,7 +26,7 @@ from limphome.runtime.recording.reader import Recording
 from limphome.runtime.recording.records import decode_packets
 from limphome.runtime.recording.storage import Claim, segments_in
 from support.commands import limphome, refusal
-from support.recordings import simulated_run, topics
+from support.recordings import chunks_of, gaps_in, read, simulated_run, topics
 from support.system import resident_mb
 from support.vehicle import SOAK
 
@@ -39,29 +39,6 @@ def drive(masked_bundle, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(segment, "SEGMENT_NS", 5 * 10**9)
         return simulated_run(masked_bundle, tmp_path_factory.mktemp("recording") / "drive", 15).folder
-
-
-def read(folder):
-    """Return each tick's time, prediction and raw bytes."""
-    found = []
-    for block, stretch in Recording(folder).stretches(0):
-        if not block.gap:
-            found += [
-                (block.until_ns, stretch.predictions(), {link: each.each() for link, each in block.packets.items()})
-            ]
-    return found
-
-
-def chunks_of(path):
-    """Return each chunk's first and last byte and its ticks' times, by the mcap library's own index."""
-    with path.open("rb") as file:
-        reader = make_reader(file, validate_crcs=True)
-        times = [message.log_time for _, _, message in reader.iter_messages(["/ticks"])]
-        ends = [0] + [each.message_end_time for each in reader.get_summary().chunk_indexes]
-        return [
-            (each.chunk_start_offset, each.chunk_start_offset + each.chunk_length, [t for t in times if a < t <= b])
-            for each, a, b in zip(reader.get_summary().chunk_indexes, ends, ends[1:], strict=False)
-        ]
 
 
 def test_closed_segments_pass_the_librarys_reader_and_each_replays_by_itself(drive, masked_bundle, tmp_path):
@@ -159,6 +136,7 @@ def test_a_damaged_header_or_end_and_another_drives_data_are_not_believed(drive,
     last.write_bytes(last.read_bytes()[: start + 50] + other)
     assert read(folder) == [each for each in whole if each[0] < times[0]]
     assert "is damaged or missing, so it is read up to its last whole tick" in caplog.text
+    assert f"{last} holds blocks of another run" in caplog.text
 
 
 def test_an_oversized_record_is_passed_over_under_a_memory_cap(drive, masked_bundle, copy):
@@ -217,12 +195,6 @@ def test_a_power_cut_at_any_tick_loses_under_a_second(masked_bundle, tmp_path, m
     assert 0 < max(losses) < 1
     assert check_replay(masked_bundle, tmp_path / "cut-4.3/new/drives/00001").passed
     print(f"\n{len(cuts)} power cuts lost at most {max(losses):.1f} s")
-
-
-def gaps_in(folder):
-    recording = Recording(folder)
-    stretches = [stretch for _, stretch in recording.stretches(10**10)]
-    return recording.gaps, [tick.t for stretch in stretches for tick in stretch.predictions()]
 
 
 def test_behind_a_stuck_disk_raw_data_goes_first_and_then_the_rest(masked_bundle, tmp_path, monkeypatch):
@@ -299,17 +271,6 @@ def test_a_fault_in_the_recorder_is_told(masked_bundle, tmp_path, monkeypatch, c
     monkeypatch.setattr(segment.Segment, "write", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in simulated_run(masked_bundle, tmp_path / "out", 2).problem
     assert "recording nothing: the recorder has failed" in caplog.text
-
-
-@pytest.mark.parametrize("asked", [False, True])
-def test_old_drives_go_only_if_asked_and_never_labelled_ones(drive, masked_bundle, tmp_path, monkeypatch, asked):
-    for name in ("00001", "00002", "00003", "00009", "mine"):
-        shutil.copytree(drive, tmp_path / name)
-    (tmp_path / "00001/labels.csv").touch()
-    monkeypatch.setattr(Claim, "free_mb", lambda _: 600 + 100 * (6 - len(list(tmp_path.iterdir()))))
-    simulated_run(masked_bundle, Storage(tmp_path, numbered=True, delete_old=asked), 3)
-    spared = {"00001", "00009", "00010", "mine"}
-    assert {path.name for path in tmp_path.iterdir()} == spared | (set() if asked else {"00002", "00003"})
 
 
 def test_two_runs_cannot_take_one_folder(tmp_path):

@@ -10,7 +10,8 @@ from limphome.runtime.backends import open_for_run
 from limphome.runtime.blocks import Block, LinkEvent, Packets
 from limphome.runtime.live.session import Hooks, Model, Session
 from limphome.runtime.recording import writer
-from limphome.runtime.recording.records import Header, ModelFacts
+from limphome.runtime.recording.reader import Recording
+from limphome.runtime.recording.records import RECORDING_VERSION, Header, ModelFacts
 from limphome.runtime.recording.storage import Claim, segments_in
 from limphome.runtime.ticks import Tick
 from support.rigs import MS
@@ -29,6 +30,37 @@ def topics(folder):
                 if channel.message_encoding == "json":
                     content = defaults.get(channel.topic, {}) | json.loads(content)
                 found.setdefault(channel.topic, []).append(content)
+    return found
+
+
+def read(folder):
+    """Return each tick's time, prediction and raw bytes."""
+    return [
+        (block.until_ns, stretch.predictions(), {link: packets.each() for link, packets in block.packets.items()})
+        for block, stretch in Recording(folder).stretches(0)
+        if not block.gap
+    ]
+
+
+def gaps_in(folder):
+    """Return a recording's gaps, and the times of its predictions."""
+    recording = Recording(folder)
+    stretches = [stretch for _, stretch in recording.stretches(10**10)]
+    return recording.gaps, [tick.t for stretch in stretches for tick in stretch.predictions()]
+
+
+def chunks_of(path):
+    """Return each chunk's first and last byte and its ticks' times, by the mcap library's own index."""
+    with path.open("rb") as file:
+        reader = make_reader(file, validate_crcs=True)
+        times = [message.log_time for _, _, message in reader.iter_messages(["/ticks"])]
+        chunks = reader.get_summary().chunk_indexes
+    found = []
+    after_ns = 0
+    for chunk in chunks:
+        own = [t_ns for t_ns in times if after_ns < t_ns <= chunk.message_end_time]
+        found.append((chunk.chunk_start_offset, chunk.chunk_start_offset + chunk.chunk_length, own))
+        after_ns = chunk.message_end_time
     return found
 
 
@@ -63,7 +95,7 @@ def simulated_run(bundle, out, seconds, each_tick=lambda t_s: None, *, patient=l
     storage = out if isinstance(out, Storage) else Storage(out)
     with open_for_run(bundle, "onnxruntime") as backend:
         facts = ModelFacts(bundle.graphs_hash, backend.name, backend.description, bundle.calibration)
-        header = Header(1, "bench", "2027-01-04T10:00:00+00:00", time.monotonic_ns(), None, facts)
+        header = Header(RECORDING_VERSION, "bench", "2027-01-04T10:00:00+00:00", time.monotonic_ns(), None, facts)
         recorder = writer.Recorder(storage, Claim(storage), bundle.rig, header)
         model = Model(backend, lambda: tick.block.until_ns, None)
         with Session(bundle.rig, recorder, model, Hooks()) as session:
