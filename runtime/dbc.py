@@ -13,6 +13,7 @@ from limphome.runtime.units import Bools, Ints
 
 ALL_BITS = 0xFFFFFFFF
 SOURCE_BITS = 0xFF
+NMEA_2000_GROUPS = range(0x1F000, 0x1FF00)  # PGNs 126976 to 130815. The proprietary ones are J1939's too.
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Field:
     floating: bool = False
     factor: float = 1.0
     offset: float = 0.0
-    unavailable_from: int | None = None  # raw values from this one up are codes for "not available" or an error
+    unavailable_from: int | None = None  # numbers from this one up, before scaling, mean "not available" or an error
 
     @property
     def bytes_needed(self) -> int:
@@ -97,7 +98,7 @@ def parse_dbc(content: bytes, j1939: bool | None = None) -> dict[str, Signal]:
         for signal in frame.signals:
             selected = dataclasses.replace(message, selectors=_selectors(frame, signal))
             lost = signal.mux_val is not None and not selected.selectors
-            found = Signal(selected, _field(signal, message.j1939), "it has no multiplexer" if lost else None)
+            found = Signal(selected, _field(signal, message), "it has no multiplexer" if lost else None)
             add_signal(signals, f"{frame.name}.{signal.name}", found)
     return signals
 
@@ -107,19 +108,30 @@ def add_signal(signals: dict[str, Signal], name: str, signal: Signal) -> None:
         signals[name] = dataclasses.replace(signal, flaw="it is defined in two ways")
 
 
-def _field(signal: Any, j1939: bool) -> Field:
-    size, unavailable_from = signal.size, None
-    if j1939 and 1 < size <= 64 and not signal.is_signed and not signal.is_float:
-        unavailable_from = 0xFB << size - 8 if size >= 8 else (1 << size) - 2
+def _unavailable_from(signal: Any, message: Message) -> int | None:
+    """Return the lowest number that J1939 or NMEA 2000 keeps for "reserved", "error" and "not available"."""
+    size: int = signal.size
+    if not message.j1939 or signal.is_float or not 1 < size <= 64:
+        return None
+    if (message.frame_id >> 8) & 0x3FFFF in NMEA_2000_GROUPS:
+        codes = 3 if size >= 8 else 2 if size >= 4 else 1
+        magnitude_bits = size - 1 if signal.is_signed else size
+        return (1 << magnitude_bits) - codes
+    if signal.is_signed:  # J1939 has no signed numbers, so such a field is a maker's own
+        return None
+    return 0xFB << (size - 8) if size >= 8 else (1 << size) - 2
+
+
+def _field(signal: Any, message: Message) -> Field:
     return Field(
         signal.start_bit,
-        size,
+        signal.size,
         not signal.is_little_endian,
         signal.is_signed and not signal.is_float,
         signal.is_float,
         float(signal.factor),
         float(signal.offset),
-        unavailable_from,
+        _unavailable_from(signal, message),
     )
 
 

@@ -63,7 +63,8 @@ class _Fields:
         if np.count_nonzero(lengths < self._longest):
             values[lengths[:, None] < self._bytes_needed] = np.nan
         if self._highest is not None:
-            values[raw > self._highest] = np.nan
+            negative = self._signed & (top.view(np.int64) < 0)
+            values[(raw > self._highest) & ~negative] = np.nan
         return values
 
     @staticmethod

@@ -153,6 +153,30 @@ def test_j1939_matches_by_group_and_knows_the_codes_for_not_available():
     assert j1939("TSC.torque", [(1, 0x0C000003, "07"), (2, 0x0C002903, "08"), (3, 0x0C010003, "09")]) == [7, 8]
 
 
+@pytest.mark.parametrize(
+    ("group", "layout", "numbers", "codes"),
+    [
+        (127257, "16@1-", [-32768, -3, -2, -1, 0, 0x7FFC], [0x7FFD, 0x7FFE, 0x7FFF]),
+        (127251, "32@1-", [-(2**31), -1, 0x7FFF, 2**31 - 4], [2**31 - 3, 2**31 - 2, 2**31 - 1]),
+        (127488, "8@1-", [-128, -1, 124], [125, 126, 127]),
+        (129029, "64@1-", [-(2**63), -1, 2**62], [2**63 - 3, 2**63 - 1]),
+        (130306, "16@1+", [0x7FFF, 0xFB00, 0xFFFC], [0xFFFD, 0xFFFE, 0xFFFF]),
+        (127505, "4@1+", [13], [14, 15]),
+        (127493, "2@1+", [0, 1, 2], [3]),  # a gear: forward, neutral and reverse
+        (65280, "16@1-", [-32768, -1, 0x7FFD, 0x7FFF], []),  # a maker's own J1939 groups
+        (130816, "16@1-", [-1, 0x7FFF], []),
+        (130816, "16@1+", [0xFAFF], [0xFB00]),
+    ],
+)
+def test_nmea_2000_has_its_own_codes_for_not_available(group, layout, numbers, codes):
+    frame_id = EXTENDED_FLAG | 3 << 26 | group << 8
+    dbc = f'BO_ {frame_id} M: 8 A\n SG_ value : 0|{layout} (1,0) [0|0] "" B\n'
+    frames = [(t, frame_id, number.to_bytes(8, "little", signed=True)) for t, number in enumerate(codes + numbers)]
+    steps = rows(make_rig(sensor("M.value"), dbc=dbc, bus={"j1939": True}), frames)
+    assert values(steps) == numbers
+    assert sum(len(step.arrivals[0].rejected_ns) for step in steps) == len(codes)
+
+
 def test_j1939_senders_are_not_mixed():
     heard = [
         (0, 0x17, 1),
