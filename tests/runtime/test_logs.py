@@ -11,9 +11,10 @@ import polars as pl
 import pytest
 
 from limphome.runtime import InputError, inspect, load_rig, offers
-from limphome.runtime.blocks import ERROR_FLAG, Packets, frame_id_of
+from limphome.runtime.blocks import ERROR_FLAG, frame_id_of
 from limphome.runtime.drives import Drive, text
-from limphome.runtime.drives.can_logs import by_library, reader_for
+from limphome.runtime.drives.can_logs import mdf_blocks
+from support.can_logs import frames_of
 from support.commands import limphome, refusal
 from support.pages import examples
 from support.rigs import make_rig, serial_rig
@@ -22,10 +23,6 @@ CAN_RIG = make_rig({"s": {"link": "bus", "rate_hz": 100, "signals": ["FAST.a"]}}
 EXAMPLES = dict(
     zip(["rav4", "rav4 notes", "truck", "truck notes", "husky"], examples("docs/examples.md", "toml"), strict=True)
 )
-
-
-def frames_of(path):
-    return Packets.join([frames.packets() for frames in reader_for(path)(path, None)]).each()
 
 
 def rows_of(folder, rig):
@@ -110,7 +107,8 @@ def test_other_spellings_of_a_log_are_read_and_a_cut_frame_is_never_passed_over_
 ):
     (tmp_path / name).write_bytes(gzip.compress(content.encode()) if name.endswith("gz") else content.encode())
     assert rows_of(tmp_path, CAN_RIG)["s"].tolist() == [[1.5, 263], [1.51, 264]]
-    assert "1 lines that are not frames are left out" in caplog.text
+    cut = "may have been cut short inside line 5" if "ASC" in name else "1 lines that are not frames are left out"
+    assert cut in caplog.text
 
 
 def test_an_mf4_with_a_group_for_each_bus_is_merged_by_time(tmp_path, monkeypatch):
@@ -125,7 +123,7 @@ def test_an_mf4_with_a_group_for_each_bus_is_merged_by_time(tmp_path, monkeypatc
                     )
                 )
     MDF.stack([tmp_path / "0.mf4", tmp_path / "1.mf4"], sync=False).save(tmp_path / "both.mf4")
-    monkeypatch.setattr(by_library, "MF4_PIECE_BYTES", 600)
+    monkeypatch.setattr(mdf_blocks, "CHUNK_BYTES", 600)
     assert [each[1:] for each in frames_of(tmp_path / "both.mf4")] == [(t, bytes([t] * (t % 9))) for t in range(40)]
 
 

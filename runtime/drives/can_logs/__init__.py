@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,12 @@ import numpy as np
 from limphome.runtime.blocks import ERROR_FLAG, Packets
 from limphome.runtime.dbc import Message
 from limphome.runtime.drives.can_logs.asc import read_asc
-from limphome.runtime.drives.can_logs.by_library import read_blf, read_mf4, read_trc
+from limphome.runtime.drives.can_logs.by_library import read_blf, read_trc
 from limphome.runtime.drives.can_logs.candump import read_candump
 from limphome.runtime.drives.can_logs.frames import Frames, Reader, among
+from limphome.runtime.drives.can_logs.mf4 import read_mf4
 from limphome.runtime.drives.can_logs.sheets import open_frames, read_sheet
+from limphome.runtime.drives.can_logs.strays import without_stray_buses, without_stray_times
 from limphome.runtime.drives.notes import LogFile, suffix_of
 from limphome.runtime.drives.text import TimeOrder
 from limphome.runtime.errors import InputError, suggest
@@ -37,6 +40,16 @@ def reader_for(path: Path) -> Reader | None:
     return read_sheet if suffix_of(path) in (".csv", ".tsv") and open_frames(path) else READERS.get(suffix_of(path))
 
 
+def _reader_with_keys(file: LogFile) -> Reader:
+    """Return the file's reader, set up by its keys in drive.toml. A key that would have no effect is refused."""
+    reader = reader_for(file.path) or read_candump
+    if reader is read_sheet:
+        file.allow_keys("a table of CAN frames", "time", "time_unit")
+        return partial(read_sheet, time=file.time, time_unit=file.time_unit)
+    file.allow_keys("a CAN log")
+    return reader
+
+
 def read_can_logs(
     files: Sequence[LogFile], link: CanLink, messages: Collection[Message], all_frames: bool
 ) -> Iterator[Packets]:
@@ -44,13 +57,14 @@ def read_can_logs(
 
     Unless `all_frames`, those of other messages may be left out.
     """
+    readers = [_reader_with_keys(file) for file in files]
     time_order = TimeOrder()
-    for file in files:
+    for file, reader in zip(files, readers, strict=True):
         channels = _Channels(file.path, link, messages)
-        for frames in (reader_for(file.path) or read_candump)(file.path, None if all_frames else messages):
-            if len(frames := channels.select(frames)):
-                t_ns = time_order.check(frames.t_ns + file.offset_ns, file.path, frames.lines)
-                yield dataclasses.replace(frames, t_ns=t_ns).packets()
+        selected = map(channels.select, reader(file.path, None if all_frames else messages))
+        for frames in without_stray_times(file.path, filter(len, selected)):
+            t_ns = time_order.check(frames.t_ns + file.offset_ns, file.path, frames.lines)
+            yield dataclasses.replace(frames, t_ns=t_ns).packets()
         channels.finish()
 
 
@@ -68,6 +82,8 @@ class _Channels:
 
     def select(self, frames: Frames) -> Frames:
         if not self._seen.issuperset(frames.names):
+            if self._link.log_channel is None and len(self._seen.union(frames.names)) > 1:
+                frames = without_stray_buses(self._path, frames, among(frames.ids, self._messages))
             self._seen.update(
                 frames.names[at]
                 for at in np.flatnonzero(np.bincount(frames.channels[among(frames.ids, self._messages)])).tolist()

@@ -8,12 +8,12 @@ import polars as pl
 
 from limphome.runtime.blocks import FRAME_LENGTHS
 from limphome.runtime.dbc import Message
-from limphome.runtime.drives.can_logs.frames import Frames, account_for, flagged, lines_of, nanoseconds
-from limphome.runtime.drives.text import pieces
+from limphome.runtime.drives.can_logs.frames import Frames, account_for, flagged, lines_of, nanoseconds, whole_pieces
 from limphome.runtime.errors import InputError
 
 LENGTHS = {f"{code:{form}}": length for code, length in enumerate(FRAME_LENGTHS) for form in "xd"}  # both occur
 
+_HEADER = re.compile(r"(?im)^\s*base\s+(hex|dec)(\s+timestamps\s+relative)?")
 _TIMED = r"^[\s\x00]*(?<minus>-)?(?<whole>[0-3]?[0-9]{1,9})(?:[.,](?<fraction>[0-9]{1,9}))?\s+(?:CAN\s+)?(?<rest>.*)$"
 _ID, _BYTES = r"(?<id>[0-9a-f]{1,9})(?<extended>x)?", r"(?<bytes>(?:\s+[0-9a-f]{1,3}\b){0,64})"
 _CLASSIC = rf"(?i)^(?<channel>[0-9]+)\s+{_ID}\s+[rt]x\s+(?:(?<remote>r)\b|d\s+(?<code>[0-9a-f]{{1,2}})\b{_BYTES})"
@@ -24,13 +24,20 @@ _FD = (
 _ERROR = r"(?i)^(?:canfd\s+)?(?<channel>[0-9]+)\s+(?:[rt]x\s+)?errorframe"
 _DIRECTION = r"(?i)\s[rt]x(?:\s|$)"  # every frame has one
 _NO_CAN = r"^(?:[0-9]+\s+J1939TP|L[i0-9]|Fr\b|ETH\b)"  # a summary of frames, or another kind of bus
+_BEFORE_DIRECTION = re.compile(r"(?i)\s*[-0-9.,]+(\s+(can(fd?)?|[0-9a-f]+x?|[rt]))*\s*")
+_EIGHT_OF_MORE_BYTES = re.compile(r"(?i)\sd\s+(9|[a-f]|1[0-5])(\s+[0-9a-f]+){8}\s*$")
 
 
 def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
     base, relative, latest_ns = 16, False, 0
-    for first_line, piece in pieces(path):
+
+    def is_whole(line: str, earlier: str) -> bool:
+        header = _HEADER.search(earlier[:4096])
+        return _is_whole(line, decimal=base == 10 or bool(header and header[1].lower() == "dec"))
+
+    for first_line, piece in whole_pieces(path, is_whole):
         if first_line == 1:
-            if not (header := re.search(r"(?im)^\s*base\s+(hex|dec)(\s+timestamps\s+relative)?", piece[:4096])):
+            if not (header := _HEADER.search(piece[:4096])):
                 raise InputError(f"{path} is no ASC log: it has no line 'base hex' or 'base dec' at its top.")
             base, relative = 16 if header[1].lower() == "hex" else 10, bool(header[2])
         lines = lines_of(piece, first_line).with_columns(parts=pl.col("text").str.extract_groups(_TIMED))
@@ -45,6 +52,15 @@ def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]
         unread = lines.filter(missed, ~pl.col("rest").fill_null("").str.contains(_NO_CAN))
         account_for(path, unread, len(frames), "as ASC has it, with a number for its ID")
         yield Frames.of(frames)
+
+
+def _is_whole(line: str, decimal: bool) -> bool:
+    """Judge a line that lacks its newline. One that has fewer bytes than its length is found out later."""
+    if _BEFORE_DIRECTION.fullmatch(line) or _EIGHT_OF_MORE_BYTES.search(line):
+        return False
+    last_number = re.search(r"\s([1-9][0-9]?)$", line)
+    could_go_on = decimal and last_number and 10 * int(last_number[1]) <= 0xFF
+    return not could_go_on or "=" in line  # notes such as `BitCount = 125` follow the bytes
 
 
 def _frames(lines: pl.DataFrame, base: int) -> pl.DataFrame:

@@ -1,28 +1,26 @@
-"""Vector's BLF and PEAK's TRC logs through python-can, and MF4 through asammdf."""
+"""Vector's BLF and PEAK's TRC logs, through python-can."""
 
 import contextlib
-import gc
 import io
 import itertools
 import logging
 import re
-import sys
+import struct
+import zlib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 
-from limphome.runtime.blocks import EXTENDED_FLAG, ID_MASK, frame_id_of
+from limphome.runtime.blocks import FRAME_LENGTHS, frame_id_of
 from limphome.runtime.dbc import Message
-from limphome.runtime.drives.can_logs.frames import PIECE_FRAMES, Frames, account_for, needed
-from limphome.runtime.drives.text import failing_as, needing_extra, pieces
+from limphome.runtime.drives.can_logs.frames import PIECE_FRAMES, Frames, account_for, open_binary, whole_pieces
+from limphome.runtime.drives.cells import TIME_RANGE_S
+from limphome.runtime.drives.text import failing_as, warn_once
 from limphome.runtime.errors import InputError
 
-log = logging.getLogger(__name__)
-
-MF4_PIECE_BYTES = 4 * 2**20
+BLF_HEADER_BYTES = 144
 TRC_NO_FRAME = re.compile(r";|$|\S+\s+\S+\s+(ST|EC|ER|EV|FFFFFFFF|(\d+\s+)?(Warng|Error))\s")  # comments and events
 
 
@@ -30,113 +28,89 @@ def _tables(numbered: Iterable[tuple[int, Any]], first_channel: int = 0) -> Iter
     rows = (
         (
             line,
-            round(each.timestamp * 1e6) * 1000,
-            str(each.channel + first_channel),
-            frame_id_of(each),
-            each.data.hex(),
+            round(frame.timestamp * 1e6) * 1000,
+            str(frame.channel + first_channel),
+            frame_id_of(frame),
+            frame.data.hex(),
         )
-        for line, each in numbered
+        for line, frame in numbered
     )
     while piece := list(itertools.islice(rows, PIECE_FRAMES)):
         yield Frames.of(pl.DataFrame(piece, ["line", "t_ns", "channel", "id", "data"], orient="row"))
 
 
 def read_blf(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
-    from can import BLFReader
+    with failing_as(path, "BLF"):
+        yield from _tables(enumerate(_blf_frames(path), 1), first_channel=1)
 
-    with failing_as(path, "BLF"), BLFReader(path) as reader:
-        if path.stat().st_size < reader.file_size:
-            log.warning("%s has been cut short, so its last frames are missing.", path)
-        yield from _tables(enumerate(reader, 1), first_channel=1)
+
+def _blf_frames(path: Path) -> Iterator[Any]:
+    from can.io.blf import BLFParseError, BLFReader
+
+    with open_binary(path) as file:
+        size = file.seek(0, io.SEEK_END)
+        if size < BLF_HEADER_BYTES:
+            raise InputError(f"{path} is no BLF log, or has been cut short inside its header.")
+        file.seek(0)
+        reader = BLFReader(file)
+        damaged = size < reader.file_size
+        latest = None
+        try:
+            for frame in reader:
+                if latest is not None:
+                    yield latest
+                latest = frame
+        except (struct.error, zlib.error):  # a container is cut inside its header, or cannot be unpacked
+            damaged = True
+        except BLFParseError:  # what follows is no object, so the damage may have begun inside the last frame
+            damaged = True
+            latest = None
+        if latest is not None:
+            yield latest
+    if damaged:
+        warn_once(path, f"{path} has been cut short or damaged, so it is read only up to there.")
+    elif reader.file_size <= BLF_HEADER_BYTES < size:  # a logger fills in the header when it closes the file
+        warn_once(path, f"{path} was never closed, so it may have been cut short, and may lack its time of day.")
 
 
 def read_trc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
     """The library passes over some lines that it cannot read, and stops at others. So each line is accounted for."""
-    from can import TRCReader
-    from can.util import dlc2len
-
+    logging.getLogger("can.io.trc").setLevel(logging.ERROR)
     header = ""
-    for first_line, piece in pieces(path):
+    for first_line, piece in whole_pieces(path, _is_whole_trc):
         header = header or "".join(re.findall(r"(?m)^;\$.*\n", piece)) or ";\n"
-        lines = enumerate(map(str.strip, piece.split("\n")), first_line)
-        frames, unread = [], []
-        for number, line in lines:
-            if not TRC_NO_FRAME.match(line):
-                found = None
-                with contextlib.suppress(ValueError, LookupError):
-                    found = next(iter(TRCReader(io.StringIO(header + line))), None)
-                if found and (found.is_remote_frame or len(found.data) in (dlc2len(found.dlc), min(found.dlc, 8))):
-                    frames.append((number, found))
-                else:
-                    unread.append((number, line))
+        frames = []
+        unread = []
+        for number, line in enumerate(map(str.strip, piece.split("\n")), first_line):
+            if TRC_NO_FRAME.match(line):
+                continue
+            frame = _trc_frame(header, line)
+            if frame is None:
+                unread.append((number, line))
+            else:
+                frames.append((number, frame))
         account_for(
             path, pl.DataFrame(unread, ["line", "text"], orient="row"), len(frames), "of TRC 1.0, 1.1, 1.3, 2.0 or 2.1"
         )
         yield from _tables(frames)
 
 
-def read_mf4(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
-    with failing_as(path, "MF4"), _open_mdf(path) as mdf:
-        groups = [group for group, _ in mdf.whereis("CAN_DataFrame") if mdf.groups[group].channel_group.cycles_nr]
-        if not groups:
-            raise InputError(f"{path} holds no CAN frames. Export its decoded signals as a table.")
-        mdf.configure(read_fragment_size=MF4_PIECE_BYTES)
-        yield from _merged([_mf4_group(mdf, group, wanted) for group in groups])
+def _trc_frame(header: str, line: str) -> Any:
+    """Return None for a line that is not a whole frame."""
+    from can import TRCReader
+
+    with contextlib.suppress(ValueError, LookupError, OverflowError):
+        for frame in TRCReader(io.StringIO(header + line)):
+            # On a classic bus, a length code over 8 still means 8 bytes.
+            lengths = [FRAME_LENGTHS[min(frame.dlc, 15)]] + ([] if frame.is_fd else [min(frame.dlc, 8)])
+            whole = frame.is_remote_frame or len(frame.data) in lengths
+            if whole and TIME_RANGE_S[0] < frame.timestamp < TIME_RANGE_S[1]:
+                return frame
+    return None
 
 
-def _open_mdf(path: Path) -> Any:
-    """Of a damaged file, asammdf prints one traceback at once, and another when its reader is collected."""
-    with needing_extra(path, "mf4"):
-        import asammdf
-
-    logging.getLogger("asammdf").setLevel(logging.CRITICAL)
-    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
-    try:
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                return asammdf.MDF(path, use_display_names=False)
-        except Exception as error:
-            problem = str(error) or type(error).__name__
-        gc.collect()
-        raise ValueError(problem)
-    finally:
-        sys.unraisablehook = hook
-
-
-def _mf4_group(mdf: Any, group: int, wanted: Collection[Message] | None) -> Iterator[Frames]:
-    start_ns = round(mdf.header.start_time.timestamp() * 1e6) * 1000
-    first = 0
-    for signal in filter(len, mdf.iter_get("CAN_DataFrame", group, raw=True)):
-        columns = {name.rpartition(".")[2]: signal.samples[name] for name in signal.samples.dtype.names}
-        numbers = columns["ID"].astype(np.int64)
-        ids = numbers & ID_MASK | ((numbers > 0x7FF) | (columns.get("IDE", 0) > 0)) * EXTENDED_FLAG
-        kept = needed(ids, wanted)
-        lengths, payloads = columns["DataLength"][kept].astype(np.int64), columns["DataBytes"][kept]
-        payloads = payloads.view(np.uint8).reshape(len(kept), -1)
-        if lengths.max() > payloads.shape[1]:
-            raise ValueError("a frame is longer than the bytes that are stored of it")
-        t_ns = start_ns + np.rint(signal.timestamps[kept] * 1e6).astype(np.int64) * 1000
-        buses = columns["BusChannel"][kept]
-        names = np.unique(buses[np.flatnonzero(np.diff(buses, prepend=-1))])
-        channels, payloads = names.searchsorted(buses), payloads[:, : lengths.max()]
-        yield Frames(first + 1 + kept, t_ns, channels, ids[kept], lengths, payloads, list(map(str, names.tolist())))
-        first += len(ids)
-
-
-def _merged(streams: list[Iterator[Frames]]) -> Iterator[Frames]:
-    """Join groups, such as one for each bus, by time."""
-    waiting = {stream: next(stream) for stream in streams}
-    while len(waiting) > 1:
-        first = min(waiting, key=lambda stream: waiting[stream].t_ns[-1])
-        parts = [waiting.pop(first)]
-        for stream, each in list(waiting.items()):
-            early = each.t_ns <= parts[0].t_ns[-1]
-            parts.append(each[np.flatnonzero(early)])
-            waiting[stream] = each[np.flatnonzero(~early)]
-        joined = Frames.join(parts)
-        yield joined[joined.t_ns.argsort(kind="stable")]
-        topped = {stream: waiting.get(stream) or next(stream, None) for stream in (*waiting, first)}
-        waiting = {stream: each for stream, each in topped.items() if each}
-    for stream, each in waiting.items():
-        yield each
-        yield from stream
+def _is_whole_trc(line: str, earlier: str) -> bool:
+    """The library takes half a byte for a byte. Before version 2, a length of 0 may have lost the `RTR` after it."""
+    if re.match(r";|.*\sRR\s|.*\s(DT|FD|FB|FE|BI)\s.*\s[RT]x\s+(-\s+)?0\s*$", line):
+        return True
+    return not re.search(r"\s([0-9A-Fa-f]|0\s+R?T?)$", line)

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, REMOTE_FLAG
 from limphome.runtime.dbc import Message
-from limphome.runtime.drives.can_logs.frames import Frames, account_for, lines_of, needed
-from limphome.runtime.drives.text import pieces
+from limphome.runtime.drives.can_logs.frames import Frames, account_for, lines_of, needed, whole_pieces
 from limphome.runtime.errors import InputError
 from limphome.runtime.units import Ints
 
@@ -40,7 +39,7 @@ _CODES = bytes(_DIGITS.get(byte, byte if byte < _HEX else 0) for byte in range(2
 
 
 def read_candump(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
-    for first_line, text in pieces(path):
+    for first_line, text in whole_pieces(path, _is_whole):
         piece = _Piece(path, text, first_line, wanted)
         if not piece.count:
             screen = _from_screen(lines_of(text, first_line), path)
@@ -51,6 +50,25 @@ def read_candump(path: Path, wanted: Collection[Message] | None) -> Iterator[Fra
         if piece.parts:
             frames = Frames.join(piece.parts)
             yield frames[frames.lines.argsort(kind="stable")]
+
+
+def _is_whole(line: str, earlier: str) -> bool:
+    """A log's line does not say how long its frame is, but most IDs have one length throughout."""
+    match = FRAME.fullmatch(line.encode())
+    if match is None:  # the screen format gives the length, so there only an empty frame may have lost its end
+        return not re.search(r"[\[{]0+[\]}]\s*$", line)
+    if match["remote"] or match.end("data") < match.end():
+        return True
+    frame = re.escape(f"{match['id'].decode()}#")
+    bus = match["channel"].decode()
+    lengths = {
+        len(found[1])
+        for found in re.finditer(rf"{frame}(?:#.)?([0-9A-Fa-f]*)(?=[\s_])", earlier)
+        if earlier[max(0, found.start() - MAX_FRAME_CHARS) : found.start()].split()[-1:] == [bus]
+    }
+    digits = len(match["data"])
+    longest = 128 if "##" in line or max([digits, *lengths]) > 16 else 16
+    return digits == longest or lengths == {digits}
 
 
 class _Piece:

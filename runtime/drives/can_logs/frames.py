@@ -1,9 +1,13 @@
-"""What every reader of CAN logs yields, and the part that those of text formats share."""
+"""What every reader of CAN logs yields, and what they share."""
 
+import contextlib
 import logging
+import shutil
+import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import polars as pl
@@ -11,12 +15,15 @@ from numpy.typing import NDArray
 
 from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, REMOTE_FLAG, Packets
 from limphome.runtime.dbc import Message
+from limphome.runtime.drives.gzipped import Gzipped
+from limphome.runtime.drives.text import pieces, warn_once
 from limphome.runtime.errors import InputError
 from limphome.runtime.units import Bools, Ints
 
 log = logging.getLogger(__name__)
 
 PIECE_FRAMES = 100_000
+MAX_STANDARD_ID = 0x7FF
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,7 @@ def needed(ids: Ints, wanted: Collection[Message] | None) -> Ints:
 
 
 def flagged(number: pl.Expr, extended: pl.Expr, remote: pl.Expr | bool, error: pl.Expr | bool = False) -> pl.Expr:
+    extended = extended | (number > MAX_STANDARD_ID)  # some programs leave the flag off
     for condition, flag in ((extended, EXTENDED_FLAG), (remote, REMOTE_FLAG), (error, ERROR_FLAG)):
         number = number | pl.when(condition).then(flag).otherwise(0).cast(pl.Int64)
     return number
@@ -97,6 +105,42 @@ def flagged(number: pl.Expr, extended: pl.Expr, remote: pl.Expr | bool, error: p
 
 def nanoseconds(whole: pl.Expr, fraction: pl.Expr) -> pl.Expr:
     return whole.cast(pl.Int64) * 10**9 + fraction.str.pad_end(9, "0").cast(pl.Int64)
+
+
+@contextlib.contextmanager
+def open_binary(path: Path) -> Iterator[BinaryIO]:
+    """Open a log to seek in. One that is gzipped is unpacked into a temporary file, up to any damage."""
+    with path.open("rb") as file:
+        if path.suffix.lower() != ".gz":
+            yield file
+            return
+        with tempfile.TemporaryFile() as unpacked:
+            gzipped = Gzipped(file)
+            shutil.copyfileobj(gzipped, unpacked)
+            if gzipped.damage:
+                warn_once(path, f"{path} {gzipped.damage}, so it is unpacked only up to there.")
+            unpacked.seek(0)
+            yield unpacked
+
+
+def whole_pieces(path: Path, is_whole: Callable[[str, str], bool]) -> Iterator[tuple[int, str]]:
+    """Yield a log's pieces, without a last line that lacks its newline and could be taken for another frame.
+
+    `is_whole` judges such a line, and is also given some of the text before it.
+    """
+    previous = ""
+    for first_line, text in pieces(path):
+        end = text.rfind("\n") + 1
+        last = text[end:].rstrip("\0")
+        if last.strip() and not is_whole(last, previous + text[:end]):
+            number = first_line + text.count("\n")
+            if number == 1:
+                raise InputError(f"{path} is no CAN log, or has been cut short inside its first line.")
+            warn_once(path, f"{path} may have been cut short inside line {number}, its last, which is left out.")
+            last = ""
+        previous = text[:end] + last
+        if previous:
+            yield first_line, previous
 
 
 def lines_of(text: str, first_line: int) -> pl.DataFrame:
@@ -110,7 +154,10 @@ def lines_of(text: str, first_line: int) -> pl.DataFrame:
 def account_for(path: Path, unread: pl.DataFrame, frames: int, example: str) -> None:
     """Say that some lines could not be read, or refuse a piece that is mostly such lines."""
     if len(unread) > frames + 1 or (len(unread) and not frames and unread["line"][0] < 100):
-        raise InputError(f"{path}, line {unread['line'][0]}: {unread['text'][0][:80]!r} is not a frame {example}.")
+        hint = " If it is the last, the file has been cut short." if len(unread) == 1 else ""
+        raise InputError(
+            f"{path}, line {unread['line'][0]}: {unread['text'][0][:80]!r} is not a frame {example}.{hint}"
+        )
     if len(unread):
         log.warning(
             "%s: %d lines that are not frames are left out, the first on line %d.", path, len(unread), unread["line"][0]
