@@ -250,4 +250,5 @@ def _spans(data: bytes, starts: Ints, ends: Ints) -> NDArray[np.uint8]:
     """Return the bytes from each start to its end, joined."""
     edges = np.column_stack((starts, ends)).ravel()
     inside = np.repeat(np.tile([False, True], len(starts)), np.diff(edges, prepend=0))
-    return np.frombuffer(data, np.uint8, len(inside))[inside]
+    joined: NDArray[np.uint8] = np.frombuffer(data, np.uint8, len(inside))[inside]
+    return joined
