@@ -1,9 +1,9 @@
 """ROS 1 and ROS 2 bags, by topic and field. No ROS is needed."""
 
-import contextlib
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,54 +11,33 @@ from typing import Any
 import numpy as np
 
 from limphome.runtime.blocks import Samples
+from limphome.runtime.drives.bag_files import EmptyBagError, bags_in, is_bag, open_bag
 from limphome.runtime.drives.notes import LogFile
-from limphome.runtime.drives.text import TimeOrder, failing_as, needing_extra
+from limphome.runtime.drives.text import TimeOrder, warn_once
 from limphome.runtime.errors import InputError, suggest
-from limphome.runtime.files import read_bounded
 from limphome.runtime.rig import Array
+
+__all__ = ["BagTopic", "bags_in", "fields_of", "is_bag", "open_bag", "read_bags"]
 
 log = logging.getLogger(__name__)
 
-BAG_SUFFIXES = (".bag", ".mcap", ".db3")
-METADATA_FILE = "metadata.yaml"
 PIECE_VALUES = 100_000
 _STEP = r"\.(\w+)|\[(\w[\w/-]*)\]"
 NO_FIX = -1  # of a NavSatFix's status
-PIXELS = {"16UC1": "u2", "mono16": "u2", "32FC1": "f4"}  # an image's other encodings have a byte for each value
+
+# Those of sensor_msgs/image_encodings that give each pixel the same values, as OpenCV's types.
+_OPENCV_TYPE = re.compile(r"(8|16|32|64)([USF])C(\d*)")
+_CHANNELS = {"mono": 1, "rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4}
+_CHANNELS |= {f"bayer_{pattern}": 1 for pattern in ("rggb", "bggr", "gbrg", "grbg")}
+ENCODINGS = {f"{name}{bits}": f"{bits}UC{channels}" for name, channels in _CHANNELS.items() for bits in (8, 16)}
+ENCODINGS |= dict.fromkeys(("yuv422", "yuv422_yuy2", "uyvy", "yuyv"), "8UC2")
 
 
-def _is_bag_folder(path: Path) -> bool:
-    return path.is_dir() and any(_is_bag_file(each) for each in path.iterdir()) and (path / METADATA_FILE).is_file()
-
-
-def _is_bag_file(path: Path) -> bool:
-    return path.name.lower().removesuffix(".zstd").endswith(BAG_SUFFIXES) and not path.name.startswith(".")
-
-
-def is_bag(path: Path) -> bool:
-    return _is_bag_file(path) or (_is_bag_folder(path) and b"rosbag2" in read_bounded(path / METADATA_FILE, 16))
-
-
-def bags_in(folder: Path) -> list[Path]:
-    """Return the folder if it is a ROS 2 bag, and otherwise the bags in it, in the order of their numbers."""
-    inside = [
-        each for path in folder.iterdir() for each in (path.iterdir() if path.is_dir() and not is_bag(path) else [path])
-    ]
-    found = [folder] if is_bag(folder) else list(filter(is_bag, inside))
-    if len({path.suffix if path.is_file() else "" for path in found}) > 1:
-        raise InputError(f"{folder} has bags of several formats. Choose under [files] in drive.toml.")
-    return sorted(found, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
-
-
-@contextlib.contextmanager
-def open_bag(path: Path) -> Iterator[Any]:
-    with needing_extra(path, "ros"):
-        from rosbags.highlevel import AnyReader
-        from rosbags.typesys import Stores, get_typestore
-
-    # A bag from before ROS 2 Iron holds no definitions of its types, and only the standard ones can be read.
-    with failing_as(path, "a ROS bag"), AnyReader([path], default_typestore=get_typestore(Stores.LATEST)) as bag:
-        yield bag
+@dataclass(frozen=True)
+class BagTopic:
+    file: LogFile
+    topic: str
+    paths: Mapping[str, str]  # each signal's field
 
 
 def fields_of(message: Any, prefix: str = "") -> dict[str, Any]:
@@ -87,7 +66,7 @@ class _Fields:
         values = [self._value(message, path) for path in self._steps]
         if any(value is None for value in values):
             return None
-        if self._array and message.__msgtype__.endswith("/Image"):
+        if self._array and message.__msgtype__.endswith("/Image") and "data" in self._steps:
             values = [self._pixels(message, self._array.shape)]
         width = self._array.size if self._array else len(values)
         if len(row := np.hstack(values) if np.ndarray in map(type, values) else values) != width:
@@ -113,7 +92,7 @@ class _Fields:
             return np.nan
         except (AttributeError, TypeError):
             value = None
-        if not isinstance(value, int | float | np.number | np.ndarray):
+        if not isinstance(value, int | float | np.number | np.bool_ | np.ndarray):
             raise InputError(f"{self._where} has no number {path!r}. {suggest(path, fields_of(message))}")
         return value
 
@@ -126,9 +105,15 @@ class _Fields:
                 )
 
     def _pixels(self, image: Any, shape: tuple[int, ...]) -> Any:
-        kind = np.dtype("<>"[image.is_bigendian] + PIXELS.get(image.encoding, "u1"))
-        rows = image.data.reshape(image.height, image.step)
-        channels = image.step // (image.width * kind.itemsize)
+        match = _OPENCV_TYPE.fullmatch(ENCODINGS.get(image.encoding.lower(), image.encoding))
+        if not match:
+            raise InputError(f"{self._where} has images in the encoding {image.encoding!r}, which cannot be read.")
+        number = {"U": "u", "S": "i", "F": "f"}[match[2]]
+        kind = np.dtype(f"{'>' if image.is_bigendian else '<'}{number}{int(match[1]) // 8}")
+        channels = int(match[3] or 1)
+        if image.step < image.width * channels * kind.itemsize or len(image.data) != image.height * image.step:
+            raise InputError(f"{self._where} has an image whose bytes do not fit its size and encoding.")
+        rows = image.data.reshape(image.height, image.step)  # each may end in padding
         pixels = rows[:, : image.width * channels * kind.itemsize].view(kind).reshape(image.height, image.width, -1)
         for layout in (pixels, pixels.transpose(2, 0, 1), pixels.squeeze()):
             if layout.shape == shape:
@@ -136,27 +121,58 @@ class _Fields:
         raise InputError(f"{self._where} has images of {list(pixels.shape)}, and the rig expects {list(shape)}.")
 
 
-def read_bags(
-    files: Sequence[LogFile], topic: str, paths: Mapping[str, str], array: Array | None
-) -> Iterator[list[Samples]]:
-    """Yield a topic's samples, at the times that the bags received them. `paths` has each signal's field."""
-    time_order, count = TimeOrder(), 0
+def read_bags(bags: Sequence[BagTopic], array: Array | None) -> Iterator[list[Samples]]:
+    """Yield the samples of a topic in bags that continue one another, at the times that they received them."""
+    time_order = TimeOrder()
+    count = 0
+    piece_rows = max(1, PIECE_VALUES // ((array.size if array else 0) + 20))
     topics: set[str] = set()
-    for file in files:
-        with open_bag(file.path) as bag:
-            topics.update(bag.topics)
-            connections = [each for each in bag.connections if each.topic.strip("/") == topic.strip("/")]
-            for each in connections:
-                if each.msgtype not in bag.typestore.types:
-                    raise InputError(f"{file.path} does not define {each.msgtype}, so {topic} cannot be read.")
-            messages = bag.messages(connections) if connections else iter(())
-            fields = _Fields(list(paths.values()), array, f"{file.path}: {topic}")
-            rows = ((t, fields.row(bag.deserialize(raw, each.msgtype))) for each, t, raw in messages)
-            timed = (pair for pair in rows if pair[1] is not None)
-            while piece := list(islice(timed, max(1, PIECE_VALUES // ((array.size if array else 0) + 20)))):
-                order, count = np.arange(count, count + len(piece)), count + len(piece)
-                t_ns = time_order.check(np.array([t for t, _ in piece]) + file.offset_ns, file.path, order + 1)
+    for bag in bags:
+        path = bag.file.path
+        rows = _rows(bag, array, topics)
+        try:
+            while piece := list(islice(rows, piece_rows)):
+                order = np.arange(count, count + len(piece))
+                count += len(piece)
+                t_ns = time_order.check(np.array([t for t, _ in piece]) + bag.file.offset_ns, path, order + 1)
                 values = np.array([row for _, row in piece], np.float64)
-                yield [Samples(tuple(paths), t_ns, order, array.filled(values) if array else values)]
-    if topic.strip("/") not in {each.strip("/") for each in topics}:
-        log.warning("%s has no topic %s. %s", files[0].path, topic, suggest(topic, sorted(topics)))
+                yield [Samples(tuple(bag.paths), t_ns, order, array.filled(values) if array else values)]
+        except EmptyBagError as error:
+            if not topics:
+                raise
+            warn_once(path, str(error))  # the recorder had only just begun this one
+    topic = bags[0].topic
+    if topic.strip("/") not in {name.strip("/") for name in topics}:
+        log.warning("%s has no topic %s. %s", bags[0].file.path, topic, suggest(topic, sorted(topics)))
+
+
+def _rows(wanted: BagTopic, array: Array | None, topics: set[str]) -> Iterator[tuple[int, Any]]:
+    """Yield the time and row of each message, and add all of the bag's topics to `topics`."""
+    path = wanted.file.path
+    fields = _Fields(list(wanted.paths.values()), array, f"{path}: {wanted.topic}")
+    with open_bag(path) as bag:
+        topics.update(bag.topics)
+        connections = [found for found in bag.connections if found.topic.strip("/") == wanted.topic.strip("/")]
+        for connection in connections:
+            if connection.msgtype not in bag.typestore.types:
+                raise InputError(f"{path} does not define {connection.msgtype}, so {wanted.topic} cannot be read.")
+        for connection, t_ns, raw in _messages(bag, connections, path) if connections else ():
+            row = fields.row(bag.deserialize(raw, connection.msgtype))
+            if row is not None:
+                yield t_ns, row
+
+
+def _messages(bag: Any, connections: Sequence[Any], path: Path) -> Iterator[tuple[Any, int, bytes]]:
+    """Yield the messages of one topic, up to any damage in the bag."""
+    listed = sum(connection.msgcount for connection in connections)
+    count = 0
+    try:
+        for message in bag.messages(connections):
+            count += 1
+            yield message
+    except Exception:
+        if not count:
+            raise
+    if count < listed:
+        topic = connections[0].topic
+        warn_once(path, f"{path} is damaged: only {count:,} of its {listed:,} messages on {topic} can be read.")

@@ -5,22 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-
 from limphome.runtime.blocks import Block, Packets, Samples
+from limphome.runtime.drives.clocks import LastSecond, SensorClock
 from limphome.runtime.drives.notes import Notes
 from limphome.runtime.drives.sources import Source, SourceFinder
 from limphome.runtime.errors import InputError
 from limphome.runtime.rig import CanLink, Link, Rig, Sensor
 from limphome.runtime.ticks import ticks_between
-from limphome.runtime.units import FOREVER, NEVER, NO_TIMES, SECOND
+from limphome.runtime.units import FOREVER, NEVER, SECOND, Ints
 
 log = logging.getLogger(__name__)
 
 # A file that ends this long before another begins is on another clock.
 MAX_APART_NS = 60 * SECOND
-MIN_ROWS_TO_JUDGE = 20
-WRONG_RATE_FACTOR = 100  # more rows than a second's burst, or a multiplexer's other values, can explain
 
 
 @dataclass
@@ -33,6 +30,8 @@ class _Cursor:
     first_ns: int = FOREVER
     last_ns: int = NEVER
     exhausted: bool = False
+    _clocks: dict[tuple[str, str], SensorClock] = field(default_factory=dict)  # by sensor and signal
+    _last_seconds: dict[tuple[str, ...], LastSecond] = field(default_factory=dict)  # by a message's signals
 
     def read_past(self, t_ns: int) -> None:
         while not self.exhausted and self.last_ns <= t_ns:
@@ -40,8 +39,7 @@ class _Cursor:
             if piece is None:
                 self.exhausted = True
                 return
-            if self.last_ns == NEVER:
-                self._check_clock(piece)
+            self._check_clock(piece)
             if isinstance(piece, Packets):
                 self.packets, times = Packets.join([self.packets, piece]), [piece.t_ns]
             else:
@@ -54,26 +52,27 @@ class _Cursor:
 
     def _check_clock(self, piece: Packets | list[Samples]) -> None:
         """Refuse times that cannot be when each sensor's rows came."""
-        for sensor in (feed for feed in self.source.feeds if isinstance(feed, Sensor)):
-            if isinstance(piece, Packets):
-                assert isinstance(self.link, CanLink)
-                t_ns = piece.t_ns[self.link.signals[sensor.signals[0]].message.matches(piece.ids)]
-            else:
-                t_ns = next((each.t_ns for each in piece if sensor.signals[0] in each.signals), NO_TIMES)
-            if len(t_ns) < MIN_ROWS_TO_JUDGE:
-                continue
-            steps_s, timeout_s = (steps := np.diff(t_ns))[steps > 0] / SECOND, sensor.timeouts_ns[0] / SECOND
-            if len(t_ns) > WRONG_RATE_FACTOR * (1 + steps_s.sum() * sensor.rate_hz):
-                raise InputError(
-                    f"{self.source.path}: {len(t_ns)} rows of {sensor.name} lie within {steps_s.sum():g} s. Are its "
-                    "times too coarse, in another unit, or the steps between rows, as `candump -td` writes them?"
-                )
-            if 0 < 2 * len(steps_s) <= len(t_ns) and (step_s := np.median(steps_s)) >= timeout_s:
-                raise InputError(
-                    f"{self.source.path}: its times move in steps of {step_s:g} s, which is too coarse for "
-                    f"{sensor.name}, with a timeout of {timeout_s:g} s. Use a log with finer times or, if its rows "
-                    "do come in bursts, a longer timeout_s."
-                )
+        sensors = [feed for feed in self.source.feeds if isinstance(feed, Sensor)]
+        if isinstance(piece, Packets):
+            assert isinstance(self.link, CanLink)
+            for sensor in sensors:
+                message = self.link.signals[sensor.signals[0]].message
+                self._check_sensor(sensor, sensor.signals[0], piece.t_ns[message.matches(piece.ids)])
+            self._check_crowding((), piece.t_ns)
+            return
+        for samples in piece:
+            for sensor in sensors:
+                signal = next((signal for signal in sensor.signals if signal in samples.signals), None)
+                if signal is not None:
+                    self._check_sensor(sensor, signal, samples.t_ns)
+            self._check_crowding(samples.signals, samples.t_ns)
+
+    def _check_sensor(self, sensor: Sensor, signal: str, t_ns: Ints) -> None:
+        self._clocks.setdefault((sensor.name, signal), SensorClock(self.source.path, sensor, signal)).add(t_ns)
+
+    def _check_crowding(self, signals: tuple[str, ...], t_ns: Ints) -> None:
+        """Rows that belong to no sensor have no rate to be held against, and yet must not fill the memory."""
+        self._last_seconds.setdefault(signals, LastSecond(self.source.path)).add(t_ns)
 
     def take(self, until_ns: int) -> tuple[Packets, list[Samples]]:
         packets, self.packets = self.packets.split(int(self.packets.t_ns.searchsorted(until_ns, "right")))

@@ -1,6 +1,6 @@
 """drive.toml: a drive's group, label, tags and file names."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -33,6 +33,22 @@ class LogFile:
                 raise InputError(
                     f"{self.path} is {kind}, to which `{key}` does not apply. Remove it from {NOTES_FILE}."
                 )
+
+    def _key_for(self, signal: str) -> str:
+        return signal if signal in self.columns else signal.rpartition(".")[2]
+
+    def column_for(self, signal: str) -> str | None:
+        """Return the column or field that `columns` gives for a signal, by its full name or the part after the dot."""
+        return self.columns.get(self._key_for(signal))
+
+    def allow_columns(self, signals: Collection[str]) -> None:
+        """Refuse a key of `columns` that none of these signals, which the file may feed, would use."""
+        unused = sorted(set(self.columns) - set(map(self._key_for, signals)))
+        if unused:
+            raise InputError(
+                f"{self.path} is read for {', '.join(signals)}, so `columns.{unused[0]}` has no effect. "
+                f"Remove it from {NOTES_FILE}, or move it to the entry that feeds it."
+            )
 
 
 @dataclass(frozen=True)
@@ -98,9 +114,16 @@ def _log_file(folder: Path, files: Section, name: str, entry: object, rig: Rig) 
     columns.allow(*signals, *(signal.rpartition(".")[2] for signal in signals))
     return LogFile(
         path,
-        section.get("time", str, "") or None,
-        {key: columns.get(key, str) for key in columns.values},
+        _name(section, "time") if "time" in section else None,
+        {key: _name(columns, key) for key in columns.values},
         section.choice("time_unit", ("s", "ms", "us", "ns")) if "time_unit" in section else None,
         round(section.number("offset_s", -2e9, 2e9, 0) * 1e6) * 1000,
-        section.get("topic", str, "") or None,
+        _name(section, "topic") if "topic" in section else None,
     )
+
+
+def _name(section: Section, key: str) -> str:
+    name = section.get(key, str)
+    if not name:
+        raise InputError(f"{section.file}: {section.prefix}{key} is empty. Give a name, or remove the key.")
+    return name

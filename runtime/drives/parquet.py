@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import numpy as np
 import polars as pl
 
 from limphome.runtime.drives.cells import Cells, Sheet
-from limphome.runtime.drives.text import failing_as
+from limphome.runtime.drives.text import failing_as, refuse_unfinished
 
 PIECE_ROWS = 100_000
+MAGIC = b"PAR1"  # at both ends of a file
 
 
 def _as_text(name: str, dtype: pl.DataType) -> pl.Expr:
@@ -28,14 +30,18 @@ def _as_text(name: str, dtype: pl.DataType) -> pl.Expr:
 class ParquetSheet(Sheet):
     @classmethod
     def open(cls, path: Path, wanted: Collection[str]) -> Sheet:
-        with failing_as(path, "Parquet"):
+        with failing_as(path, "Parquet"), path.open("rb") as file:
+            file.seek(max(len(MAGIC), file.seek(0, os.SEEK_END) - len(MAGIC)))
+            refuse_unfinished(path, MAGIC, finished=file.read() == MAGIC)
             return cls(path, "", pl.scan_parquet(path, glob=False).collect_schema().names(), 0)
 
-    def cells(self, columns: Collection[int]) -> Iterator[Cells]:
+    def cells(self, columns: Collection[int], *, forgiving: bool = False) -> Iterator[Cells]:
         with failing_as(self.path, "Parquet"):
             table = pl.scan_parquet(self.path, glob=False)
             types, first = table.collect_schema().dtypes(), 1
             table = table.rename({name: str(at) for at, name in enumerate(self.names)})
             texts = {str(at): _as_text(str(at), types[at]) for at in columns} | {str(len(types)): pl.lit("")}
             while len(frame := table.slice(first - 1, PIECE_ROWS).select(**texts).collect()):
-                yield Cells(self, frame, np.arange(first, first := first + len(frame)), np.full(len(frame), len(types)))
+                lines = np.arange(first, first + len(frame))
+                yield Cells(self, frame, lines, np.full(len(frame), len(types)), forgiving)
+                first += len(frame)

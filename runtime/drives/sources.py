@@ -8,11 +8,12 @@ from pathlib import Path
 from limphome.runtime.blocks import Packets, Samples
 from limphome.runtime.drives import can_logs, table
 from limphome.runtime.drives.arrays import read_arrays
-from limphome.runtime.drives.bags import bags_in, is_bag, read_bags
-from limphome.runtime.drives.notes import LogFile, Notes, file_named, suffix_of
+from limphome.runtime.drives.bags import BagTopic, bags_in, is_bag, read_bags
+from limphome.runtime.drives.cut_bags import journal_of
+from limphome.runtime.drives.notes import NOTES_FILE, LogFile, Notes, file_named, suffix_of
 from limphome.runtime.drives.table import Table, read_tables
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig import CanLink, Feed, PushLink, Rig, Sensor
+from limphome.runtime.rig import Array, CanLink, Feed, Link, PushLink, Rig, Sensor
 from limphome.runtime.units import to_ns
 
 CAPTURE_SUFFIXES = (".nmea", ".ubx", ".bin")  # raw bytes from a serial port
@@ -36,7 +37,30 @@ class Source:
 
 
 def _paths(files: Iterable[LogFile]) -> tuple[Path, ...]:
-    return tuple(file.path for file in files)
+    return tuple(path for file in files for path in (file.path, journal_of(file.path)) if path)
+
+
+def _kind_of(path: Path) -> str | None:
+    """Return None if the name does not tell, as that of a rotated log."""
+    if is_bag(path):
+        return "a bag"
+    if can_logs.reader_for(path):
+        return "a CAN log"
+    if suffix_of(path) == ".npz":
+        return "an .npz"
+    return "a table" if suffix_of(path) in table.SUFFIXES else None
+
+
+def _field_paths(
+    file: LogFile, first: LogFile, feed: Feed, array: Array | None, *, all_signals: bool
+) -> dict[str, str]:
+    """Return each signal's field in a bag. What its `columns` leave out is as in the `first` bag with that topic."""
+    paths = {}
+    for signal in feed.signals:
+        path = file.column_for(signal) or first.column_for(signal)
+        if path or all_signals:
+            paths[signal] = path or (array.field if array else signal)
+    return paths
 
 
 class SourceFinder:
@@ -63,6 +87,11 @@ class SourceFinder:
                 sources += tables
             if link_files and rest:
                 sources += self._sources(link_files, rest, needed=[])
+            elif self._notes.files.get(link):
+                raise InputError(
+                    f"{self._folder / NOTES_FILE}: nothing reads files.{link}, since no sensor or regime of that link "
+                    "is without a file of its own. Remove the entry, or those files."
+                )
         return sources
 
     def _files(self, name: str) -> list[LogFile]:
@@ -82,8 +111,9 @@ class SourceFinder:
 
     def _sources(self, files: list[LogFile], feeds: list[Feed], needed: list[Feed]) -> list[Source]:
         link, path = self._rig.links[feeds[0].link], files[0].path
+        self._require_one_kind(files, link)
         if is_bag(path):
-            return [each for feed in needed or feeds for each in self._topics(files, feed)]
+            return self._topics(files, needed or feeds)
         if isinstance(link, CanLink) and can_logs.reader_for(path):
             if needed:
                 raise InputError(f"{path} holds raw frames, so name it after its link, {link.name}.")
@@ -91,6 +121,8 @@ class SourceFinder:
             read = partial(can_logs.read_can_logs, files, link, messages, self._all_frames)
             return [Source(_paths(files), link.name, feeds, read)]
         if isinstance(link, PushLink) and suffix_of(path) == ".npz":
+            for file in files:
+                file.allow_keys("an .npz", "time", "time_unit")
             array = next(each for each in link.arrays if feeds[0].signals[0] in each.signals)
             served = [feed for feed in feeds if feed.signals[0] in array.signals]
             return [Source(_paths(files), link.name, served, partial(read_arrays, files, array))]
@@ -106,32 +138,68 @@ class SourceFinder:
                 "`limphome record` logs a port with its times."
             ) from error
 
-    def _topics(self, files: list[LogFile], feed: Feed) -> list[Source]:
-        """Bags with the same topic continue one another; other topics lie side by side."""
-        link, sources = self._rig.links[feed.link], []
-        for topic in dict.fromkeys(file.topic for file in files):
-            own = [file for file in files if file.topic == topic]
-            if not (topic := topic or (link.topic if isinstance(link, PushLink) else None)):
+    def _require_one_kind(self, files: list[LogFile], link: Link) -> None:
+        kinds = [_kind_of(file.path) for file in files]
+        if not isinstance(link, CanLink):  # there, a .log or .txt is a table
+            kinds = ["a table" if kind == "a CAN log" else kind for kind in kinds]
+        first = kinds[0] or "a table"
+        for file, kind in zip(files, kinds, strict=True):
+            if kind not in (None, first):
                 raise InputError(
-                    f"{own[0].path} is a bag, so give the topic of {feed.name} under [files] in drive.toml."
+                    f"{self._folder / NOTES_FILE} lists {files[0].path.name}, which is {first}, with {file.path.name}, "
+                    f"which is {kind}. The files of one entry must be of one kind."
                 )
-            mapped = {
-                name: own[0].columns.get(name) or own[0].columns.get(name.rpartition(".")[2]) for name in feed.signals
-            }
-            arrays = link.arrays if isinstance(link, PushLink) else ()
-            array = next((each for each in arrays if each.signals == feed.signals == (each.sensor,)), None)
-            alone = len(own) == len(files)
-            paths = {name: path or (array.field if array else name) for name, path in mapped.items() if path or alone}
-            if paths:
-                read = partial(read_bags, own, topic, paths, array)
-                sources.append(Source(_paths(own), link.name, [feed], read))
-        return sources
+
+    def _topics(self, files: list[LogFile], feeds: list[Feed]) -> list[Source]:
+        """Bags with the same topic continue one another; other topics lie side by side."""
+        link = self._rig.links[feeds[0].link]
+        by_topic: dict[str, list[LogFile]] = {}
+        for file in files:
+            file.allow_keys("a bag", "topic", "columns")
+            file.allow_columns([signal for feed in feeds for signal in feed.signals])
+            topic = file.topic or (link.topic if isinstance(link, PushLink) else None)
+            if not topic:
+                raise InputError(
+                    f"{file.path} is a bag, so give the topic of {feeds[0].name} under [files] in drive.toml."
+                )
+            by_topic.setdefault(topic, []).append(file)
+        for topic, own in by_topic.items():
+            if len(by_topic) > 1 and not own[0].columns:
+                raise InputError(
+                    f"{own[0].path}: {topic} is one of several topics in its entry of {NOTES_FILE}, "
+                    "so its `columns` must say which signals it holds."
+                )
+        return [source for feed in feeds for source in self._topics_of(feed, by_topic)]
+
+    def _topics_of(self, feed: Feed, by_topic: dict[str, list[LogFile]]) -> list[Source]:
+        link = self._rig.links[feed.link]
+        arrays = link.arrays if isinstance(link, PushLink) else ()
+        array = next((array for array in arrays if array.signals == feed.signals == (array.sensor,)), None)
+        chains: dict[tuple[str, tuple[str, ...]], list[BagTopic]] = {}
+        for topic, files in by_topic.items():
+            for file in files:
+                paths = _field_paths(file, files[0], feed, array, all_signals=len(by_topic) == 1)
+                if paths:
+                    chains.setdefault((topic, tuple(paths)), []).append(BagTopic(file, topic, paths))
+        held = [signal for _, signals in chains for signal in signals]
+        for signal in feed.signals if held else ():
+            if held.count(signal) != 1:
+                raise InputError(
+                    f"{self._folder / NOTES_FILE}: of the topics that feed {feed.name}, "
+                    f"{'more than one' if signal in held else 'none'} has {signal} in its `columns`."
+                )
+        return [
+            Source(_paths(bag.file for bag in bags), link.name, [feed], partial(read_bags, bags, array))
+            for bags in chains.values()
+        ]
 
     def _tables(self, files: list[LogFile], feeds: list[Feed], needed: list[Feed]) -> list[Source]:
         """Tables with the same signals continue one another; the others lie side by side."""
         signals = tuple(dict.fromkeys(signal for feed in feeds for signal in feed.signals))
         chains: dict[tuple[str, ...], list[Table]] = {}
         for file in files:
+            file.allow_keys("a table", "time", "time_unit", "columns")
+            file.allow_columns(signals)
             opened = Table.open(file, signals)
             if not opened.columns:
                 raise opened.sheet.lacks(signals[0].rpartition(".")[2])

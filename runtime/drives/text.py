@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import logging
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -53,8 +54,12 @@ def pieces(path: Path) -> Iterator[tuple[int, str]]:
 
 def _rest_of_line(reader: TextIO, path: Path) -> str:
     rest = reader.readline(MAX_LINE_CHARS)
-    if len(rest) == MAX_LINE_CHARS:
-        raise InputError(f"{path} has a line longer than the limit of {MAX_LINE_CHARS:,} characters.")
+    while len(rest) >= MAX_LINE_CHARS:
+        rest = re.sub("\0+", "\0", rest)  # what a power cut kept from being written may read as any number of zeros
+        if len(rest) > MAX_LINE_CHARS // 2:
+            raise InputError(f"{path} has a line longer than the limit of {MAX_LINE_CHARS:,} characters.")
+        if not rest.endswith("\n"):
+            rest += reader.readline(MAX_LINE_CHARS - len(rest))
     return rest
 
 
@@ -67,6 +72,13 @@ def warn_once(path: Path, message: str) -> None:
 @functools.lru_cache(maxsize=1024)
 def _warn(message: str, *file_version: int) -> None:
     log.warning("%s", message)
+
+
+def refuse_unfinished(path: Path, magic: bytes, *, finished: bool) -> None:
+    """For a format that starts with `magic`, and cannot be read without the index at its end."""
+    with path.open("rb") as file:
+        if not finished and magic.startswith(file.read(len(magic))):
+            raise InputError(f"{path} has been cut short, and cannot be read without the index that was at its end.")
 
 
 @contextlib.contextmanager

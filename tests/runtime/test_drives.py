@@ -44,7 +44,7 @@ def rows_of(folder, rig=None, sensor=0):
     "content",
     [
         CLEAN,
-        CLEAN.rstrip(),
+        CLEAN.replace("6e-3\n", '"6e-3"'),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
