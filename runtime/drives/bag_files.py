@@ -66,6 +66,13 @@ def is_bag(path: Path) -> bool:
     return _is_bag_file(path) or _is_finished_folder(path) or _is_unfinished_folder(path)
 
 
+def _formats(bag: Path) -> set[str]:
+    """A folder with no metadata may be an unfinished bag among others, or just a place for some files."""
+    if bag.is_file():
+        return {_format_of(bag)}
+    return {"folder"} if _is_finished_folder(bag) else {"folder", *map(_format_of, _parts(bag))}
+
+
 def bags_in(folder: Path) -> list[Path]:
     """Return the folder if it is a ROS 2 bag, and otherwise the bags in it, in the order of their numbers."""
     if _is_finished_folder(folder):
@@ -74,7 +81,7 @@ def bags_in(folder: Path) -> list[Path]:
     for path in folder.iterdir():
         inside += path.iterdir() if path.is_dir() and not is_bag(path) else [path]
     found = list(filter(is_bag, inside))
-    if len({_format_of(path) if path.is_file() else "" for path in found}) > 1:
+    if found and not set.intersection(*map(_formats, found)):
         raise InputError(f"{folder} has bags of several formats. Choose under [files] in drive.toml.")
     return _by_number(found)
 

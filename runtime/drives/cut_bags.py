@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import lz4.frame  # type: ignore[import-untyped]
 import zstandard
@@ -30,10 +30,21 @@ MCAP_CHUNK = 6
 
 SQLITE_MAGIC = b"SQLite format 3\0"
 
-_UNPACKERS: dict[bytes, Callable[[], Any]] = {
-    b"bz2": bz2.BZ2Decompressor,
-    b"lz4": lz4.frame.LZ4FrameDecompressor,
-    b"zstd": lambda: zstandard.ZstdDecompressor().decompressobj(),
+LZ4_BLOCK_BYTES = 4 * 2**20  # at most
+
+
+def _unpack_lz4(data: bytes) -> bytes:
+    """Given a frame with no end, the library holds back some of its last block until it is asked again."""
+    unpacker = lz4.frame.LZ4FrameDecompressor()
+    start: bytes = unpacker.decompress(data)
+    rest: bytes = b"" if unpacker.eof else unpacker.decompress(b"", LZ4_BLOCK_BYTES)
+    return start + rest
+
+
+_UNPACKERS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"bz2": lambda data: bz2.BZ2Decompressor().decompress(data),
+    b"lz4": _unpack_lz4,
+    b"zstd": lambda data: zstandard.ZstdDecompressor().decompressobj().decompress(data),
 }
 _DAMAGE_ERRORS = (
     EOFError,
@@ -90,13 +101,7 @@ class _Bytes:
     def chunk(self, size: int, compression: bytes) -> "_Bytes":
         """Unpack as much of a chunk as there is."""
         data = self.read(min(size, self.left))
-        if not compression:
-            return _Bytes.of(data)
-        unpacker = _UNPACKERS[compression]()
-        parts = [unpacker.decompress(data)]
-        while parts[-1] and not unpacker.eof:  # lz4 holds some back
-            parts.append(unpacker.decompress(b""))
-        return _Bytes.of(b"".join(parts))
+        return _Bytes.of(_UNPACKERS[compression](data) if compression else data)
 
 
 def records_in(path: Path) -> Records:

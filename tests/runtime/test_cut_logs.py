@@ -188,3 +188,14 @@ def test_a_bag_with_a_damaged_chunk_is_read_up_to_it(tmp_path, caplog):
     assert found == ROWS[: len(found)]
     assert 180 <= len(found) <= 200
     assert f"only {len(found)} of its 300 messages" in caplog.text
+
+
+@pytest.mark.parametrize("first", ["a.mcap", "a"])
+def test_a_folder_with_no_metadata_continues_a_file_or_a_finished_folder(tmp_path, first):
+    if first == "a":
+        write_bag(tmp_path / first, vectors(ROWS[:100]))
+    else:
+        (tmp_path / first).write_bytes(mcap_of(ROWS[:100]))
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b/b_0.mcap").write_bytes(mcap_of(ROWS[100:])[:-50])
+    assert read_rows(tmp_path) == ROWS
