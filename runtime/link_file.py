@@ -38,6 +38,13 @@ def timeout_ns(section: Section) -> int:
     return default_timeout_ns(section.number("rate_hz", *RATE_RANGE_HZ))
 
 
+def optional_timeout_ns(section: Section) -> int | None:
+    """Return the timeout of a table in which a rate serves only to give one."""
+    if "timeout_s" in section:
+        section.ignore("rate_hz", "timeout_s is given too, and a rate only sets the timeout.")
+    return timeout_ns(section) if "timeout_s" in section or "rate_hz" in section else None
+
+
 def frame_id_in(section: Section) -> int:
     number = section.whole("id", 0, ID_MASK)
     return number | EXTENDED_FLAG * (number > MAX_STANDARD_ID)
@@ -78,8 +85,10 @@ class LinkParser:
             own.allow(*TIMING_KEYS, *keys)
             if own.get("event", bool, False):
                 self._timeouts_ns[name, message] = FOREVER
-            elif "rate_hz" in own or "timeout_s" in own:
-                self._timeouts_ns[name, message] = timeout_ns(own)
+                for key in ("rate_hz", "timeout_s"):
+                    own.ignore(key, "an event never times out.")
+            elif timeout := optional_timeout_ns(own):
+                self._timeouts_ns[name, message] = timeout
         return messages
 
     def _serial(self, name: str, section: Section) -> Link:
@@ -95,8 +104,14 @@ class LinkParser:
         section.allow("type", "port", "baud", "protocol", "messages", "startup", "startup_hex", *kind.KEYS)
         startup = section.get("startup", str, "").encode()
         startup += section.hexadecimal("startup_hex") if "startup_hex" in section else b""
-        baud, protocol = int(section.number("baud", 50, 50e6, 115_200)), kind(section)
-        signals = {signal: message for message, each in protocol.messages.items() for signal in each}
+        baud = int(section.number("baud", 50, 50e6, 115_200))
+        try:
+            protocol = kind(section)
+            signals = {signal: message for message, names in protocol.messages.items() for signal in names}
+        except InputError:
+            raise
+        except Exception as error:  # a plug-in is someone else's code
+            section.fail("protocol", f"{chosen!r} cannot be set up: {error!r}.")
         self._messages(name, section, {signal.rpartition(".")[0] for signal in signals})
         return SerialLink(name, section.get("port", str), baud, protocol, signals, startup)
 
@@ -113,11 +128,15 @@ class LinkParser:
             budget = own.number("record_mb_per_minute", 0, math.inf, RECORD_MB_PER_MINUTE) * 2**20
             fill = own.number("fill", -1e30, 1e30) if "fill" in own else None
             dtype, field = own.choice("dtype", DTYPES, dtype), own.get("field", str, "data")
+            if names != (sensor,):
+                own.ignore("field", "each of the signals is the path of its own field.")
             arrays.append(Array(sensor, names, shape, dtype, budget, field, fill))
             for signal in names:
                 if signals.setdefault(signal, sensor) != sensor:
                     own.fail("signals", f"{signals[signal]} has a signal {signal!r} too. Give each a link of its own.")
         source, topic = (section.get(key, str, "") or None for key in ("source", "topic"))
+        if not source:
+            section.ignore("options", "they are for a source, and the link names none.")
         return PushLink(name, tuple(arrays), signals, source, section.get("options", dict, {}), topic)
 
     def _can(self, name: str, section: Section) -> Link:

@@ -1,5 +1,6 @@
 """Reading and checking a rig file."""
 
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -19,11 +20,14 @@ from limphome.runtime.link_file import (
     LinkParser,
     frame_id_in,
     frame_of,
+    optional_timeout_ns,
     timeout_ns,
 )
 from limphome.runtime.rig import RIG_FILE, CanLink, Link, Output, PushLink, Reference, Regime, Rig, Sensor, Stillness
 from limphome.runtime.section import Section
 from limphome.runtime.units import FOREVER, SECOND, PathLike
+
+log = logging.getLogger(__name__)
 
 RIG_VERSION = 1
 
@@ -42,10 +46,23 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 
 def load_rig(path: PathLike) -> Rig:
-    """Read a rig file and the DBCs that it names."""
+    """Read a rig file and the DBCs that it names, and warn of each key that has no effect."""
     path = Path(path)
     top = Section.parse(str(path), read_bounded(path, MAX_RIG_MB))
-    return _Parser(top, lambda name: read_bounded(path.parent / name, MAX_DBC_MB)).rig()
+    rig = _Parser(top, lambda name: read_bounded(path.parent / name, MAX_DBC_MB)).rig()
+    _note_unused_messages(top, rig)
+    for sentence in top.ignored:
+        log.warning("%s", sentence)
+    return rig
+
+
+def _note_unused_messages(top: Section, rig: Rig) -> None:
+    for name, link in top.sections("links").items():
+        used = {signal.rpartition(".")[0] for signal in rig.signals_on(name)}
+        messages = link.section("messages")
+        for message in messages.values:
+            if message not in used:
+                messages.ignore(message, "no sensor, regime or reference uses a signal of this message.")
 
 
 def as_rig(rig: Rig | PathLike) -> Rig:
@@ -132,12 +149,16 @@ class _Parser:
                 "window_s" if rows > 1 else "shape", f"a window may hold at most {MAX_WINDOW_VALUES:,} values."
             )
         timeouts = tuple(self._link_parser.own_timeout_ns(link, signal) or timeout_ns(section) for signal in signals)
+        if all(self._link_parser.own_timeout_ns(link, signal) for signal in signals):
+            section.ignore("timeout_s", f"each of its messages has a timeout under links.{link.name}.messages.")
         if timeouts[0] == FOREVER:
             section.fail("signals", f"the first signal sets the pace of rows, so {signals[0]} cannot be an event.")
         stillness = None
         if "frozen_s" in section or "frozen_at_zero" in section:
             at_zero = section.get("frozen_at_zero", bool, True)
             stillness = Stillness(section.number("frozen_s", SPAN_RANGE_S[0], math.inf), at_zero)
+            if stillness.seconds == math.inf:
+                section.ignore("frozen_at_zero", "with frozen_s = inf the sensor never counts as frozen.")
         ranges = _ranges(section.section("ranges"), signals)
         return Sensor(name, link.name, signals, timeouts, rate_hz, rows, frame, stillness, ranges=ranges)
 
@@ -166,10 +187,11 @@ class _Parser:
             for other, timeout in zip(sensor.signals, sensor.timeouts_ns, strict=True)
             if sensor.link == link.name and link.message_of(other) == link.message_of(signal)
         ]
-        if "timeout_s" in section or "rate_hz" in section:
-            timeout = timeout_ns(section)
-        else:
-            timeout = self._link_parser.own_timeout_ns(link, signal) or max(shared, default=UNKNOWN_RATE_TIMEOUT_NS)
+        timeout = (
+            optional_timeout_ns(section)
+            or self._link_parser.own_timeout_ns(link, signal)
+            or max(shared, default=UNKNOWN_RATE_TIMEOUT_NS)
+        )
         return link.name, (signal,), (timeout,)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 import tomli
@@ -23,6 +23,7 @@ class Section:
     file: str
     values: dict[str, Any]
     prefix: str = ""
+    ignored: list[str] = field(default_factory=list)  # of the whole file: a sentence on each key with no effect
 
     @classmethod
     def parse(cls, file: str, content: bytes) -> Section:
@@ -38,6 +39,11 @@ class Section:
 
     def fail(self, key: str, problem: str) -> NoReturn:
         raise InputError(f"{self.file}: {self.prefix}{key}: {problem}")
+
+    def ignore(self, key: str, reason: str) -> None:
+        """Note that `key`, if it is given, has no effect. This is for files that must load all the same."""
+        if key in self.values:
+            self.ignored.append(f"{self.file}: {self.prefix}{key} has no effect: {reason}")
 
     def allow(self, *keys: str) -> None:
         for key in self.values:
@@ -114,7 +120,7 @@ class Section:
         return Section(self.file, {key: names}, self.prefix).names(key)
 
     def section(self, key: str) -> Section:
-        return Section(self.file, self.get(key, dict, {}), f"{self.prefix}{key}.")
+        return Section(self.file, self.get(key, dict, {}), f"{self.prefix}{key}.", self.ignored)
 
     def sections(self, key: str) -> dict[str, Section]:
         parent = self.section(key)
@@ -123,4 +129,4 @@ class Section:
     def listed(self, key: str) -> list[Section]:
         """Return the tables in a list."""
         by_place = {f"{key}[{place}]": each for place, each in enumerate(self.get(key, list, []))}
-        return list(map(Section(self.file, by_place, self.prefix).section, by_place))
+        return list(map(Section(self.file, by_place, self.prefix, self.ignored).section, by_place))

@@ -65,6 +65,10 @@ def _frame(name: str, section: Section) -> tuple[Framing, dict[str, Word]]:
         _order(section, "byte_order", "little"),
     )
     start = section.whole("checksum_from", 0, length - checksum.size - 1, 0)
+    if not checksum.size:
+        section.ignore("checksum_from", "the frame has no checksum.")
+    if checksum.size < 2:
+        section.ignore("checksum_order", "only a checksum of several bytes has an order.")
     words = {}
     for field, each in section.sections("fields").items():
         each.allow("at", "type", "scale", "offset", "range")

@@ -63,3 +63,53 @@ def test_a_wrong_rig_is_refused_with_the_file_and_the_key(rig_file, old, new, me
         load_rig(rig_file)
     assert str(caught.value).startswith(str(rig_file))
     assert message in str(caught.value)
+
+
+PUSHED = "[links.app]\ntype = 'push'\n{}\n[sensors.app]\nlink = 'app'\nrate_hz = 10\n{}\n"
+FRAMED = """
+[links.own]
+type = "serial"
+port = "unused"
+protocol = "binary"
+frames.F = {{ sync = "FA", length = 4, {}, fields.x = {{ at = 1, type = "u8" }} }}
+"""
+MOTORS = "[links.chassis.messages.MOTORS]\n"
+LOAD = "[regimes.load]\nlink = 'chassis'\nsignal = 'MOTORS.curL'\nedges = [1]\nnames = ['low', 'high']\n"
+EXTRA = "[sensors.extra]\nlink = 'chassis'\nrate_hz = 5\nsignals = ['MOTORS.curL']\n"
+GEAR = "[links.second]\ntype = 'can'\nchannel = 'can1'\ndbc = 'vehicle.dbc'\n[links.second.messages.MOTORS]\n"
+
+
+@pytest.mark.parametrize(
+    ("added", "keys"),
+    [
+        ("", []),
+        (PUSHED.format("source = 'camera'\noptions = { device = 0 }", "shape = [2]\nfield = 'ranges'"), []),
+        (PUSHED.format("options = { device = 0 }", "shape = [2]"), ["links.app.options"]),
+        (PUSHED.format("", "signals = ['x']\nfield = 'ranges'"), ["sensors.app.field"]),
+        (MOTORS + "rate_hz = 1\nevent = false", []),
+        (MOTORS + "rate_hz = 1\ntimeout_s = 2", ["links.chassis.messages.MOTORS.rate_hz"]),
+        (MOTORS + "rate_hz = 1\n" + EXTRA + "timeout_s = 2", ["sensors.extra.timeout_s"]),
+        (GEAR + "rate_hz = 1", ["links.second.messages.MOTORS"]),
+        (
+            GEAR + "event = true\nrate_hz = 1\n" + LOAD.replace("chassis", "second"),
+            ["links.second.messages.MOTORS.rate_hz"],
+        ),
+        (LOAD + "rate_hz = 1\ntimeout_s = 2", ["regimes.load.rate_hz"]),
+        (EXTRA + "frozen_s = inf\nfrozen_at_zero = false", ["sensors.extra.frozen_at_zero"]),
+        (FRAMED.format("checksum = 'none', checksum_from = 1"), ["links.own.frames.F.checksum_from"]),
+        (FRAMED.format("checksum = 'sum8', checksum_order = 'big'"), ["links.own.frames.F.checksum_order"]),
+        (FRAMED.format("checksum = 'sum16', checksum_order = 'big', checksum_from = 1"), []),
+    ],
+    ids=lambda value: str(value)[-25:],
+)
+def test_a_key_with_no_effect_is_named_in_a_file_and_loads_quietly_once_stored(rig_file, caplog, added, keys):
+    rig_file.write_text(f"{rig_file.read_text()}\n{added}")
+    rig = load_rig(rig_file)
+    assert stored_rig(rig.files, "copy") == rig
+    assert [line.partition(" has no effect: ")[0] for line in caplog.messages] == [f"{rig_file}: {k}" for k in keys]
+
+
+def test_frozen_at_zero_needs_its_limit(rig_file):
+    rig_file.write_text(f"{rig_file.read_text()}\n{EXTRA}frozen_at_zero = false")
+    with pytest.raises(InputError, match=r"sensors\.extra\.frozen_s: this key is missing"):
+        load_rig(rig_file)
