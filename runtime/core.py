@@ -11,6 +11,7 @@ import numpy as np
 
 from limphome.runtime.blocks import Block, Packets, Samples
 from limphome.runtime.decoders import make_decoder
+from limphome.runtime.decoders.plugin import Report, warn
 from limphome.runtime.faults import Fault, Injector
 from limphome.runtime.health import Health, State, doubt_backlogs, excuse_stalls
 from limphome.runtime.rig import UNLABELLED, Feed, PushLink, Regime, Rig
@@ -66,7 +67,9 @@ class _Bands:
 
 
 class Core:
-    def __init__(self, rig: Rig, start_ns: int = 0, faults: Sequence[Fault] = ()) -> None:
+    def __init__(self, rig: Rig, start_ns: int = 0, faults: Sequence[Fault] = (), report: Report = warn) -> None:
+        """`report` is told when a plug-in protocol fails."""
+        self._report = report
         self._rig, self._until_ns = rig, start_ns
         self._injectors = [
             [Injector(fault, sensor, start_ns) for fault in faults if fault.sensor == sensor.name]
@@ -79,7 +82,7 @@ class Core:
 
     def _begin(self, start_ns: int, state: State) -> None:
         rig = self._rig
-        self._decoders = {name: make_decoder(rig, name) for name in rig.links if rig.signals_on(name)}
+        self._decoders = {name: make_decoder(rig, name, self._report) for name in rig.links if rig.signals_on(name)}
         self._rows = [Rows(sensor) for sensor in rig.sensors]
         self._cutters = [WindowCutter(sensor) for sensor in rig.sensors]
         self._health = [

@@ -18,6 +18,7 @@ from limphome.runtime.drives import Drive
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import parse_faults
 from limphome.runtime.files import write_whole
+from limphome.runtime.links.slcan import DATA_BITRATE_CODES
 from limphome.runtime.live import duration_ns
 from limphome.runtime.rig import RIG_FILE, PushLink, Rig, SerialLink
 from limphome.runtime.rig_file import as_rig
@@ -97,6 +98,8 @@ class Player:
             else:
                 stored = link["dbc"] if isinstance(link["dbc"], list) else [link["dbc"]]
                 link.update(interface="slcan", channel=port, dbc=[f"{path.name}.{each}" for each in stored])
+                if "data_bitrate" in link:  # it says that the bus is CAN FD; a pseudo-terminal has no rate
+                    link["data_bitrate"] = min(DATA_BITRATE_CODES)
                 for each, copy in zip(stored, link["dbc"], strict=True):
                     write_whole(path.with_name(copy), self._rig.files[each])
         write_whole(path, (BENCH_MARK + tomli_w.dumps(document)).encode())

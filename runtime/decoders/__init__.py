@@ -6,6 +6,7 @@ from limphome.runtime.decoders.can import CanDecoder
 from limphome.runtime.decoders.garbage import GarbageWatch
 from limphome.runtime.decoders.lines import Lines
 from limphome.runtime.decoders.nmea import Nmea
+from limphome.runtime.decoders.plugin import PluginDecoder, Report, warn
 from limphome.runtime.decoders.push import PushDecoder
 from limphome.runtime.decoders.ubx import Ubx
 from limphome.runtime.rig import CanLink, PushLink, Rig
@@ -13,7 +14,8 @@ from limphome.runtime.rig import CanLink, PushLink, Rig
 SERIAL_PROTOCOLS: dict[str, type[SerialProtocol]] = {"lines": Lines, "nmea": Nmea, "ubx": Ubx, "binary": Binary}
 
 
-def make_decoder(rig: Rig, name: str) -> Decoder:
+def make_decoder(rig: Rig, name: str, report: Report = warn) -> Decoder:
+    """`report` is told when a plug-in protocol fails."""
     link, signals = rig.links[name], rig.signals_on(name)
     if isinstance(link, PushLink):
         return PushDecoder(link.arrays)
@@ -22,4 +24,6 @@ def make_decoder(rig: Rig, name: str) -> Decoder:
         decoder = CanDecoder({signal: link.signals[signal] for signal in signals}, link.checks)
         return GarbageWatch(decoder, decoder.groups, quiet_ns, can=True)
     messages = {str(key): each for key, each in rig.messages(name, signals).items()}
-    return GarbageWatch(link.protocol.decoder(messages, link.baud), messages.values(), quiet_ns, can=False)
+    built_in = type(link.protocol) in SERIAL_PROTOCOLS.values()
+    serial = link.protocol.decoder(messages, link.baud) if built_in else PluginDecoder(link, messages, report)
+    return GarbageWatch(serial, messages.values(), quiet_ns, can=False)

@@ -3,7 +3,6 @@
 import math
 import select
 import time
-from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import cast
 
@@ -11,16 +10,21 @@ import numpy as np
 
 from limphome.runtime.blocks import LinkEvent, Packets
 from limphome.runtime.errors import InputError
-from limphome.runtime.links.base import LinkError, Port, PortInUseError, Sender
+from limphome.runtime.links.base import LinkError, Port, PortInUseError, Sender, UnfitError
+from limphome.runtime.links.can_settings import check_links
 from limphome.runtime.links.push_port import Inlet, PushPort
 from limphome.runtime.links.serial_port import SerialPort
 from limphome.runtime.links.slcan import SlcanPort
 from limphome.runtime.links.socket_can import SocketCanPort
-from limphome.runtime.rig import CanLink, Link, PushLink, SerialLink
+from limphome.runtime.links.source import Source
+from limphome.runtime.rig import CanLink, Link, PushLink, Rig, SerialLink
 from limphome.runtime.units import MILLISECOND, SECOND
+
+__all__ = ["Links", "check_links"]
 
 RETRY_NS = 250 * MILLISECOND
 RETRY_FLOOD_NS = 5 * SECOND
+RETRY_UNFIT_NS = 2 * SECOND
 MAX_FRAMES_PER_S = 40_000  # twice what a bus at 1 Mbit/s can carry
 MAX_BYTES_PER_S = 1_000_000  # or twice the baud rate's worth; USB devices take no notice of that
 MIN_LINE_BYTES = 25  # a shorter line costs as much to read
@@ -28,9 +32,9 @@ BURST_S = 0.25
 BACKLOG_S = 10.0
 
 
-def open_port(link: Link, inlet: Inlet) -> Port:
+def open_port(link: Link, inlet: Inlet, source: Source | None) -> Port:
     if isinstance(link, PushLink):
-        return PushPort(link, inlet)
+        return PushPort(link, inlet, source)
     if isinstance(link, SerialLink):
         return SerialPort(link.port, link.baud, link.startup)
     if link.interface in ("socketcan", "slcan"):
@@ -38,6 +42,15 @@ def open_port(link: Link, inlet: Inlet) -> Port:
     from limphome.runtime.links.can_port import CanPort
 
     return CanPort(link)
+
+
+def _sources(rig: Rig, inlet: Inlet) -> dict[str, Source]:
+    sources = {}
+    for name, link in rig.links.items():
+        if isinstance(link, PushLink) and link.source:
+            timeout_ns = max((sensor.timeouts_ns[0] for sensor in rig.sensors if sensor.link == name), default=0)
+            sources[name] = Source(link, timeout_ns / SECOND, inlet.push)
+    return sources
 
 
 class _FloodGuard:
@@ -65,10 +78,19 @@ class _FloodError(LinkError):
 
 
 class Links:
-    """Collects packets and link events. The caller gives the time to stamp them with."""
+    """Collects packets and link events. The caller gives the time to stamp them with.
 
-    def __init__(self, links: Mapping[str, Link], inlet: Inlet) -> None:
-        self._links, self._inlet = links, inlet
+    A link that is found unfit for the rig at the start raises InputError. If the run is `unattended` it is
+    only down, since starting again would mend nothing.
+    """
+
+    def __init__(self, rig: Rig, inlet: Inlet, *, unattended: bool) -> None:
+        check_links(rig)
+        self._links = links = rig.links
+        self._inlet = inlet
+        self._sources = _sources(rig, inlet)
+        self._causes: dict[str, str] = {}  # why each link was last said to be down
+        self._any_opened = False
         self._read_ns = 0
         buses = [link for link in links.values() if isinstance(link, CanLink)]
         self._requests_due_ns = {(bus.name, request): 0 for bus in buses for request in bus.requests}
@@ -82,22 +104,43 @@ class Links:
         self._opening: dict[str, Future[Port]] = {}
         self._retry_ns = dict.fromkeys(links, RETRY_NS)
         try:
-            self._open_all()
+            self._open_all(unattended)
         except BaseException:
             self.close()
             raise
 
-    def _open_all(self) -> None:
-        for name, link in self._links.items():
+    def _open(self, name: str) -> Port:
+        try:
+            return open_port(self._links[name], self._inlet, self._sources.get(name))
+        except LinkError:
+            raise
+        except Exception as error:  # whatever a driver does costs only its link
+            raise LinkError(f"cannot be opened: {error!r}.") from error
+
+    def _open_all(self, unattended: bool) -> None:
+        for name in self._links:
             try:
-                self._ports[name] = open_port(link, self._inlet)
-                self._events.append(LinkEvent(0, name, up=True))
-            except PortInUseError as error:
-                raise InputError(f"Link {name}: {error}") from error
+                self._note_up(0, name, self._open(name))
             except LinkError as error:
-                self._events.append(LinkEvent(0, name, up=False, detail=str(error)))
-        # Why no link is open, until one has been.
-        self.unopened = None if self._ports else " ".join(f"Link {each.link}: {each.detail}" for each in self._events)
+                if isinstance(error, UnfitError) and not unattended:
+                    raise InputError(f"Link {name}: {error}") from error
+                self._note_down(0, name, error)
+
+    def _note_up(self, t_ns: int, name: str, port: Port) -> None:
+        self._ports[name] = port
+        self._any_opened = True
+        self._events.append(LinkEvent(t_ns, name, up=True))
+
+    def _note_down(self, t_ns: int, name: str, error: LinkError) -> None:
+        self._causes[name] = str(error)
+        self._events.append(LinkEvent(t_ns, name, up=False, detail=str(error)))
+
+    @property
+    def unopened(self) -> str | None:
+        """Why no link is open, until one has been."""
+        if self._any_opened:
+            return None
+        return " ".join(f"Link {name}: {cause}" for name, cause in self._causes.items())
 
     def wait(self, seconds: float) -> None:
         """Sleep until data waits, for this long at most."""
@@ -124,7 +167,7 @@ class Links:
         """Give what was drained this time, and see to links and requests. `zero_ns` is the monotonic clock at 0."""
         for name, found in self._drained:
             if isinstance(found, LinkError):
-                self._events.append(LinkEvent(t_ns, name, up=False, detail=str(found)))
+                self._note_down(t_ns, name, found)
                 continue
             parts = self._packets.setdefault(name, [])
             if found.t_ns[0]:
@@ -150,13 +193,21 @@ class Links:
         for name, attempt in list(self._opening.items()):
             if attempt.done():
                 del self._opening[name]
-                if not isinstance(attempt.exception(), LinkError):
-                    self._ports[name], self.unopened = attempt.result(), None
-                    self._events.append(LinkEvent(t_ns, name, up=True))
+                self._settle(t_ns, name, attempt)
         for name in self._links.keys() - self._ports.keys() - self._opening.keys():
             if t_ns >= self._retry_ns[name]:
                 self._retry_ns[name] = t_ns + RETRY_NS
-                self._opening[name] = self._opener.submit(open_port, self._links[name], self._inlet)
+                self._opening[name] = self._opener.submit(self._open, name)
+
+    def _settle(self, t_ns: int, name: str, attempt: Future[Port]) -> None:
+        try:
+            self._note_up(t_ns, name, attempt.result())
+        except LinkError as error:
+            # A new cause is said if someone has to act on it.
+            if isinstance(error, UnfitError | PortInUseError) and str(error) != self._causes[name]:
+                self._note_down(t_ns, name, error)
+            if isinstance(error, UnfitError):
+                self._retry_ns[name] = t_ns + RETRY_UNFIT_NS
 
     def take(self) -> tuple[dict[str, Packets], list[LinkEvent]]:
         """Hand over all that has been stamped since the last call."""
@@ -165,6 +216,8 @@ class Links:
         return packets, events
 
     def close(self) -> None:
+        for source in self._sources.values():
+            source.close()
         self._opener.shutdown()
         opened = [attempt.result() for attempt in self._opening.values() if attempt.exception() is None]
         for port in (*self._ports.values(), *opened):

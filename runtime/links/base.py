@@ -16,6 +16,10 @@ class PortInUseError(LinkError):
     """Another program holds the port."""
 
 
+class UnfitError(LinkError):
+    """The link is there, but cannot be used as the rig says until someone mends it."""
+
+
 class Port(Protocol):
     """An open link. Opening and reading raise LinkError, and send nothing but what the rig asks for."""
 

@@ -1,23 +1,21 @@
 """Push links: arrays from the user's program, or from a source plug-in that the rig names."""
 
 import logging
-import threading
 import time
 from collections import deque
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from limphome.runtime import plugins
 from limphome.runtime.blocks import UNRECORDED, Packet, Packets
 from limphome.runtime.decoders.push import packet_id
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.links.base import LinkError
+from limphome.runtime.links.source import Source
 from limphome.runtime.rig import Array, PushLink, Rig
 
 log = logging.getLogger(__name__)
 
-BEGIN_S = 0.5  # a source that fails within this time never counts as up
 MAX_WAITING_BYTES = 16 * 2**20  # of one sensor, between two reads; older arrays give way
 MAX_WAITING_ARRAYS = 20_000
 
@@ -63,33 +61,17 @@ class Inlet:
 
 
 class PushPort:
-    def __init__(self, link: PushLink, inlet: Inlet) -> None:
-        self._link, self._inlet = link, inlet
-        self._closing = threading.Event()
-        self._failure: str | None = None
-        self._begun = threading.Event()
+    def __init__(self, link: PushLink, inlet: Inlet, source: Source | None) -> None:
+        self._link = link
+        self._inlet = inlet
+        self._source = source
         inlet.open(link)
-        if link.source:
-            source = plugins.load_plugin(plugins.SOURCES, link.source)
-            threading.Thread(target=self._work, args=(source,), name=f"limphome-{link.name}", daemon=True).start()
-            self._begun.wait(BEGIN_S)
-            if self._failure:
-                raise LinkError(self._failure)
-
-    def _work(self, source: plugins.Source) -> None:
-        try:
-            for sensor, values in source(**self._link.options):
-                if self._closing.is_set():
-                    return
-                self._inlet.push(sensor, values)
-                self._begun.set()
-            self._failure = f"the source {self._link.source} has ended."
-        except BaseException as error:  # it is someone else's code, and the run has to hear of it
-            self._failure = f"the source {self._link.source} has failed: {error!r}."
-        self._begun.set()
+        if source:
+            source.start()
 
     def read(self) -> Packets:
-        failure, packets = self._failure, self._inlet.take(self._link)
+        failure = self._source.failure() if self._source else None
+        packets = self._inlet.take(self._link)
         if failure and not packets:
             raise LinkError(failure)
         return Packets.of(packets)
@@ -98,4 +80,4 @@ class PushPort:
         return None
 
     def close(self) -> None:
-        self._closing.set()
+        """The source outlives the port, since a call that is still starting may feed the next."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, ID_MASK, Packets
 from limphome.runtime.links.base import MAX_FRAMES, LinkError, PortInUseError
+from limphome.runtime.links.can_controller import check_controller, read_controller
 from limphome.runtime.rig import CanLink
 from limphome.runtime.units import SECOND
 
@@ -36,7 +37,8 @@ _recvmmsg.argtypes = (ctypes.c_int, ctypes.c_void_p, ctypes.c_uint, ctypes.c_int
 _PLACES = np.arange(64, dtype=np.uint8)
 
 
-def open_socket(channel: str) -> socket.socket:
+def open_socket(link: CanLink) -> socket.socket:
+    channel = link.channel
     with contextlib.ExitStack() as stack:
         opened = stack.enter_context(socket.socket(socket.AF_CAN, socket.SOCK_RAW, socket.CAN_RAW))
         opened.setsockopt(socket.SOL_CAN_RAW, socket.CAN_RAW_FD_FRAMES, 1)
@@ -46,6 +48,8 @@ def open_socket(channel: str) -> socket.socket:
         (flags,) = struct.unpack_from("16xH", fcntl.ioctl(opened, SIOCGIFFLAGS, channel.encode().ljust(40, b"\0")))
         if not flags & IFF_UP or not flags & IFF_RUNNING:
             raise LinkError(f"{channel} is {'bus-off' if flags & IFF_UP else 'down'}.")
+        if controller := read_controller(channel):
+            check_controller(link, controller)
         stack.pop_all()
     return opened
 
@@ -55,7 +59,7 @@ class SocketCanPort:
         self._name = link.channel
         with contextlib.ExitStack() as stack:
             try:
-                self._socket = stack.enter_context(open_socket(link.channel))
+                self._socket = stack.enter_context(open_socket(link))
                 if not link.listen_only:  # any number may listen, but two senders of one ID would confuse the bus
                     stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0limphome-sender-{link.channel}")
             except OSError as error:

@@ -18,7 +18,7 @@ from limphome.runtime.backends.fallback import Fallback
 from limphome.runtime.bundle import Bundle, as_bundle
 from limphome.runtime.can_output import dbc_of
 from limphome.runtime.errors import InputError
-from limphome.runtime.links import Links
+from limphome.runtime.links import Links, check_links
 from limphome.runtime.links.push_port import Inlet
 from limphome.runtime.live.monitor import RunSummary, Status
 from limphome.runtime.live.session import Hooks, Model, Session
@@ -60,6 +60,7 @@ def run(
     plan = _Plan(_storage(out), duration_ns(duration_s), group, stop, inlet, Hooks(on_prediction, on_status, heartbeat))
     bundle = as_bundle(bundle)
     live_rig = bundle.fitting(rig)
+    check_links(live_rig)  # before engines are built, which can take long
     with open_for_run(bundle, backend) as opened:
         return plan.go(live_rig, opened)
 
@@ -157,7 +158,8 @@ class _Plan:
 
     def go(self, rig: Rig, backend: Fallback | None = None) -> RunSummary:
         with contextlib.ExitStack() as stack:
-            links = stack.enter_context(contextlib.closing(Links(rig.links, self._inlet_for(rig))))
+            links = Links(rig, self._inlet_for(rig), unattended=self.storage.numbered)
+            stack.callback(links.close)
             claim, timer = self._claim(needed=backend is None), Timer(rig.tick_hz)
             recorder = Recorder(self.storage, claim, rig, self._header(timer, backend))
             stack.callback(lambda: recorder.close(discard=links.unopened is not None))

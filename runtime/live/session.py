@@ -53,7 +53,9 @@ class Session(contextlib.ExitStack):
     def __init__(self, rig: Rig, recorder: Recorder, model: Model | None, hooks: Hooks) -> None:
         super().__init__()
         self._rig, self._recorder, self._model, self._hooks = rig, recorder, model, hooks
-        self._core, self._buses = Core(rig), [name for name, link in rig.links.items() if isinstance(link, CanLink)]
+        self._failures: list[Event] = []  # of plug-in protocols, in the block at hand
+        self._core = Core(rig, report=self._note_failure)
+        self._buses = [name for name, link in rig.links.items() if isinstance(link, CanLink)]
         self._predictor = Predictor(rig, model.backend, model.backend.bundle.calibration) if model else None
         self.summary = RunSummary(recorder.folder)
         self._monitor, self._host = Monitor(rig, self.summary), HostWatch()
@@ -72,9 +74,13 @@ class Session(contextlib.ExitStack):
         self._status_due_ns = self._host_due_ns = 0
         self._recorded_host, self._told = self._host.state, set[str]()
 
+    def _note_failure(self, t_ns: int, problem: str) -> None:
+        self._failures.append(Event(t_ns, "problem", detail=problem))
+
     def add(self, tick: Tick) -> None:
         t_ns, step = tick.block.until_ns, self._core.step(tick.block)
-        events: list[Event] = []
+        events = self._failures
+        self._failures = []
         messages = []
         if prediction := None if tick.number is None else self._answer(step, events):
             messages.append((records.PREDICTIONS_TOPIC, encode_prediction(prediction)))

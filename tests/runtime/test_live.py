@@ -162,7 +162,7 @@ def test_a_port_or_folder_in_use_is_refused_and_nothing_is_overwritten(bench, bu
     assert "already in use" in refusal("run", bundle, "--out", trial.folder, "--rig", rig)
     assert contents(trial.folder) == before
     process, _ = start_run(bundle, tmp_path / "first", rig, 1)
-    assert "in use by another program" in refusal("record", rig, "--out", tmp_path / "second")
+    assert "in use by another program" in refusal("record", rig, "--out", tmp_path / "second", "--duration=0.3")
     process.terminate()
     process.communicate()
     assert not (tmp_path / "second").exists()
@@ -235,7 +235,7 @@ def test_nothing_is_sent_to_the_vehicle(material, tmp_path):
     record(rig_on(material, tmp_path, tmp_path / "imu", tmp_path / "can"), tmp_path / "out", duration_s=1)
     noise.join()
     assert all_sent_to(imu[0]) == b""
-    assert all_sent_to(bus[0]) == b"L\rC\r"  # to the adapter: open listen-only, and close
+    assert all_sent_to(bus[0]) == b"C\rV\rL\rC\r"  # to the adapter: close, tell its version, listen, and close
     assert inspect(material.rig, tmp_path / "out").sensors["current"].rows == 1
     list(map(os.close, imu + bus))
 

@@ -19,7 +19,7 @@ from support.recordings import topics
 pytestmark = pytest.mark.socketcan
 
 KERNEL = ROOT / "build/kernel"
-MODULES = ("virtio_pci", "9pnet_virtio", "9p", "vcan", "can_raw")
+MODULES = ("virtio_pci", "9pnet_virtio", "9p", "vcan", "can_raw", "kvaser_pci")
 INIT = """#!/busybox sh
 /busybox mkdir /host
 for module in /modules/*; do /busybox insmod $module; done
@@ -28,6 +28,7 @@ for module in /modules/*; do /busybox insmod $module; done
 /busybox mount -t proc proc /host/proc
 /busybox mount -t sysfs sys /host/sys
 /busybox mount -t devtmpfs dev /host/dev
+/busybox ip link set can0 name card0
 /busybox ip link add dev can0 type vcan
 /busybox ip link set can0 mtu 72
 PATH=/bin:/usr/bin /busybox chroot /host {command}
@@ -50,19 +51,19 @@ def modules_in_order():
     return list(ordered.values())
 
 
-@pytest.fixture(scope="module")
-def trial(need, material, masked_bundle, tmp_path_factory):
+def boot(need, folder, script, *arguments):
+    """Run a script of tests/support in the machine. Return the folder that it is given last, and its result."""
     qemu, busybox = (need(shutil.which(name), f"{name} on the PATH") for name in ("qemu-system-x86_64", "busybox"))
-    folder = tmp_path_factory.mktemp("socketcan")
     (root := folder / "root/modules").mkdir(parents=True), (out := folder / "out").mkdir()
     for number, path in enumerate(modules_in_order()):
         shutil.copy(path, root / f"{number:02}-{path.name}")
     shutil.copy(busybox, root.parent)
-    command = [sys.executable, ROOT / "tests/support/guest.py", masked_bundle, material.rig, out]
+    command = [sys.executable, "-I", ROOT / "tests/support" / script, *arguments, out]
     (root.parent / "init").write_text(INIT.format(out=out, command=shlex.join(map(str, command))))
     (root.parent / "init").chmod(0o755)
     subprocess.run("find . | ./busybox cpio -o -H newc > ../initrd", shell=True, cwd=root.parent, check=True)
     options = "-accel tcg -cpu max -smp 2 -m 1024 -nic none -nographic -no-reboot"
+    options += " -object can-bus,id=wire -device kvaser_pci,canbus=wire"
     shares = ["local,path=/,mount_tag=host,readonly=on,multidevs=remap", f"local,path={out},mount_tag=out"]
     booted = subprocess.run(
         [
@@ -76,7 +77,20 @@ def trial(need, material, masked_bundle, tmp_path_factory):
         timeout=500,
     )
     assert (out / "result").exists(), booted.stdout + booted.stderr
-    result = json.loads((out / "result").read_text())
+    return out, json.loads((out / "result").read_text())
+
+
+def test_a_controller_is_opened_only_if_it_is_set_as_the_rig_says(need, tmp_path):
+    _, result = boot(need, tmp_path, "guest_controller.py", need(shutil.which("ip"), "ip on the PATH"))
+    assert [result[name] for name in ("vcan", "active", "mended")] == ["opens"] * 3
+    assert result["unlike"].startswith("card0 runs at 250000 bit/s and has listen-only off, unlike the rig.")
+    assert result["sending"].startswith("card0 has listen-only on")
+    assert result["fd"].startswith("card0 has CAN FD off")
+
+
+@pytest.fixture(scope="module")
+def trial(need, material, masked_bundle, tmp_path_factory):
+    out, result = boot(need, tmp_path_factory.mktemp("socketcan"), "guest.py", masked_bundle, material.rig)
     assert result["status"] == 0, (out / "log").read_text()
     zero_ns = Recording(out / "drive").header.start_monotonic_ns
     marks = {name: (t_ns - zero_ns) / 1e9 for name, t_ns in result.pop("marks").items()}

@@ -1,0 +1,124 @@
+"""Which CAN interfaces can honour a rig's `listen_only` and bit rates, and how python-can's drivers are told.
+
+A driver takes any keyword and ignores those that it does not know, so nothing is passed on trust.
+"""
+
+from collections.abc import Collection
+from typing import Any, NoReturn
+
+from limphome.runtime.errors import InputError
+from limphome.runtime.links import slcan
+from limphome.runtime.rig import CanLink, Rig
+
+WINDOWS_ONLY = ("etas", "ixxat", "nican", "nixnet", "systec", "usb2can", "vector")
+SIMULATED = ("virtual", "udp_multicast")  # with no controller, nothing is acknowledged and there is no bit rate
+NUMBERED = ("cantact", "gs_usb", "iscan", "kvaser", "neousys")  # their channel is a number
+FD_MODES = ("kvaser", "neovi", "pcan")
+
+FD_CLOCK_HZ = 80_000_000  # of PEAK's and Kvaser's FD controllers
+FD_SAMPLE_POINT = 80.0  # in per cent of a bit
+
+USE_SOCKETCAN = 'use interface = "socketcan" with the adapter\'s kernel driver'
+
+
+def check_links(rig: Rig) -> None:
+    """Raise InputError if a CAN link's interface cannot open as the rig says. No device is touched."""
+    for link in rig.links.values():
+        if not isinstance(link, CanLink) or link.interface == "socketcan":
+            continue
+        if link.interface == "slcan":
+            _check_rate(link, "bitrate", link.bitrate, slcan.BITRATE_CODES)
+            _check_rate(link, "data_bitrate", link.data_bitrate, slcan.DATA_BITRATE_CODES)
+        else:
+            bus_arguments(link)
+
+
+def bus_arguments(link: CanLink) -> dict[str, Any]:
+    """Return what `can.Bus` needs to open the link as the rig says. Raises InputError if nothing would do that."""
+    if link.interface in WINDOWS_ONLY:
+        _refuse(link, "interface", f"python-can has {link.interface} only on Windows. Instead, {USE_SOCKETCAN}.")
+    if link.interface == "socketcand":
+        _refuse(
+            link, "interface", f"socketcand needs a host and a port, which a rig cannot give. Instead, {USE_SOCKETCAN}."
+        )
+    arguments: dict[str, Any] = {"interface": link.interface, "channel": _channel(link)}
+    if link.interface in SIMULATED:
+        return arguments
+    return arguments | _rate_arguments(link) | _mode_arguments(link)
+
+
+def _channel(link: CanLink) -> int | str:
+    if link.interface not in NUMBERED:
+        return link.channel
+    if not link.channel.isdecimal():
+        _refuse(link, "channel", f"{link.interface} numbers its channels from 0, and has no {link.channel!r}.")
+    return int(link.channel)
+
+
+def _mode_arguments(link: CanLink) -> dict[str, Any]:
+    from can import BusState
+
+    if not link.listen_only:
+        return {}
+    silent_modes: dict[str, dict[str, Any]] = {
+        "cantact": {"monitor": True},
+        # False is DRIVER_MODE_SILENT. With two handles the driver would set it on only one of them.
+        "kvaser": {"driver_mode": False, "single_handle": True},
+        "pcan": {"state": BusState.PASSIVE},
+        "seeedstudio": {"operation_mode": "silent"},
+    }
+    if link.interface not in silent_modes:
+        _refuse(
+            link,
+            "listen_only",
+            f"it is on unless the rig turns it off, and python-can cannot open {link.interface} that way. "
+            f"Set listen_only = false if the adapter may acknowledge frames, or {USE_SOCKETCAN}.",
+        )
+    return silent_modes[link.interface]
+
+
+def _rate_arguments(link: CanLink) -> dict[str, Any]:
+    if link.data_bitrate:
+        return _fd_arguments(link, link.data_bitrate)
+    if not link.bitrate:
+        if link.interface == "canalystii":
+            _refuse(link, "bitrate", "canalystii cannot open without one.")
+        return {}
+    if link.interface == "serial":
+        _refuse(link, "bitrate", "the serial interface cannot set one. Set it on the adapter, and leave this key out.")
+    if link.interface == "pcan":  # which takes any other rate for 500,000
+        from can.interfaces.pcan.basic import PCAN_BITRATES
+
+        _check_rate(link, "bitrate", link.bitrate, PCAN_BITRATES)
+    return {"bitrate": link.bitrate}
+
+
+def _fd_arguments(link: CanLink, data_bitrate: int) -> dict[str, Any]:
+    from can import BitTimingFd
+
+    if link.interface not in FD_MODES:
+        _refuse(
+            link,
+            "data_bitrate",
+            f"python-can has no CAN FD on {link.interface}. Leave this key out for a classic bus, or {USE_SOCKETCAN}.",
+        )
+    if not link.bitrate:
+        _refuse(link, "bitrate", f"{link.interface} needs it beside data_bitrate.")
+    if link.interface == "neovi":
+        return {"fd": True, "bitrate": link.bitrate, "data_bitrate": data_bitrate}
+    try:
+        timing = BitTimingFd.from_sample_point(
+            FD_CLOCK_HZ, link.bitrate, FD_SAMPLE_POINT, data_bitrate, FD_SAMPLE_POINT
+        )
+    except ValueError:
+        _refuse(link, "data_bitrate", f"{link.interface} has no bit timing for {link.bitrate} with {data_bitrate}.")
+    return {"timing": timing}
+
+
+def _check_rate(link: CanLink, key: str, rate: int | None, known: Collection[int]) -> None:
+    if rate and rate not in known:
+        _refuse(link, key, f"{link.interface} has no rate of {rate}. It has {', '.join(map(str, sorted(known)))}.")
+
+
+def _refuse(link: CanLink, key: str, problem: str) -> NoReturn:
+    raise InputError(f"links.{link.name}.{key}: {problem}")
