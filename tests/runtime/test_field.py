@@ -315,7 +315,7 @@ def test_predictions_go_onto_the_bus_as_the_generated_dbc_says(model, tmp_path, 
         run(model, out, rig=vehicle.rig, duration_s=1.2, on_prediction=ticks.append)
         time.sleep(0.1)
         heard, elsewhere = vehicle.heard("motor"), vehicle.heard("wheels")
-    assert elsewhere == b"L\rC\r"
+    assert elsewhere == b"C\rV\rL\rC\r"
     dbc = cantools.database.load_string(limphome("dbc", vehicle.rig).stdout, "dbc")
     frames = [bytes.fromhex(each) for each in re.findall(r"t6A08(\w{16})\r", heard.decode())]
     assert ticks[-1].present == ["imu", "wheels", "motor"]
