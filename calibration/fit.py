@@ -1,11 +1,13 @@
-"""Fitting a temperature and a label-set threshold for each subset."""
+"""Fitting each subset's confidence and label sets, and choosing the windows to fit them on."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+import msgspec
 import numpy as np
 
-from limphome.runtime.confidence import Calibration, SubsetFit, softmax
+from limphome.calibration.scaling import fit_scaling
+from limphome.runtime.confidence import Calibration, SubsetFit
 from limphome.runtime.dataset import Dataset, evenly, read_dataset
 from limphome.runtime.drives import groups_of, open_drives, shares_group
 from limphome.runtime.errors import CheckError, InputError
@@ -17,41 +19,25 @@ from limphome.runtime.units import Bools, Floats, Ints, PathLike
 
 COVERAGE = 0.9
 MIN_WINDOWS = 20
-WINDOW_RANGE = (2000, 20_000)  # fitted on, spread evenly over the drives; more would not move two numbers
+WINDOW_RANGE = (2000, 20_000)  # fitted on, spread evenly over the drives; more would not move the fit
 MAX_LOGITS = 8_000_000  # of all subsets together
-TEMPERATURE_RANGE = (0.02, 200.0)
-BISECTIONS = 30
 
 
-def fit_temperature(logits: Floats, labels: Ints) -> float:
-    """Return the temperature with the least cross-entropy.
-
-    The targets give one window's worth of weight to the wrong classes, so that a set with no mistake in it
-    does not drive the temperature to zero.
-    """
-    doubt = 1 / (len(labels) + 2)
-    wide = logits.astype(np.float64)
-    target = ((1 - doubt) * wide[np.arange(len(labels)), labels] + doubt * wide.mean(axis=1)).mean()
-    # The loss is convex in 1/T, and its slope is the expected logit less the target's.
-    low, high = TEMPERATURE_RANGE
-    for _ in range(BISECTIONS):
-        middle = math.sqrt(low * high)
-        if (softmax(wide, middle) * wide).sum(axis=1).mean() > target:
-            low = middle
-        else:
-            high = middle
-    return math.sqrt(low * high)
+def fit_subset(sensors: list[str], logits: Floats, labels: Ints, coverage: float = COVERAGE) -> SubsetFit:
+    scaling = fit_scaling(logits, labels)
+    unmeasured = SubsetFit(sensors, scaling.temperature, 0, 0, 0, scaling.shares, scaling.biases)
+    return measured(unmeasured, logits, labels, coverage)
 
 
-def fit_subset(
-    sensors: list[str], logits: Floats, labels: Ints, coverage: float = COVERAGE, temperature: float | None = None
-) -> SubsetFit:
-    temperature = temperature or fit_temperature(logits, labels)
-    truth = np.sort(softmax(logits, temperature)[np.arange(len(labels)), labels])
+def measured(fit: SubsetFit, logits: Floats, labels: Ints, coverage: float) -> SubsetFit:
+    """Return the fit with the threshold and the accuracy that its probabilities have on these windows."""
+    probs = fit.probs(logits)
+    truth = np.sort(probs[np.arange(len(labels)), labels])
     # Split conformal prediction: the truth may fall below the threshold in this many windows.
     misses = len(labels) - math.ceil((len(labels) + 1) * coverage)
     threshold = float(truth[misses]) if misses >= 0 else 0.0
-    return SubsetFit(sensors, temperature, threshold, float((logits.argmax(axis=1) == labels).mean()), len(labels))
+    accuracy = float((probs.argmax(axis=1) == labels).mean())
+    return msgspec.structs.replace(fit, threshold=threshold, accuracy=accuracy, windows=len(labels))
 
 
 def require_windows(dataset: Dataset, subsets: Iterable[int]) -> None:

@@ -4,16 +4,16 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
 
 import msgspec
 import numpy as np
 
-from limphome.calibration.fit import MIN_WINDOWS, calibration_windows, check_coverage, fit_subset
+from limphome.calibration.fit import MIN_WINDOWS, calibration_windows, check_coverage, fit_subset, measured
 from limphome.calibration.metrics import SUMS, Answers, Scores, scores_of, sums_of
+from limphome.calibration.scaling import cross_entropy, shares_loss
 from limphome.runtime.backends import open_backend
-from limphome.runtime.bundle import MANIFEST_FILE, Bundle, Seen, load_bundle, seen_file, sha256
-from limphome.runtime.confidence import Calibration, Confidence, SubsetFit, label_sets, softmax, warn_of_floor
+from limphome.runtime.bundle import MANIFEST_FILE, Bundle, Seen, load_bundle, seen_file, sha256, version_for
+from limphome.runtime.confidence import Calibration, Confidence, SubsetFit, label_sets, warn_of_weak_subsets
 from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import InputError
 from limphome.runtime.files import json_file, write_whole
@@ -72,7 +72,7 @@ def calibrate(
         which = f"{'+'.join(kept[0])} to change its coverage" if refitted else "each subset to refit it"
         raise InputError(f"These drives have too little of {which}. The calibration is left as it was.")
     _install(bundle, new := Calibration(coverage, dataset.groups_used(), fits), Seen([], list(dataset.drives)))
-    warn_of_floor(new, rig.accuracy_floor)
+    warn_of_weak_subsets(new, rig.accuracy_floor)
     return Refit(dataset.groups_used(), refitted, kept)
 
 
@@ -82,9 +82,9 @@ def undo_calibration(bundle: Bundle | PathLike) -> Calibration:
     *earlier, _ = bundle.manifest.calibrations
     if not earlier:
         raise InputError(f"{bundle.folder} has the calibration that it was exported with, so there is nothing to undo.")
-    write_whole(
-        bundle.folder / MANIFEST_FILE, json_file(msgspec.structs.replace(bundle.manifest, calibrations=earlier))
-    )
+    version = version_for(bundle.read(name, Calibration) for name in earlier)
+    manifest = msgspec.structs.replace(bundle.manifest, version=version, calibrations=earlier)
+    write_whole(bundle.folder / MANIFEST_FILE, json_file(manifest))
     return load_bundle(bundle.folder).calibration
 
 
@@ -113,24 +113,34 @@ def _lack(dataset: Dataset) -> str | None:
 
 
 def _refit(old: SubsetFit, logits: Floats, labels: Ints, groups: Ints, coverage: float) -> SubsetRefit:
-    """The old temperature stays unless a new one does better on groups that it was not fitted on."""
+    """Refit one subset.
+
+    The old probabilities stay if the classes' shares do no better, nor a new fit on groups that it was not fitted on.
+    """
     folds = np.unique(groups, return_inverse=True)[1] % FOLDS
 
     def judged(fit_on: Callable[[Bools], SubsetFit]) -> tuple[float, Scores]:
-        loss, sums = 0.0, np.zeros(SUMS)
+        loss = 0.0
+        sums = np.zeros(SUMS)
         for held in (folds == fold for fold in np.unique(folds)):
             fit = fit_on(~held)
-            probs = softmax(logits[held], fit.temperature)
-            loss -= np.log(probs[np.arange(len(probs)), labels[held]].clip(1e-12)).sum()
+            probs = fit.probs(logits[held])
+            loss += cross_entropy(probs, labels[held]) * held.mean()
             sums += sums_of(Answers.of(probs, label_sets(probs, fit.threshold)), labels[held])[0]
         return loss, scores_of(sums)
 
-    def fit_on(windows: Bools, temperature: float | None = None) -> SubsetFit:
-        return fit_subset(old.sensors, logits[windows], labels[windows], coverage, temperature)
+    def fit_anew(windows: Bools) -> SubsetFit:
+        return fit_subset(old.sensors, logits[windows], labels[windows], coverage)
 
-    (old_loss, before), (new_loss, _) = judged(lambda _: old), judged(fit_on)
-    chosen = partial(fit_on, temperature=None if new_loss < old_loss else old.temperature)
-    return SubsetRefit(old.sensors, old, chosen(folds >= 0), before, judged(chosen)[1])
+    def measure_old(windows: Bools) -> SubsetFit:
+        return measured(old, logits[windows], labels[windows], coverage)
+
+    old_loss, before = judged(lambda _: old)
+    new_loss, after = judged(fit_anew)
+    every_window = np.ones(len(labels), bool)
+    if min(new_loss, shares_loss(labels, logits.shape[1])) < old_loss:
+        return SubsetRefit(old.sensors, old, fit_anew(every_window), before, after)
+    return SubsetRefit(old.sensors, old, measure_old(every_window), before, judged(measure_old)[1])
 
 
 def _install(bundle: Bundle, calibration: Calibration, seen: Seen) -> None:
@@ -139,6 +149,8 @@ def _install(bundle: Bundle, calibration: Calibration, seen: Seen) -> None:
     name = next(name for n in itertools.count(2) if (name := f"calibration-{n}.json") not in manifest.files)
     files = {name: json_file(calibration), seen_file(name): json_file(seen)}
     hashes = manifest.files | {file: sha256(content) for file, content in files.items()}
-    manifest = msgspec.structs.replace(manifest, calibrations=[*manifest.calibrations, name], files=hashes)
+    version = max(manifest.version, version_for([calibration]))
+    calibrations = [*manifest.calibrations, name]
+    manifest = msgspec.structs.replace(manifest, version=version, calibrations=calibrations, files=hashes)
     for file, content in {**files, MANIFEST_FILE: json_file(manifest)}.items():
         write_whole(bundle.folder / file, content)

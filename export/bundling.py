@@ -19,6 +19,7 @@ from limphome.runtime import bundle as formats
 from limphome.runtime.backends.base import Backend, hide_absent, logit_error
 from limphome.runtime.backends.onnx_runtime import BaselinesGraph, OnnxRuntimeBackend
 from limphome.runtime.bundle import Bundle, Known, Manifest, ModelPath, Precision, Seen, load_bundle
+from limphome.runtime.confidence import Confidence
 from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import CheckError
 from limphome.runtime.files import json_file, write_whole
@@ -63,7 +64,8 @@ class Contents:
             files[paths[-1].graph] = graph.SerializeToString()
         hashes = {name: formats.sha256(content) for name, content in files.items()}
         groups, calibrations = checkpoint.training_groups, [formats.CALIBRATION_FILE]
-        manifest = Manifest(formats.BUNDLE_VERSION, self.precision, paths, groups, calibrations, hashes)
+        version = formats.version_for([checkpoint.calibration])
+        manifest = Manifest(version, self.precision, paths, groups, calibrations, hashes)
         for name, content in {**files, formats.MANIFEST_FILE: json_file(manifest)}.items():
             write_whole(folder / name, content)
         return load_bundle(folder)
@@ -118,7 +120,8 @@ def lowered(contents: Contents, exact: Bundle, precision: Precision, scratch: Pa
     log.info("Up to %d layers of a graph are in %s.", count, precision)
     baselines = {name: graph for name, graph in contents.batched_graphs.items() if name == formats.BASELINES_GRAPH}
     contents = dataclasses.replace(contents, tick_graphs=graphs, batched_graphs=baselines, precision=precision)
-    losses: dict[int, list[float]] = {}
+    confidence = Confidence(contents.checkpoint.calibration, dataset.rig.sensor_names)
+    accuracies: dict[int, list[float]] = {}
     with OnnxRuntimeBackend(exact) as before, OnnxRuntimeBackend(contents.write(scratch)) as after:
 
         def logits_of(subset: int, examples: Ints) -> Floats:
@@ -130,12 +133,13 @@ def lowered(contents: Contents, exact: Bundle, precision: Precision, scratch: Pa
             # over to the logits that confidence was fitted on, which come from a model that was not.
             honest = held_out.logits_of(subset, examples)
             rounded: Floats = new + (honest - old)
-            losses[subset] = [(each.argmax(axis=1) == chosen.labels).mean() for each in (honest, rounded)]
+            answers = [confidence.of(subset).probs(logits).argmax(axis=1) for logits in (honest, rounded)]
+            accuracies[subset] = [(labels == chosen.labels).mean() for labels in answers]
             return rounded
 
         calibration = fit_calibration(dataset, held_out.subsets, logits_of, contents.checkpoint.calibration.coverage)
         known = dataclasses.replace(contents.known, logits=_known_logits(after, contents.known))
-    _judge(losses, precision, dataset.rig.sensor_names)
+    _judge(accuracies, precision, dataset.rig.sensor_names)
     checkpoint = dataclasses.replace(contents.checkpoint, calibration=calibration)
     return dataclasses.replace(contents, checkpoint=checkpoint, known=known)
 

@@ -1,6 +1,7 @@
 """A checkpoint: one safetensors file with the reference model's weights and all that export needs."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from limphome.export.model import FusionModel
 from limphome.export.recipe import Design
 from limphome.runtime.bundle import Versioned, decode_versioned, sha256
-from limphome.runtime.confidence import Calibration
+from limphome.runtime.confidence import Calibration, SubsetFit
 from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import InputError
 from limphome.runtime.files import write_whole
@@ -27,7 +28,7 @@ from limphome.runtime.rig_file import stored_rig
 from limphome.runtime.units import Floats, Ints, PathLike
 from limphome.runtime.windows import Windows
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2  # version 1 has no shares or biases in its calibration and baselines
 METADATA_KEY = "limphome"
 EXAMPLE_ARRAYS = ("present", "labels", "groups")
 
@@ -36,16 +37,25 @@ class Baselines(nn.Module):
     """A model for each sensor alone. Returns their calibrated logits, as [batch, sensors, classes]."""
 
     temperatures: Tensor
+    biases: Tensor
 
-    def __init__(self, models: Sequence[FusionModel]) -> None:
+    def __init__(self, models: Sequence[FusionModel], classes: int) -> None:
         super().__init__()
         self.models = nn.ModuleList(models)
         self.register_buffer("temperatures", torch.ones(len(models), 1))
+        self.register_buffer("biases", torch.zeros(len(models), classes))
+
+    def calibrate(self, fits: Sequence[SubsetFit]) -> None:
+        """Make each model's logits those of its fit's probabilities."""
+        for index, fit in enumerate(fits):
+            self.temperatures[index] = math.inf if fit.knows_nothing else fit.temperature
+            if not fit.plain:
+                self.biases[index] = torch.tensor(fit.shares).log() if fit.knows_nothing else torch.tensor(fit.biases)
 
     def forward(self, *windows: Tensor) -> Tensor:
         alone = torch.ones_like(windows[0][:, 0, :1])
         logits = [model(window, alone) for model, window in zip(self.models, windows, strict=True)]
-        return torch.stack(logits, dim=1) / self.temperatures
+        return torch.stack(logits, dim=1) / self.temperatures + self.biases
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class Checkpoint:
     profiles: list[SensorProfile]
     baselines: Baselines | None = None
     design: Design | None = None  # None for a user's own model
+    version: int = CHECKPOINT_VERSION  # of the file that it was read from
 
     @property
     def rig(self) -> Rig:
@@ -144,7 +155,10 @@ def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) 
     design, baselines = metadata.design, None
     model = FusionModel(rig, design)
     if "baselines.temperatures" in arrays:
-        baselines = Baselines([FusionModel(dataclasses.replace(rig, sensors=(each,)), design) for each in rig.sensors])
+        singles = [FusionModel(dataclasses.replace(rig, sensors=(sensor,)), design) for sensor in rig.sensors]
+        baselines = Baselines(singles, len(rig.classes))
+        if metadata.version == 1:
+            arrays = {**arrays, "baselines.biases": baselines.biases.numpy()}
     modules = nn.ModuleDict({"model": model, "baselines": baselines or nn.Identity()}).eval()
     modules.load_state_dict({name: torch.tensor(arrays[name]) for name in modules.state_dict()})
     windows = [Windows(arrays[f"rows.{e.name}"], arrays[f"starts.{e.name}"], e.window_rows) for e in rig.sensors]
@@ -159,4 +173,5 @@ def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) 
         metadata.profiles,
         baselines,
         design,
+        metadata.version,
     )

@@ -23,17 +23,17 @@ LEAK_TOLERANCE = 1e-5
 
 
 class Guarded(nn.Module):
-    """The module, with each absent input swapped for a fixed real window before it can see it.
+    """The module, with each absent input swapped for its first known window before it can see it.
 
     Zeros would not do: they make NaN in a model that scales each window by itself. The guard has a mask of its
     own, `available`, so that what it and the module compute before `present` matters can be shared by subsets.
     """
 
-    def __init__(self, module: nn.Module, stand_ins: Sequence[Floats]) -> None:
+    def __init__(self, module: nn.Module, known: Sequence[Floats]) -> None:
         super().__init__()
         self.module = module
-        for index, window in enumerate(stand_ins):
-            self.register_buffer(f"stand_in_{index}", torch.tensor(window))
+        for index, windows in enumerate(known):
+            self.register_buffer(f"stand_in_{index}", torch.tensor(windows[0]))
 
     def forward(self, *inputs: Tensor) -> Tensor:
         *windows, available, present = inputs
@@ -87,10 +87,18 @@ def logits_of(module: nn.Module, windows: Sequence[Floats], subset: int) -> Floa
 
 
 def dataset_logits(module: nn.Module, dataset: Dataset, subsets: Sequence[int]) -> Floats:
-    """Return [subsets, examples, classes]."""
+    """Return [subsets, examples, classes]. An absent input is swapped for its stand-in, as in the exported graphs."""
     size = max(1, min(BATCH, BATCH_VALUES // sum(each.width * each.window_rows for each in dataset.rig.sensors)))
-    batches = (dataset.take(slice(start, start + size)) for start in range(0, len(dataset), size))
-    return np.concatenate([[logits_of(module, windows, each) for each in subsets] for windows in batches], axis=1)
+    guarded = Guarded(module, known_windows(dataset))
+    logits = np.empty((len(subsets), len(dataset), len(dataset.rig.classes)), np.float32)
+    with torch.no_grad():
+        for start in range(0, len(dataset), size):
+            batch = slice(start, start + size)
+            windows = dataset.take(batch)
+            for place, subset in enumerate(subsets):
+                *inputs, present = tensors(windows, subset)
+                logits[place, batch] = guarded(*inputs, present, present).numpy()
+    return logits
 
 
 def known_windows(dataset: Dataset) -> list[Floats]:
@@ -116,6 +124,12 @@ def _check_form(module: nn.Module, rig: Rig, inputs: tuple[Tensor, ...]) -> None
         raise CheckError(f"For a batch of {shape[0]}, the model must return float32 logits of shape {shape}.")
 
 
+def _change(found: Floats, expected: Floats) -> float:
+    """Return `logit_error`, after scaling up logits that are all small: a temperature would do so too."""
+    scale = min(1.0, float(np.abs(expected).max())) or 1.0
+    return logit_error(found / scale, expected / scale)
+
+
 def check_contract(module: nn.Module, rig: Rig, windows: Sequence[Floats], subsets: Sequence[int]) -> None:
     """Refuse a module whose output has the wrong form, or moves with the input of an absent sensor."""
     for batch in (len(windows[0]), 1):
@@ -128,12 +142,12 @@ def check_contract(module: nn.Module, rig: Rig, windows: Sequence[Floats], subse
         expected = logits_of(module, windows, subset)
         if not np.isfinite(expected).all():
             raise CheckError(f"The model's output is not finite for real windows of {'+'.join(names)}.")
-        if logit_error(logits_of(module, windows, subset), expected) > LEAK_TOLERANCE:
+        if _change(logits_of(module, windows, subset), expected) > LEAK_TOLERANCE:
             raise CheckError("The model gives two outputs for one input. Is dropout or noise on in eval mode?")
         for index, name in enumerate(rig.sensor_names):
             if name not in names:
                 moved = logits_of(module, [*windows[:index], others[index], *windows[index + 1 :]], subset)
-                if (leak := logit_error(moved, expected)) > LEAK_TOLERANCE:
+                if (leak := _change(moved, expected)) > LEAK_TOLERANCE:
                     raise CheckError(
                         f"The model ignores `present`: with only {'+'.join(names)} present, the input of {name} "
                         f"still moves its logits by {leak:.2g}. Mask each absent sensor, with torch.where for example."

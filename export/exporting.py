@@ -30,7 +30,7 @@ from limphome.export.graph_checks import check_graph
 from limphome.runtime.backends import build_engines, nvidia
 from limphome.runtime.backends.onnx_runtime import OnnxRuntimeBackend
 from limphome.runtime.bundle import BASELINES_GRAPH, ENCODERS_GRAPH, HEAD_GRAPH, Bundle, Known, Precision, load_bundle
-from limphome.runtime.confidence import warn_of_floor
+from limphome.runtime.confidence import named, warn_of_weak_subsets
 from limphome.runtime.dataset import Dataset
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.files import new_folder, require_unused
@@ -60,7 +60,10 @@ def export(
     """
     _check_request(out, layout, precision)
     loaded = load_checkpoint(checkpoint)
-    return _export(loaded, Path(out), _own_subsets(loaded.rig, layout, subsets), precision)
+    bundle = _export(loaded, Path(out), _own_subsets(loaded.rig, layout, subsets), precision)
+    if loaded.version == 1 and precision == "fp32":  # a lower precision is fitted anew
+        _warn_of_old_fits(loaded)
+    return bundle
 
 
 def export_model(
@@ -99,6 +102,19 @@ def export_model(
         calibration = fit_calibration(dataset, checked, held_out.logits_of, coverage)
         checkpoint = Checkpoint(framed, calibration, held_out, names, drives, (training or dataset).profiles)
         return _export(checkpoint, Path(out), own, precision)
+
+
+def _warn_of_old_fits(checkpoint: Checkpoint) -> None:
+    """A checkpoint of version 1 has only temperatures. They are exported as they are, even where they do not serve."""
+    held_out = checkpoint.held_out
+    anew = fit_calibration(held_out.dataset, held_out.subsets, held_out.logits_of, checkpoint.calibration.coverage)
+    ignorant = [fit for fit in anew.subsets if fit.knows_nothing]
+    if ignorant:
+        log.warning(
+            "These subsets know nothing, but the checkpoint is from an older Limphome, and its confidence does not "
+            "show that: %s. Train it again, or refit the bundle with `limphome calibrate`.",
+            named(ignorant),
+        )
 
 
 def _check_request(out: PathLike, layout: str | None, precision: str) -> None:
@@ -149,7 +165,7 @@ def _tick_graphs(masked: ModelProto, rig: Rig, own: list[int] | None) -> dict[in
 
 def _export(checkpoint: Checkpoint, out: Path, own: list[int] | None, precision: Precision) -> Bundle:
     rig, windows, checked = checkpoint.rig, known_windows(checkpoint.held_out.dataset), _checked(checkpoint.rig, own)
-    traced = graphs.trace(Guarded(checkpoint.model, [each[0] for each in windows]).eval(), rig, windows)
+    traced = graphs.trace(Guarded(checkpoint.model, windows).eval(), rig, windows)
     masked = graphs.masked_graph(traced)
     check_graph(masked)
     # The expected outputs come from the bare module on real windows, so they hold the guard to account too.
@@ -172,5 +188,5 @@ def _export(checkpoint: Checkpoint, out: Path, own: list[int] | None, precision:
             build_engines(draft)
         except nvidia.UnavailableError as reason:
             log.info("No engines were built: %s. `limphome build` makes them on the device.", reason)
-    warn_of_floor(checkpoint.calibration, rig.accuracy_floor)
+    warn_of_weak_subsets(contents.checkpoint.calibration, rig.accuracy_floor)
     return load_bundle(out)

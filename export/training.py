@@ -18,7 +18,7 @@ from limphome.export.model import FusionModel, Learner
 from limphome.export.recipe import Recipe
 from limphome.export.statistics import Statistics
 from limphome.export.weighing import fit_trust, held_out_votes
-from limphome.runtime.confidence import Calibration, warn_of_floor
+from limphome.runtime.confidence import Calibration, warn_of_weak_subsets
 from limphome.runtime.dataset import Dataset, load_dataset
 from limphome.runtime.errors import InputError
 from limphome.runtime.rig import Rig
@@ -50,7 +50,7 @@ def train(
     SubsetSampler(rig, recipe.drop_rate, recipe.subset_weights)  # refuses a wrong setting before the drives are read
     checkpoint = fit(load_dataset(rig, drives), recipe, seed)
     save_checkpoint(checkpoint, out)
-    warn_of_floor(checkpoint.calibration, rig.accuracy_floor)
+    warn_of_weak_subsets(checkpoint.calibration, rig.accuracy_floor)
     return checkpoint.calibration
 
 
@@ -83,9 +83,9 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
             teach(pupils, fronts, dataset, recipe, rng, pool)
         modules.cpu().eval()
         held_out, calibration = fused.calibrate(rng)
-        baselines = Baselines([each.model for each in singles]) if singles else None
+        baselines = Baselines([single.model for single in singles], len(dataset.rig.classes)) if singles else None
         if baselines:
-            baselines.temperatures[:, 0] = torch.tensor([e.calibrate(rng)[1].subsets[0].temperature for e in singles])
+            baselines.calibrate([single.calibrate(rng)[1].subsets[0] for single in singles])
     groups, drives = dataset.groups_used(), list(dataset.drives)
     return Checkpoint(fused.model.eval(), calibration, held_out, groups, drives, profiles, baselines, recipe.design)
 

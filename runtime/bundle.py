@@ -1,7 +1,7 @@
 """A bundle: a folder with the rig, the graphs, the calibration and known outputs, under a manifest."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +22,7 @@ from limphome.runtime.units import Floats, Ints, PathLike
 
 T = TypeVar("T")
 
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2  # version 1 has no shares or biases in its calibrations
 MANIFEST_FILE = "manifest.json"
 CALIBRATION_FILE = "calibration.json"
 PROFILES_FILE = "profiles.json"
@@ -69,6 +69,11 @@ class Seen(msgspec.Struct, frozen=True):
 
     trained_on: list[MarkedDrive]
     calibrated_on: list[MarkedDrive]
+
+
+def version_for(calibrations: Iterable[Calibration]) -> int:
+    """Return the oldest format that holds these, so that a device with an older release runs whatever it can."""
+    return 1 if all(calibration.plain for calibration in calibrations) else 2
 
 
 def seen_file(calibration_file: str) -> str:
@@ -177,6 +182,9 @@ def load_bundle(folder: PathLike) -> Bundle:
         raise _damaged(folder, "a subset has no path")
     if not fitted.issuperset(1 << index for index in range(len(rig.sensors))):
         raise _damaged(folder, "a sensor has no calibration")
+    by_class = [values for fit in calibration.subsets for values in (fit.shares, fit.biases) if values is not None]
+    if any(len(values) != len(rig.classes) for values in by_class):
+        raise _damaged(folder, "its calibration is for other classes")
     return Bundle(folder, manifest, rig, calibration, known, paths)
 
 

@@ -1,10 +1,12 @@
+import msgspec
 import numpy as np
 import pytest
 from sklearn.metrics import log_loss
 
-from limphome.calibration.fit import fit_subset, fit_temperature
+from limphome.calibration.fit import fit_subset
 from limphome.calibration.metrics import Answers, scores_of, sums_of
-from limphome.runtime.confidence import label_sets, softmax
+from limphome.calibration.scaling import fit_temperature
+from limphome.runtime.confidence import Calibration, Confidence, label_sets, softmax
 
 
 def drawn(count, temperature, seed):
@@ -35,6 +37,88 @@ def test_label_sets_reach_their_coverage_on_new_windows(coverage):
     logits, labels = drawn(20_000, 3, 1)
     in_set = label_sets(softmax(logits, fit.temperature), fit.threshold)
     assert in_set[np.arange(len(labels)), labels].mean() == pytest.approx(coverage, abs=0.015)
+
+
+UNEVEN = np.array([0.1, 0.6, 0.25, 0.05])
+SCALES = [1e-6, 1, 1e4, 1e9]
+
+
+def uneven(count, seed, signal):
+    """Return logits that know nothing of the classes' shares, the labels, and the true probabilities by Bayes' rule."""
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(4, count, p=UNEVEN)
+    logits = signal * np.eye(4)[labels] + rng.normal(size=(count, 4))
+    return logits, labels, softmax(signal * logits + np.log(UNEVEN), 1)
+
+
+def answers_of(fit, logits):
+    """Apply a fit as a bundle does, after a trip through JSON."""
+    stored = msgspec.json.decode(msgspec.json.encode(Calibration(0.9, [], [fit])), type=Calibration)
+    return Confidence(stored, "a").apply(np.ones(len(logits), int), logits.astype(np.float32))
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("offset", [0, -1000])
+def test_the_scale_of_logits_and_an_offset_in_all_of_them_change_no_answer(scale, offset):
+    logits, labels = drawn(2000, 1, 0)
+    moved = (logits + offset) * np.float32(scale)
+    fit = fit_subset(["a"], moved, labels)
+    assert fit.plain
+    expected, _ = answers_of(fit_subset(["a"], logits, labels), logits)
+    np.testing.assert_allclose(answers_of(fit, moved)[0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize(("signal", "noise"), [(0, 1), (-2, 1), (0, 0)], ids=["noise", "misleading", "constant"])
+def test_logits_that_know_nothing_give_the_classes_shares(scale, signal, noise):
+    logits, labels, _ = uneven(3000, 0, signal)
+    logits = (scale * (noise * logits + [50, 0, 0, 0])).astype(np.float32)
+    fit = fit_subset(["a"], logits, labels)
+    probs, in_set = answers_of(fit, logits)
+    assert fit.knows_nothing
+    np.testing.assert_allclose(probs, np.tile(np.bincount(labels) / 3000, (3000, 1)), atol=1e-3)
+    assert fit.accuracy == (labels == 1).mean()
+    assert (in_set == [True, True, True, False]).all()
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize(("signal", "offsets"), [(2, [300, 0, -1000, 20]), (0.4, [0, 0, 0, 0])], ids=["offset", "weak"])
+def test_knowledge_that_no_temperature_can_bring_out_gives_the_true_probabilities(scale, signal, offsets):
+    logits, labels, _ = uneven(8000, 0, signal)
+    fit = fit_subset(["a"], (scale * (logits + offsets)).astype(np.float32), labels)
+    logits, labels, truth = uneven(8000, 1, signal)
+    probs, in_set = answers_of(fit, scale * (logits + offsets))
+    scores = scores_of(sums_of(Answers.of(probs, in_set), labels)[0])
+    assert np.abs(probs - truth).mean() < 0.01
+    assert (scores.accuracy, scores.confidence) == pytest.approx((fit.accuracy, fit.accuracy), abs=0.02)
+    assert scores.coverage == pytest.approx(0.9, abs=0.02)
+
+
+def test_a_few_wild_windows_do_not_cost_the_others_their_confidence():
+    logits, labels = drawn(5000, 3, 0)
+    logits[:5] = 1e9 * np.eye(5)[labels[:5] - 1]
+    fit = fit_subset(["a"], logits, labels)
+    assert fit.plain
+    assert fit.temperature == pytest.approx(3, rel=0.1)
+
+
+def test_logits_that_are_often_wild_keep_their_right_answers():
+    labels = np.arange(2000) % 4
+    logits = np.eye(4, dtype=np.float32)[labels]
+    logits[::5] = 1e6 * np.eye(4)[labels[::5] - 1]
+    assert fit_subset(["a"], logits, labels).accuracy == 0.8
+
+
+def test_knowing_only_a_rare_class_that_occurs_once_is_knowledge():
+    labels = (np.arange(2000) < 40).astype(int)
+    logits = np.random.default_rng(0).normal(size=(2000, 2)) + np.outer(labels, [0, 12]) + [6, 0]
+    assert fit_subset(["a"], logits.astype(np.float32), labels).accuracy > 0.999
+
+
+def test_a_class_that_the_windows_lack_can_still_be_the_answer():
+    logits, labels = drawn(5000, 1, 0)
+    weak = logits + np.random.default_rng(1).normal(0, 2, logits.shape).astype(np.float32)
+    assert fit_subset(["a"], weak[labels < 3], labels[labels < 3]).plain
 
 
 def test_the_scores_of_a_case_worked_by_hand():

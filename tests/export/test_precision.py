@@ -47,7 +47,10 @@ def test_int8_is_symmetric_and_its_confidence_is_fitted_to_the_graphs_that_ship(
     fits = bundle.calibration.subsets, exact.calibration.subsets
     for fit, before, scored in zip(*fits, audit(bundle, drives, sweep_windows=0).subsets, strict=True):
         assert fit.accuracy == scored.accuracy
-        assert (fit.temperature, fit.threshold) != (before.temperature, before.threshold)
+        if fit.sensors == ["odometry"]:  # at chance in half a second of these drives, so rounding cannot move it
+            assert fit.knows_nothing
+        else:
+            assert (fit.temperature, fit.threshold) != (before.temperature, before.threshold)
 
 
 def test_a_precision_that_costs_accuracy_is_refused(bare_checkpoint, tmp_path, monkeypatch):
@@ -63,7 +66,9 @@ def test_a_bundle_in_fp16_replays_through_its_own_paths(fp16_bundle, bundle, mat
     for low, exact in zip(
         *(audit(each, material.held_out[:1], sweep_windows=0).subsets for each in (fp16_bundle, bundle)), strict=True
     ):
-        assert 0 < abs(low.confidence - exact.confidence) < 1e-3
+        difference = abs(low.confidence - exact.confidence)
+        assert difference < 1e-3
+        assert difference > 0 or low.sensors == ["odometry"]  # which answers with the classes' shares
 
 
 def model_of(body, *, opset=18, shape="1,2"):
