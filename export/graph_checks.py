@@ -1,16 +1,20 @@
 """What a graph must be for every TensorRT from 10.3 on to build it. Checked before any build is tried."""
 
 import numpy as np
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper, shape_inference
 
+from limphome.export.node_checks import node_problems
 from limphome.runtime.errors import CheckError
 
 OPSET = 18  # asked for an older one, PyTorch writes this anyway; newer ones have operators that 10.3 lacks
+
+MOST_PROBLEMS = 10  # in one message
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
 # What onnx-tensorrt's docs/operators.md lists as supported already in 9.2, and still in 10.15. Left out are
 # operators whose output's shape depends on the data, and random ones: neither suits a static, repeatable tick.
+# So is RoiAlign, which needs a plug-in.
 OPERATORS = frozenset(
     """
     Abs Acos Acosh Add And ArgMax ArgMin Asin Asinh Atan Atanh AveragePool BatchNormalization Cast Ceil Celu Clip
@@ -20,7 +24,7 @@ OPERATORS = frozenset(
     InstanceNormalization IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax
     LpNormalization LpPool MatMul Max MaxPool Mean MeanVarianceNormalization Min Mod Mul Neg Not OneHot Or PRelu Pad
     Pow QuantizeLinear RNN Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean
-    ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence RoiAlign Round ScatterElements
+    ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence Round ScatterElements
     ScatterND Selu Shape Shrink Sigmoid Sign Sin Sinh Size Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt
     Squeeze Sub Sum Tan Tanh ThresholdedRelu Tile TopK Transpose Trilu Unsqueeze Where Xor
     """.split()  # noqa: SIM905
@@ -28,8 +32,13 @@ OPERATORS = frozenset(
 
 
 def check_graph(model: ModelProto) -> None:
-    if problems := _problems(model):
-        raise CheckError(f"TensorRT cannot be relied on to build this model: {'; '.join(dict.fromkeys(problems))}.")
+    # Shapes can be inferred only in a graph that is otherwise sound.
+    found = _problems(model) or node_problems(shape_inference.infer_shapes(model, data_prop=True).graph)
+    problems = list(dict.fromkeys(found))
+    if len(problems) > MOST_PROBLEMS:
+        problems[MOST_PROBLEMS:] = [f"and {len(problems) - MOST_PROBLEMS} more"]
+    if problems:
+        raise CheckError(f"TensorRT cannot be relied on to build this model: {'; '.join(problems)}.")
 
 
 def _problems(model: ModelProto) -> list[str]:

@@ -15,6 +15,7 @@ from onnx import ModelProto, numpy_helper
 
 from limphome.export.contract import Guarded, tensors
 from limphome.export.graph_checks import OPSET
+from limphome.export.rewrites import rewrite_for_tensorrt
 from limphome.runtime.bundle import AVAILABLE_INPUT, LOGITS_OUTPUT, PRESENT_INPUT, input_name
 from limphome.runtime.errors import CheckError
 from limphome.runtime.rig import Rig
@@ -48,12 +49,24 @@ def trace_baselines(baselines: torch.nn.Module, rig: Rig, windows: Sequence[Floa
     return _trace(baselines, tuple(map(torch.tensor, windows)), list(map(input_name, rig.sensors)))
 
 
+class _TupleInput(torch.nn.Module):
+    """The module, with its inputs in one tuple. PyTorch 2.9 cannot export a `forward` that takes `*inputs`."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        logits: torch.Tensor = self.module(*inputs)
+        return logits
+
+
 def _trace(module: torch.nn.Module, arguments: tuple[torch.Tensor, ...], names: list[str]) -> ModelProto:
     try:
         with _quiet():
             program = torch.onnx.export(
-                module,
-                arguments,
+                _TupleInput(module).eval(),
+                (arguments,),
                 input_names=names,
                 output_names=[LOGITS_OUTPUT],
                 opset_version=OPSET,
@@ -126,6 +139,7 @@ def _copy(model: ModelProto) -> ModelProto:
 def _slim(model: ModelProto) -> ModelProto:
     with _quiet():
         slim: ModelProto = onnxslim.slim(model)
+    rewrite_for_tensorrt(slim.graph)
     # The optimiser drops an input that nothing reads, such as `present` in a rig with one sensor.
     kept = {value.name for value in slim.graph.input}
     slim.graph.input.extend(value for value in model.graph.input if value.name not in kept)
