@@ -12,6 +12,7 @@ from limphome.calibration import audit, calibrate
 from limphome.runtime import InputError, build_engines, load_bundle, replay, run
 from limphome.runtime.backends import open_backend, open_for_run
 from limphome.runtime.backends.base import ExecutionError
+from limphome.runtime.backends.nvidia import UnavailableError
 from limphome.tools.device.doctor import doctor
 from limphome.tools.device.selftest import selftest
 
@@ -53,7 +54,7 @@ def test_where_cuda_cannot_start_what_needs_the_gpu_names_the_cause(own, double,
     double.failing.add(call)
     with pytest.raises(InputError, match=CANNOT_START):
         open_for_run(own, "tensorrt")
-    with pytest.raises(InputError, match=CANNOT_START):
+    with pytest.raises(UnavailableError, match=CANNOT_START):  # which export passes over
         build_engines(own)
     assert CANNOT_START in selftest(own, backend="tensorrt").problem
     (finding,) = [finding for finding in doctor() if finding.topic == "GPU"]

@@ -7,6 +7,7 @@ parameters, against the real bindings. It shows nothing of TensorRT's own kernel
 import enum
 import types
 import weakref
+from importlib.machinery import ModuleSpec
 
 import numpy as np
 import onnx
@@ -30,6 +31,7 @@ class _Closed:
 def module_of(name, members):
     module = types.ModuleType(name)
     vars(module).update({key: value for key, value in members.items() if key != "gpu"})
+    module.__spec__ = ModuleSpec(name, None)  # PyTorch's exporter asks for it
     return module
 
 
