@@ -5,6 +5,7 @@ import dataclasses
 import getpass
 import grp
 import json
+import math
 import os
 import shlex
 import shutil
@@ -20,6 +21,8 @@ from limphome.runtime.backends.cuda_context import primary_context
 from limphome.runtime.backends.cuda_graphs import find_graph_driver
 from limphome.runtime.health import RETURN_FACTOR
 from limphome.runtime.inspection import SensorReport
+from limphome.runtime.links import check_links
+from limphome.runtime.links.can_controller import RATE_TOLERANCE
 from limphome.runtime.live.host import power_mode
 from limphome.runtime.recording.storage import MIN_FREE_MB, Storage
 from limphome.runtime.rig import CanLink, Link, PushLink, Sensor, SerialLink
@@ -46,7 +49,7 @@ def doctor(target: PathLike | None = None, *, disk: PathLike = ".") -> list[Find
     usable = {}
     any_failed = False
     for name, link in rig.links.items():
-        found = list(_link(link))
+        found = _settings(rig, link) or list(_link(link))
         findings += found
         if any(finding.status == "fail" for finding in found):
             any_failed = True
@@ -115,6 +118,14 @@ def _disk(folder: Path) -> Finding:
     return Finding(
         "fail", "disk", detail, f"du -sh {shlex.quote(str(folder.resolve()))}/* | sort -h  # then move old drives away"
     )
+
+
+def _settings(rig: Rig, link: Link) -> list[Finding]:
+    try:
+        check_links(dataclasses.replace(rig, links={link.name: link}))
+    except InputError as error:
+        return [Finding("fail", f"link {link.name}", str(error), "editor rig.toml")]
+    return []
 
 
 def _link(link: Link) -> Iterator[Finding]:
@@ -194,8 +205,10 @@ def _socketcan(topic: str, link: CanLink) -> Finding:
     problem = None
     if "UP" not in interface["flags"]:
         problem = "is down"
-    elif bitrate and link.bitrate and bitrate != link.bitrate:
+    elif bitrate and link.bitrate and not math.isclose(bitrate, link.bitrate, rel_tol=RATE_TOLERANCE):
         problem = f"runs at {bitrate} bit/s, and the rig says {link.bitrate}"
+    elif can and link.data_bitrate and not _runs_fd_at(can, link.data_bitrate):
+        problem = f"does not run CAN FD at the rig's {link.data_bitrate} bit/s"
     elif state == "BUS-OFF" or (state == "ERROR-PASSIVE" and not listens):  # some controllers listen in that state
         problem = f"is {state}: check the bit rate, the wiring and the termination"
     elif can and listens != link.listen_only:
@@ -205,6 +218,11 @@ def _socketcan(topic: str, link: CanLink) -> Finding:
     if can and not listens and not can.get("restart_ms"):
         return Finding("note", topic, f"{link.channel} has no restart-ms, so it may stay off after a bus-off", fix)
     return Finding("ok", topic, f"{link.channel} is up" + (f" at {bitrate} bit/s, {state}" if can else ""))
+
+
+def _runs_fd_at(can: dict[str, Any], wanted: int) -> bool:
+    found = can.get("data_bittiming", {}).get("bitrate", wanted)  # a controller with fixed rates shows no timing
+    return "FD" in can.get("ctrlmode", ()) and math.isclose(found, wanted, rel_tol=RATE_TOLERANCE)
 
 
 def _rates(rig: Rig, links: dict[str, Link]) -> Iterator[Finding]:

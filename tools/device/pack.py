@@ -8,6 +8,7 @@ from pathlib import Path
 from limphome.runtime.bundle import MANIFEST_FILE, Bundle, as_bundle, sha256
 from limphome.runtime.errors import InputError
 from limphome.runtime.files import new_folder, write_whole
+from limphome.runtime.links import check_links
 from limphome.runtime.rig import CanLink, Rig, SerialLink
 from limphome.runtime.units import PathLike
 from limphome.tools.device import plugin_wheels, wheels
@@ -24,6 +25,7 @@ def pack(bundle: Bundle | PathLike, out: PathLike, *, jetpack: int, rig: Rig | P
         raise InputError(f"JetPack {jetpack} is not supported. Choose from {', '.join(map(str, wheels.JETPACKS))}.")
     bundle = as_bundle(bundle)
     live_rig = bundle.fitting(rig)
+    check_links(live_rig)
     target = wheels.JETPACKS[jetpack]
     contents = setup_files(live_rig, target)
     plugins = plugin_wheels.packages_for(live_rig, bundle.rig)

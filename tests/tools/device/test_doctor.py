@@ -9,9 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from limphome.runtime import InputError
 from limphome.tools.device import doctor as module
 from limphome.tools.device import system, usb_adapters
 from limphome.tools.device.doctor import doctor
+from limphome.tools.device.pack import pack
 from support.commands import limphome
 from support.system import fake_tools
 
@@ -94,6 +96,7 @@ def test_a_port_that_the_user_may_not_open(rig, tools, tmp_path, monkeypatch):
         ({}, None),
         ({"flags": ["NOARP"]}, "can7 is down"),
         ({"bittiming": {"bitrate": 250000}}, "runs at 250000 bit/s"),
+        ({"bittiming": {"bitrate": 499999}}, None),
         ({"ctrlmode": []}, "has listen-only off"),
         ({"state": "BUS-OFF"}, "is BUS-OFF"),
     ],
@@ -112,6 +115,24 @@ def test_the_state_of_a_can_interface(rig, tools, monkeypatch, change, problem):
     found = failures(doctor(rig), "link chassis")
     assert len(found) == bool(problem)
     assert all(problem in each and "type can bitrate 500000 listen-only on" in each for each in found)
+
+
+@pytest.mark.parametrize(("modes", "data_bitrate", "fails"), [([], 0, 1), (["FD"], 5000000, 1), (["FD"], 2000000, 0)])
+def test_the_data_rate_of_a_can_interface(rig, tools, monkeypatch, modes, data_bitrate, fails):
+    rig.write_text(rig.read_text().replace("bitrate = 500000", "bitrate = 500000\ndata_bitrate = 2000000"))
+    can = {"ctrlmode": ["LISTEN-ONLY", *modes], "data_bittiming": {"bitrate": data_bitrate}}
+    tools(ip=f"echo '{json.dumps([{'flags': ['UP'], 'linkinfo': {'info_data': can}}])}'")
+    monkeypatch.setattr(module, "_rates", lambda rig, links: [])
+    found = failures(doctor(rig), "link chassis")
+    assert ["dbitrate 2000000 fd on" in failure for failure in found] == [True] * fails
+
+
+def test_a_link_that_cannot_listen_only_is_refused_by_doctor_and_pack(rig, bundle, tmp_path):
+    text = rig.read_text().replace('interface = "socketcan"\n', "")
+    rig.write_text(text.replace('"can7"', '"0"\ninterface = "gs_usb"'))
+    assert failures(doctor(rig), "link chassis")[0].startswith("links.chassis.listen_only: ")
+    with pytest.raises(InputError, match=r"links\.chassis\.listen_only: "):
+        pack(bundle, tmp_path / "kit", jetpack=6, rig=rig)
 
 
 def test_on_a_jetson_a_missing_gpu_fails_and_the_power_mode_is_shown(tmp_path, monkeypatch):
