@@ -15,7 +15,7 @@ from typing import NoReturn
 import numpy as np
 import polars as pl
 
-from limphome.runtime.drives.damage import is_rare, is_whole, stray_quotes
+from limphome.runtime.drives.damage import holes, is_rare, is_whole, stray_quotes
 from limphome.runtime.drives.notes import EPOCH
 from limphome.runtime.drives.text import pieces, warn_once
 from limphome.runtime.errors import InputError, suggest
@@ -145,10 +145,11 @@ class Sheet:
 
     def _parse_around_damage(self, text: str, first_line: int, columns: Collection[int]) -> tuple[Cells, str]:
         """Return the cells, and the text that they are from, in which the damaged lines are empty."""
-        if "\0" in text:  # they may stand for any number of lost bytes, so the line's ends may be of two rows
+        if "\0" in text:
             lines = text.split("\n")
-            damaged = [place for place, line in enumerate(lines) if "\0" in line]
-            text = self._without_lines(lines, damaged, first_line, "zero bytes, as a power cut leaves them")
+            damaged = holes(lines, self.separator)
+            if damaged:
+                text = self._without_lines(lines, damaged, first_line, "zero bytes, as a power cut leaves them,")
         try:
             return self._parse(text, first_line, columns), text
         except InputError as error:

@@ -12,12 +12,23 @@ from limphome.runtime.units import Bools, Ints
 MIN_SOUND_ROWS = 10  # fewer do not show what is usual in a table
 ROWS_PER_ACCIDENT = 500
 MAX_NOTE_LINES = 100
+MAX_PADDING = 255  # zero bytes after a text. A disk loses more at a time.
 NEIGHBOURS = 5  # rows on each side, by which a row's time is judged
 
 
 def is_rare(faults: int, rows: int) -> bool:
     """Tell whether so many faults of one kind, in so many rows, are accidents."""
     return rows >= MIN_SOUND_ROWS and faults <= 1 + rows // ROWS_PER_ACCIDENT
+
+
+def holes(lines: Sequence[str], separator: str) -> list[int]:
+    """Return the places of the lines in which zeros stand for lost bytes, so that their ends may be of two rows.
+
+    Zeros that pad a cell, as in a fixed-width export, are no hole. The last of the lines has no line break.
+    """
+    hole = re.compile(rf'\x00(?:[^\x00"{re.escape(separator)}]|\x00{{{MAX_PADDING}}})')
+    found = [place for place, line in enumerate(lines[:-1]) if hole.search(line)]
+    return [*found, len(lines) - 1] if hole.search(lines[-1] + "\n") else found
 
 
 def stray_quotes(lines: Sequence[str], separator: str, width: int) -> list[int]:

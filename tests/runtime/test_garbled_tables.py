@@ -87,3 +87,10 @@ def test_a_fault_in_every_tenth_line_is_refused(tmp_path, line, message):
     (tmp_path / "s.csv").write_text(content)
     with pytest.raises(InputError, match=message):
         read_rows(tmp_path)
+
+
+@pytest.mark.parametrize("hole", [b"\0\0\0ad", bytes(512)], ids=["inside a cell", "long"])
+def test_zeros_that_pad_a_note_cost_nothing_and_a_hole_in_one_costs_its_line(tmp_path, hole):
+    content = table_text(ROWS, "{},{},dry\0\0\0,{}", "time,x,note,y")
+    (tmp_path / "s.csv").write_bytes(with_line(100, b"TIME,1,dr" + hole + b",2", content))
+    assert read_rows(tmp_path) == ROWS[:100] + ROWS[101:]
