@@ -4,7 +4,7 @@ import can
 import pytest
 
 from limphome.runtime import InputError, inspect, offers
-from limphome.runtime.blocks import EXTENDED_FLAG, frame_id_of
+from limphome.runtime.blocks import EXTENDED_FLAG, REMOTE_FLAG, frame_id_of
 from limphome.runtime.drives.can_logs import mdf_blocks
 from support import can_logs
 from support.can_logs import by_python_can, frames_of, traffic
@@ -77,6 +77,12 @@ def test_remote_frames_in_a_canedges_table_are_neither_samples_nor_unread(tmp_pa
     (tmp_path / "bus.csv").write_bytes(can_logs.canedge_csv(traffic(30)))
     assert frames_of(tmp_path / "bus.csv") == traffic(30)
     assert not caplog.text
+
+
+def test_an_empty_frame_on_an_asc_fd_line_is_remote_if_its_flags_say_so(tmp_path):
+    lines = [f"1.0 CANFD 1 Rx 100 0 0 0 0 92000 49 {flags} 4b5 0 0 0 0" for flags in ("200010", "200000", "10", "1000")]
+    (tmp_path / "bus.asc").write_text("\n".join(["base hex", *lines, "1.0 CANFD 1 Rx 100 0 0 0 0 92000 49 10"]))
+    assert [frame[1] for frame in frames_of(tmp_path / "bus.asc")] == [REMOTE_FLAG | 0x100, 0x100] * 2
 
 
 def test_an_id_of_over_11_bits_is_extended_even_without_its_flag(tmp_path):

@@ -17,14 +17,19 @@ _HEADER = re.compile(r"(?im)^\s*base\s+(hex|dec)(\s+timestamps\s+relative)?")
 _TIMED = r"^[\s\x00]*(?<minus>-)?(?<whole>[0-3]?[0-9]{1,9})(?:[.,](?<fraction>[0-9]{1,9}))?\s+(?:CAN\s+)?(?<rest>.*)$"
 _ID, _BYTES = r"(?<id>[0-9a-f]{1,9})(?<extended>x)?", r"(?<bytes>(?:\s+[0-9a-f]{1,3}\b){0,64})"
 _CLASSIC = rf"(?i)^(?<channel>[0-9]+)\s+{_ID}\s+[rt]x\s+(?:(?<remote>r)\b|d\s+(?<code>[0-9a-f]{{1,2}})\b{_BYTES})"
+# No length code and no bytes, then a duration, a count of bits, and flags with 0x10 among them.
+_EMPTY_REMOTE = r"0\s+0\s+[0-9]+\s+[0-9]+\s+[0-9a-f]*(?<remote>[13579bdf])[0-9a-f]\b"
 _FD = (
     rf"(?i)^canfd\s+(?<channel>[0-9]+)\s+[rt]x\s+{_ID}\s+(?:[a-z_]\w*\s+)?[01]\s+[01]\s+"
-    rf"(?<code>[0-9a-f]{{1,2}})\s+(?<length>[0-9]{{1,2}})\b{_BYTES}"
+    rf"(?:{_EMPTY_REMOTE}|(?<code>[0-9a-f]{{1,2}})\s+(?<length>[0-9]{{1,2}})\b{_BYTES})"
 )
 _ERROR = r"(?i)^(?:canfd\s+)?(?<channel>[0-9]+)\s+(?:[rt]x\s+)?errorframe"
 _DIRECTION = r"(?i)\s[rt]x(?:\s|$)"  # every frame has one
 _NO_CAN = r"^(?:[0-9]+\s+J1939TP|L[i0-9]|Fr\b|ETH\b)"  # a summary of frames, or another kind of bus
 _BEFORE_DIRECTION = re.compile(r"(?i)\s*[-0-9.,]+(\s+(can(fd?)?|[0-9a-f]+x?|[rt]))*\s*")
+_BEFORE_FLAGS = re.compile(
+    r"(?i)\s*\S+\s+canfd\s+\S+\s+[rt]x\s+\S+\s+([a-z_]\w*\s+)?[01]\s+[01]\s+0\s+0(\s+\S+){0,3}\s*"
+)
 _EIGHT_OF_MORE_BYTES = re.compile(r"(?i)\sd\s+(9|[a-f]|1[0-5])(\s+[0-9a-f]+){8}\s*$")
 
 
@@ -56,7 +61,7 @@ def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]
 
 def _is_whole(line: str, decimal: bool) -> bool:
     """Judge a line that lacks its newline. One that has fewer bytes than its length is found out later."""
-    if _BEFORE_DIRECTION.fullmatch(line) or _EIGHT_OF_MORE_BYTES.search(line):
+    if _BEFORE_DIRECTION.fullmatch(line) or _BEFORE_FLAGS.fullmatch(line) or _EIGHT_OF_MORE_BYTES.search(line):
         return False
     last_number = re.search(r"\s([1-9][0-9]?)$", line)
     could_go_on = decimal and last_number and 10 * int(last_number[1]) <= 0xFF

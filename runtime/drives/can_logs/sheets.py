@@ -15,7 +15,7 @@ from limphome.runtime.drives.text import pieces
 from limphome.runtime.errors import InputError
 
 MAX_BYTES = 64
-TRUE = ("1", "true")
+TRUE = ("1", "1.0", "true")
 
 
 @dataclass(frozen=True)
