@@ -117,6 +117,14 @@ def test_a_table_of_frames_obeys_time_and_time_unit_in_every_file(tmp_path, form
     assert (found.sensors["s"].rows, found.duration_s) == (60, pytest.approx(5.9))
 
 
+def test_a_unit_for_times_that_are_dates_is_refused(tmp_path):
+    header, row = CANEDGE
+    (tmp_path / "a.csv").write_text(f"{header.format('TimestampEpoch')}\n{row.format('2026-03-14 09:30:00.25')}\n")
+    (tmp_path / "drive.toml").write_text("files.bus = {file = 'a.csv', time_unit = 'ms'}")
+    with pytest.raises(InputError, match="dates, to which `time_unit` does not apply"):
+        inspect(RIG, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("suffix", "key"),
     [

@@ -171,11 +171,23 @@ def test_one_garbled_line_costs_that_line(tmp_path, caplog, name, place):
     at = len(lines) - len(STEADY) + place
     t_ns = STEADY[place][0] + (-(10**9) if place else 10**15)
     wrong_time = LOGS[name][1](path, [(t_ns, *STEADY[place][1:])]).splitlines(keepends=True)[-1]
-    for garbled in (wrong_time, lines[at][:-6] + b"\xff\0?\n"):
+    noise = [b"\xff\0?\n", b'"\n'] if place == 1 else [b"\xff?\n"]
+    for garbled in [wrong_time, *(lines[at][:-6] + end for end in noise)]:
         caplog.clear()
         path.write_bytes(b"".join([*lines[:at], garbled, *lines[at + 1 :]]))
         assert inspect(RIG, tmp_path).sensors["s"].rows == 39, garbled
         assert f"on line {at + 1}." in caplog.text
+
+
+@pytest.mark.parametrize("name", [name for name in TEXT_LOGS if name != "python-can.asc"])
+def test_a_cut_line_that_the_next_one_runs_into_gives_no_false_frame(tmp_path, caplog, name):
+    path = tmp_path / name
+    lines = LOGS[name][1](path, STEADY).splitlines(keepends=True)
+    whole = read(path, b"".join(lines))
+    for lost in (2, 3, 4):
+        found = read(path, b"".join([*lines[:-9], lines[-9][:-lost], *lines[-8:]]))
+        assert found == whole[:-9] + whole[-7:], lost
+    assert "left out" in caplog.text
 
 
 def test_a_garbled_bus_name_costs_its_line_but_a_second_bus_or_clock_is_still_refused(tmp_path, caplog):

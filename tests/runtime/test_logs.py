@@ -107,8 +107,8 @@ def test_other_spellings_of_a_log_are_read_and_a_cut_frame_is_never_passed_over_
 ):
     (tmp_path / name).write_bytes(gzip.compress(content.encode()) if name.endswith("gz") else content.encode())
     assert rows_of(tmp_path, CAN_RIG)["s"].tolist() == [[1.5, 263], [1.51, 264]]
-    cut = "may have been cut short inside line 5" if "ASC" in name else "1 lines that are not frames are left out"
-    assert cut in caplog.text
+    doubtful = {"Bus.ASC.gz": "cut short inside line 5", "bus.csv": "cut short inside line 5"}
+    assert doubtful.get(name, "1 lines that are not frames are left out") in caplog.text
 
 
 def test_an_mf4_with_a_group_for_each_bus_is_merged_by_time(tmp_path, monkeypatch):

@@ -51,9 +51,9 @@ def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]
         if relative:
             lines = lines.with_columns(pl.col("t_ns").cum_sum() + latest_ns)
             latest_ns = latest_ns if lines["t_ns"].is_null().all() else lines["t_ns"].drop_nulls()[-1]
-        frames = _frames(lines, base)
-        directions = pl.col("text").str.count_matches(_DIRECTION)
-        missed = (directions > 1) | ((directions == 1) & ~pl.col("line").is_in(frames["line"].implode()))
+        lines = lines.with_columns(directions=pl.col("text").str.count_matches(_DIRECTION))
+        frames = _frames(lines.filter(pl.col("directions") <= 1), base)  # with two, a cut line has run into the next
+        missed = (pl.col("directions") > 0) & ~pl.col("line").is_in(frames["line"].implode())
         unread = lines.filter(missed, ~pl.col("rest").fill_null("").str.contains(_NO_CAN))
         account_for(path, unread, len(frames), "as ASC has it, with a number for its ID")
         yield Frames.of(frames)

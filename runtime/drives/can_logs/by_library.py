@@ -99,6 +99,8 @@ def _trc_frame(header: str, line: str) -> Any:
     """Return None for a line that is not a whole frame."""
     from can import TRCReader
 
+    if line.count(")") > 1:  # two frames' numbers: a cut line has run into the next
+        return None
     with contextlib.suppress(ValueError, LookupError, OverflowError):
         for frame in TRCReader(io.StringIO(header + line)):
             # On a classic bus, a length code over 8 still means 8 bytes.

@@ -136,11 +136,15 @@ def whole_pieces(path: Path, is_whole: Callable[[str, str], bool]) -> Iterator[t
             number = first_line + text.count("\n")
             if number == 1:
                 raise InputError(f"{path} is no CAN log, or has been cut short inside its first line.")
-            warn_once(path, f"{path} may have been cut short inside line {number}, its last, which is left out.")
+            warn_of_cut_line(path, number)
             last = ""
         previous = text[:end] + last
         if previous:
             yield first_line, previous
+
+
+def warn_of_cut_line(path: Path, number: int) -> None:
+    warn_once(path, f"{path} may have been cut short inside line {number}, its last, which is left out.")
 
 
 def lines_of(text: str, first_line: int) -> pl.DataFrame:

@@ -1,6 +1,5 @@
 """CSV files with a frame in each row, as SavvyCAN and CANedge's converter write them."""
 
-import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +8,9 @@ import polars as pl
 
 from limphome.runtime.blocks import ID_MASK
 from limphome.runtime.dbc import Message
-from limphome.runtime.drives.can_logs.frames import Frames, account_for, flagged
+from limphome.runtime.drives.can_logs.frames import Frames, account_for, flagged, warn_of_cut_line
 from limphome.runtime.drives.cells import Cells, Sheet
-from limphome.runtime.drives.text import pieces
+from limphome.runtime.drives.notes import LogFile
 from limphome.runtime.errors import InputError
 
 MAX_BYTES = 64
@@ -37,6 +36,25 @@ class Layout:
 
 SAVVYCAN = Layout("Time Stamp", "us", "Extended", "Bus", "LEN", "D1")
 CANEDGE = Layout("TimestampEpoch", "s", "IDE", "BusChannel", "DataLength", "DataBytes")
+
+
+@dataclass(frozen=True)
+class _FrameSheet(Sheet):
+    """A frame's row gives its length. So a last row with no line break is in doubt less often than a table's."""
+
+    columns: dict[str, int]
+    data_columns: list[int]
+
+    def _without_cut_row(
+        self, cells: Cells, previous: Cells | None, columns: Collection[int], *, quoted: bool
+    ) -> Cells:
+        last = int(cells.widths[-1]) - 1
+        half_a_byte = last in self.data_columns and len(cells.text(last)[-1]) == 1
+        free_number = last in (self.columns["time"], self.columns["id"], self.columns["channel"])
+        if quoted or not (half_a_byte or free_number):
+            return cells
+        warn_of_cut_line(self.path, int(cells.lines[-1]))
+        return Cells(self, cells.frame[:-1], cells.lines[:-1], cells.widths[:-1])
 
 
 def open_frames(path: Path) -> tuple[Sheet, Layout] | None:
@@ -68,8 +86,6 @@ def read_sheet(
     if sheet.find("RTR") is not None:
         names["remote"] = "RTR"
     columns = {key: sheet.need(name) for key, name in names.items()}
-    if not time_unit and not re.search(r"[)\]]\s*$", sheet.names[columns["time"]]):  # else the header has a unit
-        time_unit = layout.time_unit
     data_columns = [sheet.need(layout.data)]
     if layout is SAVVYCAN:  # its header names eight bytes, however many a frame has
         data_columns = [at for number in range(1, MAX_BYTES + 1) if (at := sheet.find(f"D{number}")) is not None]
@@ -77,27 +93,25 @@ def read_sheet(
         width = first_unnamed + MAX_BYTES - len(data_columns)
         data_columns += range(first_unnamed, width)
         sheet = sheet.widened(width)
-    cut_line = 0
-    for cells in sheet.cells([*columns.values(), *data_columns]):
-        doubtful = _ends_in_doubt(cells, columns, data_columns)
-        if doubtful and not cut_line:
-            cut_line = _unfinished_line(path)
-        yield Frames.of(_frames(cells, columns, data_columns, time_unit, cut_line if doubtful else 0))
+    sheet = _FrameSheet(sheet.path, sheet.separator, sheet.names, sheet.header_line, columns, data_columns)
+    for cells in sheet.cells([*columns.values(), *data_columns], forgiving=True):
+        if time_unit and cells.has_dates(columns["time"]):
+            LogFile(path, time_unit=time_unit).allow_keys("a table whose times are dates")
+        unit = time_unit or cells.time_unit(columns["time"]) or layout.time_unit
+        yield Frames.of(_frames(cells, columns, data_columns, unit))
 
 
-def _frames(
-    cells: Cells, columns: dict[str, int], data_columns: list[int], time_unit: str | None, cut_line: int
-) -> pl.DataFrame:
+def _frames(cells: Cells, columns: dict[str, int], data_columns: list[int], time_unit: str) -> pl.DataFrame:
     t_ns, timed = cells.times(columns["time"], unit=time_unit)
     texts = {"remote": pl.lit("0")} | {name: cells.text(at) for name, at in columns.items()}
     table = pl.DataFrame({"line": cells.lines, "t_ns": t_ns, "timed": timed}).with_columns(**texts)
     length = pl.col("length").str.to_integer(strict=False)
     remote = pl.col("remote").str.to_lowercase().is_in(TRUE)
-    # A spreadsheet drops a byte's leading zero.
-    parts = [cells.text(at).replace("", None).str.pad_start(2, "0") for at in data_columns]
-    data = pl.concat_str(parts, ignore_nulls=True)
-    if len(parts) > 1:
-        data = data.str.head(2 * length)
+    if len(data_columns) > 1:
+        filled = [at for at in data_columns if cells.frame[str(at)].null_count() < len(table)] or data_columns[:1]
+        data = pl.concat_str([_byte(cells.text(at)) for at in filled]).str.head(2 * length)
+    else:
+        data = pl.lit(cells.text(data_columns[0]))
     table = table.with_columns(
         number=pl.col("id").str.to_lowercase().str.strip_prefix("0x").str.to_integer(base=16, strict=False),
         data=pl.when(remote).then(pl.lit("")).otherwise(data),
@@ -108,7 +122,6 @@ def _frames(
         pl.col("extended", "channel", "remote").str.contains(r"^[\w .:/-]+$"),
         pl.col("data").str.contains(r"^[0-9A-Fa-f]{0,128}$"),
         remote | (pl.col("data").str.len_bytes() == 2 * length),
-        pl.col("line") != cut_line,
     ).fill_null(False)
     frames = table.filter(sound)
     unread = table.filter(~sound).select("line", text=pl.concat_str(list(columns), separator=","))
@@ -117,13 +130,7 @@ def _frames(
     return frames.select("line", "t_ns", "channel", id=flagged(pl.col("number"), extended, remote), data="data")
 
 
-def _ends_in_doubt(cells: Cells, columns: dict[str, int], data_columns: list[int]) -> bool:
-    """Tell whether the last row ends in a cell that would look the same had it been cut short."""
-    last_column = int(cells.widths[-1]) - 1
-    half_a_byte = last_column in data_columns and len(cells.text(last_column)[-1]) == 1
-    return half_a_byte or last_column in (columns["time"], columns["id"], columns["channel"])
-
-
-def _unfinished_line(path: Path) -> int:
-    """Return the number of the line after the file's last newline."""
-    return 1 + sum(text.count("\n") for _, text in pieces(path))
+def _byte(cells: pl.Series) -> pl.Expr:
+    """Return two digits for each cell, or "??" for one that is no byte. A spreadsheet drops a leading zero."""
+    is_byte = cells.str.len_bytes().is_between(1, 2)
+    return pl.when(is_byte).then(cells.str.pad_start(2, "0")).otherwise(pl.lit("??"))

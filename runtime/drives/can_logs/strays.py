@@ -7,52 +7,33 @@ from pathlib import Path
 import numpy as np
 
 from limphome.runtime.drives.can_logs.frames import Frames
+from limphome.runtime.drives.damage import MIN_SOUND_ROWS, NEIGHBOURS, wild_times
 from limphome.runtime.drives.text import MAX_SILENCE_NS, MAX_STEP_BACK_NS, warn_once
-from limphome.runtime.units import Bools, Ints
-
-MIN_FRAMES_PER_STRAY = 10  # where there are more strays than that, they are the log's habit
+from limphome.runtime.units import NO_TIMES, Bools, Ints
 
 
 def without_stray_times(path: Path, pieces: Iterable[Frames]) -> Iterator[Frames]:
-    """Leave out each frame whose time is far from those on both sides of it. No piece may be empty."""
-    before_ns = None
-    frame_count = 0
-    stray_count = 0
+    """Leave out the rare frame whose time is far from those on both sides of it. No piece may be empty."""
+    before = NO_TIMES
+    count = 0
     for frames, following in itertools.pairwise(itertools.chain(pieces, [None])):
         assert frames is not None
-        stray = _stray_times(frames.t_ns, before_ns, int(following.t_ns[0]) if following else None)
-        frame_count += len(frames)
-        stray_count += int(np.count_nonzero(stray))
-        if stray.any() and stray_count * MIN_FRAMES_PER_STRAY <= frame_count:
+        count += len(frames)
+        after = following.t_ns[:NEIGHBOURS] if following else NO_TIMES
+        stray = _stray_times(np.concatenate((before, frames.t_ns, after)), count)[len(before) :][: len(frames)]
+        if stray.any():
             frames = _without(path, frames, stray, "whose time is far from that of their neighbours")
+        before = np.concatenate((before, frames.t_ns[-NEIGHBOURS:]))[-NEIGHBOURS:]
         if len(frames):
-            before_ns = int(frames.t_ns[-1])
             yield frames
 
 
-def _stray_times(t_ns: Ints, before_ns: int | None, after_ns: int | None) -> Bools:
-    """`before_ns` and `after_ns` are the times on either side of these, or None at an end of the log."""
-    before = t_ns[0] if before_ns is None else before_ns
-    after = t_ns[-1] if after_ns is None else after_ns
-    times = np.concatenate(([before], t_ns, [after]))
-    ends = [1] * (before_ns is None) + [len(t_ns)] * (after_ns is None)  # the places in `times` with one neighbour
-    stray = np.zeros(len(times), bool)
-    for jump in np.flatnonzero(_is_jump(np.diff(times))).tolist():
-        sides = [at for at in (jump, jump + 1) if 1 <= at <= len(t_ns)]
-        suspects = [at for at in sides if _stands_apart(times[at - 1 : at + 2])] or [at for at in sides if at in ends]
-        if not stray[jump]:  # else that frame explains this jump too
-            stray[suspects[:1]] = True
-    return stray[1:-1]
-
-
-def _stands_apart(around_ns: Ints) -> bool:
-    """Tell whether the second of three times is far from the others, which could follow one another."""
-    steps_ns = np.diff(around_ns)
-    return bool(np.abs(steps_ns).min() > MAX_STEP_BACK_NS and not _is_jump(steps_ns.sum()))
-
-
-def _is_jump(steps_ns: Ints) -> Bools:
-    return (steps_ns < -MAX_STEP_BACK_NS) | (steps_ns > MAX_SILENCE_NS)
+def _stray_times(t_ns: Ints, count: int) -> Bools:
+    """A frame that is only a little out of order is kept, since adapters stamp some so."""
+    steps = np.diff(t_ns, prepend=t_ns[0], append=t_ns[-1])
+    jumps = (steps < -MAX_STEP_BACK_NS) | (steps > MAX_SILENCE_NS)
+    beside_a_jump: Bools = jumps[:-1] | jumps[1:]
+    return beside_a_jump & wild_times(t_ns, count, MAX_SILENCE_NS) if jumps.any() else beside_a_jump
 
 
 def without_stray_buses(path: Path, frames: Frames, relevant: Bools) -> Frames:
@@ -60,7 +41,7 @@ def without_stray_buses(path: Path, frames: Frames, relevant: Bools) -> Frames:
     stray = np.zeros(len(frames), bool)
     for channel in np.flatnonzero(np.bincount(frames.channels[relevant]) == 1):
         at = (relevant & (frames.channels == channel)).argmax()
-        stray[at] = np.count_nonzero(frames.ids == frames.ids[at]) >= MIN_FRAMES_PER_STRAY
+        stray[at] = np.count_nonzero(frames.ids == frames.ids[at]) >= MIN_SOUND_ROWS
     return _without(path, frames, stray, "that are alone on their bus") if stray.any() else frames
 
 
