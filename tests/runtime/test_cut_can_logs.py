@@ -138,6 +138,12 @@ def test_candumps_last_frame_is_judged_by_the_length_that_its_id_has_had(tmp_pat
     assert ("cut short" in caplog.text) != whole
 
 
+@pytest.mark.parametrize(("length", "frames"), [("1", 2), ("01", 1)])
+def test_a_trc_that_ends_in_a_length_of_0_is_whole_only_if_its_lengths_are_not_padded(tmp_path, length, frames):
+    content = f";$FILEVERSION=2.1\n;$COLUMNS=N,O,T,B,I,d,L,D\n1 1.0 DT 1 0100 Rx {length} 07\n2 2.0 DT 1 0100 Rx 0"
+    assert len(read(tmp_path / "bus.trc", content.encode())) == frames
+
+
 @pytest.mark.parametrize("zeros", [0, 4096])
 def test_a_canedges_mf4_loses_only_the_frame_that_was_being_written(tmp_path, caplog, zeros):
     whole = can_logs.canedge_mf4(DATA_FRAMES[:12])  # the last one's bytes have a record of their own

@@ -112,7 +112,9 @@ def _trc_frame(header: str, line: str) -> Any:
 
 
 def _is_whole_trc(line: str, earlier: str) -> bool:
-    """The library takes half a byte for a byte. Before version 2, a length of 0 may have lost the `RTR` after it."""
-    if re.match(r";|.*\sRR\s|.*\s(DT|FD|FB|FE|BI)\s.*\s[RT]x\s+(-\s+)?0\s*$", line):
+    """The library takes half a byte for a byte, and a length of 0 may have been `08`, or have had `RTR` after it."""
+    if re.match(r";|.*\sRR\s", line):
         return True
+    if re.search(r"\s(DT|FD|FB|FE|BI)\s.*\s[RT]x\s+(-\s+)?0\s*$", line):  # version 2, which has no `RTR`
+        return bool(re.search(r"\s[RT]x\s+(-\s+)?[0-9]\s", earlier))
     return not re.search(r"\s([0-9A-Fa-f]|0\s+R?T?)$", line)

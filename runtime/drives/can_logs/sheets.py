@@ -50,7 +50,7 @@ class _FrameSheet(Sheet):
     ) -> Cells:
         last = int(cells.widths[-1]) - 1
         half_a_byte = last in self.data_columns and len(cells.text(last)[-1]) == 1
-        free_number = last in (self.columns["time"], self.columns["id"], self.columns["channel"])
+        free_number = last in (self.columns[name] for name in ("time", "id", "channel", "length"))
         if quoted or not (half_a_byte or free_number):
             return cells
         warn_of_cut_line(self.path, int(cells.lines[-1]))
