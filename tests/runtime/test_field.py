@@ -1,5 +1,6 @@
 """Real runs at 100 ticks a second beside a simulated vehicle, through kills, stalls, floods and bad disks."""
 
+import contextlib
 import errno
 import itertools
 import json
@@ -382,6 +383,9 @@ def test_the_live_view_and_status_show_the_same_run(model, vehicle, out):
         ] == [1] * 3
     assert json.loads(limphome("status", out.parent, "--json").stdout)[0]["pid"] == process.pid
     process.terminate()
+    with contextlib.suppress(OSError):  # until it has gone: a terminal that is full would keep it waiting
+        while os.read(master, 2**16):
+            pass
     assert process.wait() == 0
     os.close(master)
     assert "Nothing is running" in limphome("status", out, status=1).stderr
