@@ -1,15 +1,17 @@
-PYTHON ?= python3
+PYTHON ?= $(or $(shell command -v python$(file <.python-version)),python3)
 BIN := .venv/bin
 SOURCES := $(sort $(shell find runtime calibration export tools -type f -not -name '*.pyc'))
 # The editable install links each file, so it is repeated whenever the list of files changes.
 INSTALLED := .venv/installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
 # TensorRT's Python bindings, as CUDA's major version and their own. They are x86-64 wheels of 1 MB.
-BINDINGS := $(if $(filter x86_64,$(shell uname -m)),12/10.3.0 13/10.13.3.9 13/10.16.1.11 13/11.4.0.106)
+BINDINGS := $(if $(filter x86_64,$(shell uname -m)),12/10.3.0 13/10.13.3.9 13/10.16.1.11 13/11.4.0.106 12/11.5.0.63)
+# JetPack 6 has Python 3.10, so what a device runs is tested on that too.
+DEVICE_PYTHON := build/python3.10
 CUDA := $(CURDIR)/build/cuda/targets/x86_64-linux
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: install demo test test-install test-kit test-driver test-socketcan soak fuzz lint format bench bench-accuracy
+.PHONY: install demo test test-bindings test-install test-kit test-driver test-socketcan soak fuzz lint format bench bench-accuracy
 
 install: $(INSTALLED)
 
@@ -24,14 +26,20 @@ demo: install
 	$(BIN)/limphome demo
 
 # The trials at 100 ticks a second need the machine to themselves.
-test: install $(addprefix build/bindings/,$(BINDINGS))
+test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=tests/runtime/test_field.py
 	$(BIN)/pytest tests/runtime/test_field.py
 
-build/bindings/%: | install
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ tensorrt-cu$(*D)-bindings==$(*F)
+$(DEVICE_PYTHON):
+	$(CONDA) --prefix $(CURDIR)/$@ python=3.10 pip
 
-test-install: install
+test-bindings: install $(addprefix build/bindings/,$(BINDINGS))
+	$(BIN)/pytest -m bindings
+
+build/bindings/%: | $(DEVICE_PYTHON)
+	$(DEVICE_PYTHON)/bin/python -m pip install --quiet --no-deps --target $@ tensorrt-cu$(*D)-bindings==$(*F)
+
+test-install: install $(DEVICE_PYTHON)
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -m install
 
 test-kit: install build/aarch64

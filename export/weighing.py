@@ -46,10 +46,11 @@ def held_out_votes(
             examples = np.flatnonzero(folds == fold)
             for start in range(0, len(examples), BATCH):
                 batch = examples[start : start + BATCH]
+                places = torch.tensor(batch)
                 windows = zip(model.fronts, dataset.take(batch), strict=True)
-                tokens, votes.own[batch] = learner.encode([front(torch.tensor(each)) for front, each in windows])
+                tokens, votes.own[places] = learner.encode([front(torch.tensor(each)) for front, each in windows])
                 for joint, mask in zip(votes.joint, masks, strict=True):
-                    joint[batch] = learner.joint_vote(tokens, mask.expand(len(batch), -1))
+                    joint[places] = learner.joint_vote(tokens, mask.expand(len(batch), -1))
     return votes
 
 
@@ -58,9 +59,10 @@ def fit_trust(trust: Trust, votes: Votes, dataset: Dataset, rng: np.random.Gener
     masks = votes.masks.numpy() > 0
     each = max(1, FITTED_VOTES // (len(masks) * (2 * masks.shape[1] + 2)))
     drawn = [rng.permutation(np.flatnonzero(dataset.present[:, mask].all(axis=1)))[:each] for mask in masks]
-    subsets, examples = np.arange(len(masks)).repeat(list(map(len, drawn))), np.concatenate(drawn)
+    subsets = torch.tensor(np.arange(len(masks)).repeat(list(map(len, drawn))))
+    examples = torch.tensor(np.concatenate(drawn))
     arguments = votes.own[examples], votes.joint[subsets, examples], votes.masks[subsets]
-    labels, pull = torch.tensor(dataset.labels[examples]), PULL / len(dataset.groups_used())
+    labels, pull = torch.tensor(dataset.labels)[examples], PULL / len(dataset.groups_used())
     optimiser = torch.optim.LBFGS(trust.parameters(), max_iter=ITERATIONS, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:

@@ -128,7 +128,8 @@ class Confidence:
         """Tell at which ticks the subset is expected to be less accurate than the floor."""
         fits = self._fits_in(subsets)
         weak = np.array([fit.accuracy < floor for fit in fits.values()], bool)
-        return weak[np.searchsorted(list(fits), subsets)]
+        below: Bools = weak[np.searchsorted(list(fits), subsets)]
+        return below
 
     def of(self, subset: int) -> SubsetFit:
         return self._fits.get(subset) or self._borrowed(subset)

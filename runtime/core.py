@@ -63,7 +63,8 @@ class _Bands:
         deadlines_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
         self._band, self._deadline_ns = bands.item(-1), deadlines_ns.item(-1)
         latest = arrivals.t_ns.searchsorted(ticks_ns, "right")
-        return np.where(ticks_ns < deadlines_ns[latest], bands[latest], UNKNOWN_BAND)
+        at_ticks: Ints = np.where(ticks_ns < deadlines_ns[latest], bands[latest], UNKNOWN_BAND)
+        return at_ticks
 
 
 class Core:

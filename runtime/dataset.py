@@ -86,7 +86,7 @@ class Dataset:
         return [profile_of(by_signal(self.sample(index), sensor)) for index, sensor in enumerate(self.rig.sensors)]
 
     def groups_used(self) -> list[str]:
-        return [self.group_names[group] for group in np.unique(self.groups)]
+        return [self.group_names[group] for group in np.unique(self.groups).tolist()]
 
 
 class _Collector:

@@ -29,7 +29,8 @@ def names_of(subset: int, sensors: Sequence[str]) -> list[str]:
 
 def subsets_of(present: Bools) -> Ints:
     """Turn [ticks, sensors] into each tick's subset."""
-    return present @ (1 << np.arange(present.shape[1]))
+    subsets: Ints = present @ (1 << np.arange(present.shape[1]))
+    return subsets
 
 
 def mask_of(subsets: Ints | int, count: int) -> Bools:

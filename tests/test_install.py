@@ -1,6 +1,5 @@
 """The project as users install it, outside the checkout. These take minutes: `make test-install`."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -60,10 +59,8 @@ def test_the_demo_runs_from_a_git_url(tmp_path):
 
 
 def test_a_copied_bundle_works_with_no_extras(wheel, demo, tmp_path):
-    """Set LIMPHOME_DEVICE_PYTHON to Python 3.10 to match JetPack 6, as CI does."""
-    device = environment(
-        tmp_path, wheel, "numpy==1.26.*", python=os.environ.get("LIMPHOME_DEVICE_PYTHON", sys.executable)
-    )
+    """On the Python and numpy of JetPack 6."""
+    device = environment(tmp_path, wheel, "numpy==1.26.*", python=ROOT / "build/python3.10/bin/python")
     assert not list(tmp_path.glob("lib/python*/site-packages/torch*"))
     made = demo[0] / "limphome-demo"
     shutil.copytree(made / "bundle", tmp_path / "bundle")

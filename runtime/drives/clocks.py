@@ -103,7 +103,7 @@ class SensorClock:
         long = (runs - 1) * period_ns > limit_ns
         new = starts + runs > len(self._recent.t_ns)
         for start, run in zip(starts[long & new], runs[long & new], strict=True):
-            silence_ns = steps[t_ns.searchsorted(t_ns[start] - SECOND) : start + 1].max()
+            silence_ns = int(steps[t_ns.searchsorted(t_ns[start] - SECOND) : start + 1].max())
             if (run - 1) * period_ns > limit_ns + min(silence_ns, MAX_BACKLOG_NS):
                 raise InputError(
                     f"{self._path}: its time stands still at {t_ns[start] / SECOND:.3f} s, for {run:,} rows of "

@@ -10,7 +10,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,8 @@ import pytest
 from support.nvidia import Gpu
 
 ROOT = Path(__file__).parents[2]
+BINDINGS = ["12/10.3.0", "13/10.13.3.9", "13/10.16.1.11", "13/11.4.0.106", "12/11.5.0.63"]
+PYTHON = ROOT / "build/python3.10/bin/python"  # TensorRT 10 has no bindings for the newest Python
 SYMBOLS = """
     createInferBuilder_INTERNAL createInferRefitter_INTERNAL createInferRuntime_INTERNAL
     createNvOnnxParserRefitter_INTERNAL createNvOnnxParser_INTERNAL getBuilderPluginRegistry
@@ -36,16 +37,16 @@ print(json.dumps({
 """
 
 
-@pytest.fixture(scope="module", params=["12/10.3.0", "13/10.13.3.9", "13/10.16.1.11", "13/11.4.0.106"])
+@pytest.fixture(scope="module", params=BINDINGS)
 def real(request, need, tmp_path_factory):
     wheel, libraries = ROOT / "build/bindings" / request.param, tmp_path_factory.mktemp("libraries")
-    need(wheel.is_dir(), f"{wheel}, which `make test` fetches on x86-64")
+    need(wheel.is_dir(), f"{wheel}, which `make test-bindings` fetches on x86-64")
     source = "".join(f"void {symbol}(void) {{}}\n" for symbol in SYMBOLS.split())
     for name in ("nvinfer", "nvonnxparser", "nvinfer_plugin"):
         library = libraries / f"lib{name}.so.{wheel.name.partition('.')[0]}"
         subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
     environment = {**os.environ, "LD_LIBRARY_PATH": str(libraries), "PYTHONPATH": str(wheel)}
-    return wheel.name, json.loads(subprocess.check_output([sys.executable, "-c", DESCRIBE], env=environment))
+    return wheel.name, json.loads(subprocess.check_output([PYTHON, "-c", DESCRIBE], env=environment))
 
 
 def overloads(name, doc):
@@ -81,12 +82,14 @@ def mismatches(double, real):
                 yield f"{kind_name}.{name} is a method"
 
 
+@pytest.mark.bindings
 def test_every_name_and_signature_of_the_double_is_real(real):
     version, described = real
     assert list(mismatches(Gpu(version).modules["tensorrt"], described)) == []
     assert described["IBuilderConfig"]["max_aux_streams"]["settable"]
 
 
+@pytest.mark.bindings
 def test_a_wrong_name_number_or_signature_would_be_found(real):
     version, described = real
     double = Gpu("11.4" if version.startswith("10.") else "10.3").modules["tensorrt"]

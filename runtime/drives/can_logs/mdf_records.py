@@ -243,7 +243,8 @@ def _record_bounds(data: bytes, id_bytes: int, sizes: Mapping[int, int | None]) 
 def _gather(data: bytes, starts: Ints, size: int) -> NDArray[Any]:
     """Return the `size` bytes at each start, as one element each."""
     everywhere: NDArray[Any] = np.ndarray(max(0, len(data) - size + 1), f"V{size}", data, strides=(1,))
-    return everywhere[starts]
+    gathered: NDArray[Any] = everywhere[starts]
+    return gathered
 
 
 def _spans(data: bytes, starts: Ints, ends: Ints) -> NDArray[np.uint8]:
