@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from itertools import groupby
+from pathlib import Path
 
 from limphome.calibration.auditing import wording
 from limphome.calibration.auditing.results import Audit, Check
@@ -16,6 +17,7 @@ WIDTH = 110
 MOST_ROWS = 31  # of a table in the terminal
 MOST_USED = 8
 MOST_OF_A_KIND = 3  # of findings
+PAGE_TITLE = b"<title>Limphome audit: "
 
 
 def report_text(audit: Audit) -> str:
@@ -95,6 +97,11 @@ def _gaps(shares: Sequence[float | None]) -> str:
     heights = [max(3, math.ceil(10 * share)) if share else 0 for share in shares]
     runs = [(height, list(run)) for height, run in groupby(range(len(heights)), heights.__getitem__) if height]
     return "".join(f"M{run[0]},10v-{height}h{len(run)}v{height}z" for height, run in runs)
+
+
+def is_report_html(path: Path) -> bool:
+    with path.open("rb") as file:
+        return PAGE_TITLE in file.read(2**12)
 
 
 def report_html(audit: Audit) -> str:

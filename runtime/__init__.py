@@ -20,7 +20,8 @@ from limphome.runtime.offering import offers
 from limphome.runtime.predictor import Prediction
 from limphome.runtime.recording.candump import candump
 from limphome.runtime.recording.storage import Storage
-from limphome.runtime.replaying import ReplayCheck, check_replay, replay
+from limphome.runtime.replay_check import ReplayCheck, check_replay
+from limphome.runtime.replaying import replay
 from limphome.runtime.rig import Rig
 from limphome.runtime.rig_file import load_rig
 

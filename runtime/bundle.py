@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from limphome.runtime.confidence import Calibration
 from limphome.runtime.errors import InputError, check_version
-from limphome.runtime.files import read_bounded
+from limphome.runtime.files import printable, read_bounded
 from limphome.runtime.marks import MarkedDrive
 from limphome.runtime.profile import SensorProfile
 from limphome.runtime.rig import RIG_FILE, Rig, Sensor
@@ -104,7 +104,7 @@ class Bundle:
 
     @property
     def name(self) -> str:
-        return self.folder.resolve().name
+        return printable(self.folder.resolve().name)
 
     @property
     def graphs_hash(self) -> str:

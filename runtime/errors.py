@@ -18,6 +18,13 @@ class CheckError(LimphomeError):
     """The input was sound, and a check on it failed. Commands exit with status 1."""
 
 
+def problem_of(error: LimphomeError | OSError) -> str:
+    """Return the sentence that tells the user of an error."""
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    return str(error)
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """Return a sentence that points from a wrong name to the nearest valid one."""
     names = {each.casefold(): each for each in valid}

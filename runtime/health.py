@@ -51,6 +51,10 @@ class State(IntEnum):
     def word(self) -> str:
         return self.name.lower()
 
+    @classmethod
+    def of_word(cls, word: str) -> "State":
+        return cls[word.upper()]
+
 
 def doubt_backlogs(sensor: Sensor, arrivals: Arrivals, stalls_ns: Sequence[tuple[int, int]]) -> tuple[Arrivals, Ints]:
     """Return the arrivals, and the time from which each row's age counts.
@@ -80,16 +84,28 @@ def excuse_stalls(before: State, at_ns: Ints, states: Ints, stalls_ns: Sequence[
     return at_ns[kept], states[kept]
 
 
+def fast_span_ns(sensor: Sensor) -> int:
+    """Return the least length of the spans over which a high rate is judged."""
+    return max(FAST_SPAN_MIN_NS, to_ns(FAST_SPAN_PERIODS / sensor.rate_hz), FAST_SPAN_TIMEOUTS * sensor.timeouts_ns[0])
+
+
+def oldest_row_age_ns(sensor: Sensor, factor: float) -> int:
+    """Return how old a window's oldest row may be, if the rows come slower than declared by this factor."""
+    span_s = (sensor.window_rows - 1) / sensor.rate_hz
+    return to_ns(factor * span_s) + sensor.timeouts_ns[0]
+
+
+def recovery_ns(sensor: Sensor) -> int:
+    """Return how long after the end of a fault a sensor may still leave, or be out, because of it."""
+    return max(sensor.timeouts_ns[0], SECOND) + to_ns(LEAVE_FACTOR * sensor.window_rows / sensor.rate_hz)
+
+
 class _RateJudge:
     """Tells whether rows come faster than declared."""
 
     def __init__(self, sensor: Sensor) -> None:
         self._rate_hz = sensor.rate_hz
-        self._span_ns = max(
-            FAST_SPAN_MIN_NS,
-            to_ns(FAST_SPAN_PERIODS / sensor.rate_hz),
-            FAST_SPAN_TIMEOUTS * sensor.timeouts_ns[0],
-        )
+        self._span_ns = fast_span_ns(sensor)
         self._began_ns = NEVER
         self._rows = 0
         self._fast_spans = 0
@@ -159,10 +175,9 @@ class _Timeline:
 class Health:
     def __init__(self, sensor: Sensor, start_ns: int, state: State = State.STARTING, *, pushed: bool = False) -> None:
         """After a gap in a recording, the first state is UNRECORDED."""
-        span_s = (sensor.window_rows - 1) / sensor.rate_hz
         self._timeout_ns = sensor.timeouts_ns[0]
-        self._leave_age_ns = to_ns(LEAVE_FACTOR * span_s) + self._timeout_ns
-        self._return_age_ns = to_ns(RETURN_FACTOR * span_s) + self._timeout_ns
+        self._leave_age_ns = oldest_row_age_ns(sensor, LEAVE_FACTOR)
+        self._return_age_ns = oldest_row_age_ns(sensor, RETURN_FACTOR)
         self._start_ends_ns = start_ns + max(self._leave_age_ns, MIN_START_NS)
         self._rate = _RateJudge(sensor)
         self._content = _ContentJudge(sensor, pushed=pushed, after_gap=state == State.UNRECORDED)

@@ -11,6 +11,7 @@ import numpy as np
 from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, UNRECORDED
 from limphome.runtime.core import Change
 from limphome.runtime.drives import Drive
+from limphome.runtime.drives.as_run import RunReplay
 from limphome.runtime.faults import parse_faults
 from limphome.runtime.files import as_text, new_folder
 from limphome.runtime.health import State
@@ -106,9 +107,12 @@ def inspect(
     changes: list[Change] = []
     stalls_ns: list[tuple[int, int]] = []
     with contextlib.nullcontext() if csv_folder is None else new_folder(csv_folder) as folder:
-        start_ns, steps = (opened := Drive(drive, rig)).steps(parse_faults(faults, rig))
+        opened = Drive(drive, rig)
+        start_ns, blocks = opened.read_with_records()
+        run = RunReplay(opened.core(start_ns, parse_faults(faults, rig)), rig, opened.recording)
         end_ns = start_ns
-        for step in steps:
+        for block, stretch in blocks:
+            _, step = run.step(block, stretch)
             for sensor, tally, arrivals in zip(rig.sensors, tallies, step.arrivals, strict=True):
                 tally.add(arrivals, gap=step.block.gap)
                 if folder and sensor.width == len(sensor.signals):

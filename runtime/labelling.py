@@ -11,8 +11,10 @@ from pathlib import Path
 
 from limphome.runtime.drives import Drive
 from limphome.runtime.drives.edits import EDITS_VERSION, MAX_TIME_S, Edit, append_edit
+from limphome.runtime.drives.label_times import smaller_unit
 from limphome.runtime.drives.labels import UNSAID, class_of
 from limphome.runtime.errors import InputError
+from limphome.runtime.files import printable
 from limphome.runtime.recording.reader import Recording
 from limphome.runtime.recording.storage import numbered_in, segments_in
 from limphome.runtime.rig import UNLABELLED, Rig
@@ -58,14 +60,22 @@ def label(
         raise InputError(f"A label must end after it starts, and this one runs from {start_s:g} to {end_s:g} s.")
     if not (recording and recording.is_under_way()):
         first_ns, blocks = opened.read()
-        first_s, last_s = first_ns / SECOND, max((block.until_ns for block in blocks), default=first_ns) / SECOND
-        if start_s > last_s or (end_s is not None and end_s <= first_s):
-            raise InputError(
-                f"The drive runs from {first_s:.1f} to {last_s:.1f} s, and a label from {start_s:.1f} s misses it."
-            )
+        _check_span(start_s, end_s, (first_ns, max((block.until_ns for block in blocks), default=first_ns)))
     _spans(opened)  # nothing is added to labels that cannot be read
-    append_edit(opened.folder, Edit(EDITS_VERSION, start_s, end_s, name, dict(tags or {})))
+    tags = {printable(tag): printable(value) for tag, value in (tags or {}).items()}
+    append_edit(opened.folder, Edit(EDITS_VERSION, start_s, end_s, name, tags))
     return list_labels(opened.folder, rig=opened.rig)
+
+
+def _check_span(start_s: float, end_s: float | None, driven_ns: tuple[int, int]) -> None:
+    """Refuse a label that is in another unit than seconds, or misses the drive."""
+    first_s = driven_ns[0] / SECOND
+    last_s = driven_ns[1] / SECOND
+    extent = f"The drive runs from {first_s:.1f} to {last_s:.1f} s"
+    if end_s is not None and (unit := smaller_unit((start_s * SECOND, end_s * SECOND), driven_ns)):
+        raise InputError(f"{extent}, so {start_s:g} to {end_s:g} looks like {unit}. Give times in seconds.")
+    if start_s > last_s or (end_s is not None and end_s <= first_s):
+        raise InputError(f"{extent}, and a label from {start_s:.1f} s misses it.")
 
 
 def list_labels(drive: PathLike, *, rig: Rig | PathLike | None = None) -> list[LabelledSpan]:

@@ -27,7 +27,9 @@ def offers(path: PathLike, *, dbcs: Sequence[PathLike] = ()) -> list[Offer]:
     """List what a file holds. `dbcs` give names to the frames of a CAN log."""
     from limphome.runtime.drives import bags, can_logs, table
     from limphome.runtime.drives.notes import suffix_of
+    from limphome.runtime.drives.text import forget_warnings
 
+    forget_warnings()
     path = Path(path)
     if not path.exists():
         raise InputError(f"There is no file {path}.")

@@ -74,6 +74,20 @@ def test_the_audit_finds_the_injected_outages(release):
     assert [outage.injected for outage in found.outages] == [True] * 4
 
 
+def test_the_audit_finds_the_freeze_in_frames_that_were_not_recorded(release):
+    live = lines_of(release / "camera/trial.live.jsonl")
+    frozen = [tick["t"] for tick in live if tick["absent"] == {"camera": "frozen"}]
+    right = [tick["label"] == "bright" for tick in live if tick["label"] and tick["t"] < 15]
+    found = audit(release / "camera/bundle", [release / "camera/trial"], sweep_windows=0)
+    (outage,) = found.outages
+    assert (outage.sensor, outage.reason, outage.injected) == ("camera", "frozen", False)
+    assert [tick["t"] for tick in live if outage.start_s <= tick["t"] < outage.end_s] == frozen
+    assert found.driven.accuracy == pytest.approx(sum(right) / len(right))
+    assert (found.ticks_as_recorded, found.ticks_unscored) == (117, 0)
+    (inspected,) = inspect(release / "camera/bundle/rig.toml", release / "camera/trial").sensors["camera"].outages
+    assert (inspected.start_s, inspected.end_s, inspected.reason) == (outage.start_s, outage.end_s, "frozen")
+
+
 def test_the_checkpoint_exports_the_model_that_undoing_the_refit_gives(release):
     vehicle = release / "vehicle"
     undo_calibration(vehicle / "bundle")

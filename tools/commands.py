@@ -1,23 +1,22 @@
 """One function for each command: a call into the API, and its result on standard output."""
 
-import contextlib
 import json
 import logging
 import os
-import signal
 import sys
 import tempfile
 import threading
 import time
 from argparse import Namespace
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from limphome import runtime
 from limphome.runtime import CheckError, Fleet, InputError, Prediction, Rig, Storage
-from limphome.runtime.files import json_file, write_whole
+from limphome.runtime.files import is_json_with, json_file, printable, require_replaceable, write_whole
 from limphome.runtime.recording.storage import MIN_FREE_MB
 from limphome.tools import summaries
 from limphome.tools.device.watchdog import Watchdog
@@ -26,20 +25,9 @@ from limphome.tools.view import STALE_S, lines_of, live_view
 log = logging.getLogger(__name__)
 
 WATCH_EVERY_S = 0.5
-
-
-@contextlib.contextmanager
-def _stop_on_signals() -> Iterator[threading.Event]:
-    stop = threading.Event()
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        signals.append(signal.SIGHUP)
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in signals}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+# By these, an earlier output is known, and may be replaced.
+AUDIT_KEYS = ("version", "bundle", "subsets", "outages")
+SELFTEST_KEYS = ("version", "versions", "tolerance", "passed")
 
 
 def demo(args: Namespace) -> None:
@@ -54,14 +42,15 @@ def _storage(args: Namespace) -> Storage:
 
 
 def record(args: Namespace) -> None:
-    with _stop_on_signals() as stop, live_view() as show:
+    args.signals.stop_gently()
+    with live_view() as show:
         summary = runtime.record(
             args.rig,
             _storage(args),
             duration_s=args.duration,
             group=args.group,
             on_status=(lambda status: show(lines_of(status))) if show else None,
-            stop=stop,
+            stop=args.signals.stop,
         )
     log.info("Recorded %.1f s in %s.", summary.duration_s, summary.folder)
 
@@ -142,7 +131,7 @@ def run(args: Namespace) -> None:
             reader_left.set()
             log.warning("The reader of standard output has left. The run goes on.")
 
-    with _stop_on_signals() as stop, live_view(wanted=not (args.jsonl and sys.stdout.isatty())) as show:
+    with live_view(wanted=not (args.jsonl and sys.stdout.isatty())) as show:
         summary = runtime.run(
             args.bundle,
             _storage(args),
@@ -152,8 +141,9 @@ def run(args: Namespace) -> None:
             group=args.group,
             on_prediction=print_line if args.jsonl else None,
             on_status=(lambda status: show(lines_of(status))) if show else None,
+            on_ready=args.signals.stop_gently,
             heartbeat=Watchdog().feed,
-            stop=stop,
+            stop=args.signals.stop,
         )
     log.info("%s", summaries.run(summary))
 
@@ -191,15 +181,15 @@ def play(args: Namespace) -> None:
     from limphome.tools.player import Player
 
     with (
-        _stop_on_signals() as stop,
         Player(args.rig, args.drive, faults=args.fault) as player,
         tempfile.TemporaryDirectory(prefix="limphome-") as scratch,
     ):
         rig = args.rig_out or Path(scratch, "rig.toml")
         player.write_rig(rig)
+        args.signals.stop_gently()
         print(rig, flush=True)
         log.info("Waiting for a reader: give that rig to `limphome run --rig` or `limphome record`.")
-        log.info("Played %.1f s.", player.play(duration_s=args.duration, stop=stop))
+        log.info("Played %.1f s.", player.play(duration_s=args.duration, stop=args.signals.stop))
 
 
 def replay(args: Namespace) -> None:
@@ -222,7 +212,7 @@ def _print_replay(predictions: Iterator[Prediction], args: Namespace, drive: Pat
             f"{line}\n" for line in (*([f"{drive}:"] if drive else []), *summaries.timeline(predictions))
         )
         return
-    start = b'{"drive":%s,' % json.dumps(str(drive)).encode() if drive else b"{"
+    start = b'{"drive":%s,' % json.dumps(printable(drive)).encode() if drive else b"{"
     sys.stdout.flush()
     sys.stdout.buffer.writelines(start + msgspec.json.encode(each)[1:] + b"\n" for each in predictions)
 
@@ -273,11 +263,15 @@ def label(args: Namespace) -> None:
 
 def audit(args: Namespace) -> None:
     from limphome import calibration
-    from limphome.calibration.auditing import refuse_inputs
-    from limphome.calibration.report import report_text
+    from limphome.calibration.report import is_report_html, report_text
 
-    for out in (args.json, args.html):
-        refuse_inputs(out, args.bundle, args.drives)
+    outputs = [path.resolve() for path in (args.json, args.html, args.rows) if path and not path.is_char_device()]
+    if len(set(outputs)) < len(outputs):
+        raise InputError("--html, --json and --rows each need a file of their own.")
+    if args.json:
+        require_replaceable(args.json, "an audit's JSON", partial(is_json_with, AUDIT_KEYS))
+    if args.html:
+        require_replaceable(args.html, "an audit's page", is_report_html)
     limits = calibration.Limits(args.min_floor, args.max_harm, args.max_ece, args.min_uplift, args.gate)
     found = calibration.audit(
         args.bundle,
@@ -322,6 +316,7 @@ def doctor(args: Namespace) -> None:
 def selftest(args: Namespace) -> None:
     from limphome.tools.device.selftest import selftest, selftest_text
 
+    require_replaceable(args.out, "a self-test's result", partial(is_json_with, SELFTEST_KEYS))
     result = selftest(args.bundle, backend=args.backend, duration_s=args.duration)
     if result.paths:
         print(selftest_text(result))

@@ -19,11 +19,10 @@ from limphome.runtime.backends import open_backend
 from limphome.runtime.backends.base import Backend
 from limphome.runtime.bundle import Bundle, as_bundle
 from limphome.runtime.drives import Drive, distinct_folders, groups_of
-from limphome.runtime.errors import InputError
+from limphome.runtime.errors import InputError, problem_of
 from limphome.runtime.faults import parse_faults
+from limphome.runtime.files import printable
 from limphome.runtime.fleet import Fleet, over_drives
-from limphome.runtime.fleet.cache import is_cacheable
-from limphome.runtime.fleet.work import plain, problem_of
 from limphome.runtime.rig import Rig
 from limphome.runtime.subsets import MAX_SENSORS_FOR_ALL_SUBSETS, key_subsets, ordered
 from limphome.runtime.units import PathLike
@@ -53,7 +52,6 @@ def audit(
     if sweep_windows < 0:
         raise InputError(f"The number of windows to sweep on must be 0 or more, not {sweep_windows}.")
     given, folders, fleet = bundle.fitting(rig), distinct_folders(drives), fleet or Fleet()
-    refuse_inputs(rows, bundle.folder, folders)
     parsed, reading = (
         parse_faults(faults, given, bundle.profiles),
         Reading(None if rig is None else given.files, faults),
@@ -61,22 +59,23 @@ def audit(
     opened, tags, failed = _open(folders, given)
     groups = dict(zip(opened, groups_of(list(opened.values())), strict=True))
     with contextlib.ExitStack() as stack:
-        scratch, fleet = None, replace(fleet, cache=fleet.cache and is_cacheable(given))
+        scratch = None
         if rows is not None:
             from limphome.calibration.auditing import tick_rows
 
             scratch, fleet = stack.enter_context(tick_rows.scratch_for(Path(rows))), replace(fleet, cache=False)
         backends = [stack.enter_context(open_backend(each, backend)) for each in (bundle, other) if each]
-        subsets = _subsets(reading, backends[0], list(opened), fleet)
+        subsets = _subsets(reading, backends[0], given, list(opened), fleet)
         survey = Survey(Answerer(backends[0], subsets), other, tags, parsed, sweep_windows)
         with tqdm(desc="Auditing", unit=" ticks", unit_scale=True, disable=None, leave=False) as progress:
             work = MakePass(reading, subsets, sweep_windows, scratch)
-            for done, each in enumerate(over_drives(work, Pass, backends, list(opened), fleet, progress.update), 1):
+            outcomes = over_drives(work, Pass, backends, list(opened), fleet, progress.update, given)
+            for done, each in enumerate(outcomes, 1):
                 progress.set_postfix_str(f"{done} of {len(opened)} drives")
                 if each.result:
                     survey.add(opened[each.drive], groups[each.drive], each.result)
                 else:
-                    failed[plain(str(each.drive))] = str(each.error)
+                    failed[printable(each.drive)] = str(each.error)
         if not survey.audited:
             raise InputError(next(iter(failed.values()), "There is no drive to audit."))
         found = replace(survey.figures(faults, given.accuracy_floor), failed=failed)
@@ -85,14 +84,6 @@ def audit(
             tick_rows.write_rows(Path(rows), scratch, named)
     found = replace(found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits))
     return replace(found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions)
-
-
-def refuse_inputs(out: PathLike | None, bundle: Path, drives: Sequence[Path]) -> None:
-    """Refuse to write over a file of the bundle or of a drive. An earlier page, or a drive's JSON, is neither."""
-    if out is not None and (path := Path(out)).is_file() and path.suffix != ".html":
-        for folder in (bundle, *(() if path.suffix == ".json" else drives)):
-            if folder.resolve() in (*path.resolve().parents, *path.parent.resolve().parents, path.parent.resolve()):
-                raise InputError(f"{path} is a file of {folder}. Choose another name; nothing was overwritten.")
 
 
 def _comparable(other: Bundle, bundle: Bundle) -> Bundle:
@@ -110,16 +101,16 @@ def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[st
             tags |= dict.fromkeys(tags_of(drive := Drive(folder, rig)))
             opened[folder] = drive
         except (InputError, OSError) as error:
-            failed[plain(str(folder))] = plain(problem_of(error))
+            failed[printable(folder)] = printable(problem_of(error))
     return opened, list(tags), failed
 
 
-def _subsets(reading: Reading, backend: Backend, folders: Sequence[Path], fleet: Fleet) -> list[int]:
+def _subsets(reading: Reading, backend: Backend, rig: Rig, folders: Sequence[Path], fleet: Fleet) -> list[int]:
     """Return all subsets or, for many sensors, the singles, and the full and commonest sets with each left out."""
     if (count := len(backend.bundle.rig.sensors)) <= MAX_SENSORS_FOR_ALL_SUBSETS:
         return key_subsets(count)
     seen = Counter[int]()
-    for each in over_drives(CountSubsets(reading), dict[int, int], [backend], folders, fleet):
+    for each in over_drives(CountSubsets(reading), dict[int, int], [backend], folders, fleet, rig=rig):
         seen.update(each.result or {})
     common = [subset for subset, _ in seen.most_common(MAX_SEEN_SUBSETS + 1) if subset][:MAX_SEEN_SUBSETS]
     singles, wholes = [1 << index for index in range(count)], [(1 << count) - 1, *common[:1]]

@@ -8,6 +8,7 @@ from limphome.calibration import metrics
 from limphome.calibration.auditing.answering import AVERAGE, DRIVEN, ORACLE, Answerer, Column
 from limphome.calibration.auditing.intervals import Estimate
 from limphome.calibration.auditing.ledger import AGREED, ALL_CONFIDENCE, LABELLED, TICKS, Table
+from limphome.calibration.auditing.recorded_answers import Basis
 from limphome.calibration.metrics import Bin, Scores
 from limphome.runtime.subsets import names_of, ordered
 
@@ -36,7 +37,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Fusion:
-    """Accuracies on the ticks at which exactly the fullest subset was present."""
+    """Accuracies on the ticks at which exactly the fullest subset was present, and recorded."""
 
     fused: Estimate
     singles: dict[str, Estimate]
@@ -85,7 +86,7 @@ def degradation(table: Table, answerer: Answerer, fullest: int) -> Degradation:
         least_gains=least_gains,
         leave_one_out=leave_one_out,
         worst_single=min(singles, key=lambda each: each.accuracy or 0, default=None),
-        fusion=_fusion(table.where(table.present == fullest), sensors, fullest),
+        fusion=_fusion(table.where((table.present == fullest) & (table.basis == Basis.REDONE)), sensors, fullest),
     )
 
 
@@ -130,6 +131,7 @@ class Use(Scores):
     sensors: list[str]
     injected: bool  # under an injected fault, not a real one
     seconds: float
+    unscored_seconds: float  # of those, the time whose answers are not known
     expected_accuracy: float | None
     mean_confidence: float | None  # None where there was no answer
     accuracy_interval: Estimate | None
@@ -147,6 +149,7 @@ def uses(table: Table, answerer: Answerer) -> list[Use]:
                     sensors=names_of(subset, rig.sensor_names),
                     injected=bool(injected),
                     seconds=cells.count() / rig.tick_hz,
+                    unscored_seconds=cells.where(cells.basis == Basis.UNSCORED).count() / rig.tick_hz,
                     expected_accuracy=answerer.confidence.of(subset).accuracy if subset else None,
                     mean_confidence=cells.mean(DRIVEN, ALL_CONFIDENCE),
                     accuracy_interval=cells.estimate(DRIVEN, metrics.accuracy_of),

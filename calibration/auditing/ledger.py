@@ -1,6 +1,7 @@
 """The sums behind every figure of an audit. Their size depends on the variety in the drives, not on their length.
 
-A cell holds the ticks of one drive, block of time and regime at which the same sensors were present.
+A cell holds the ticks of one drive, block of time and regime at which the same sensors were present, and the same
+ones were recorded. So within a cell, each column has an answer for all the ticks or for none.
 """
 
 import dataclasses
@@ -23,7 +24,7 @@ MAX_BLOCKS = 64  # beyond this, blocks are doubled in length
 # Further sums, over labelled and unlabelled ticks alike. The first two are kept for DRIVEN only.
 TICKS, LABELLED, ANSWERED, ALL_CONFIDENCE, AGREED, WIDTH = range(SUMS, SUMS + 6)
 OVERALL = 0  # the regime that holds every tick
-_DRIVE, _BLOCK, _REGIME, _PRESENT, _INJECTED = range(5)
+_DRIVE, _BLOCK, _REGIME, _PRESENT, _INJECTED, _BASIS, _REPLAYABLE = range(7)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,18 @@ class Cells:
     cells: list[tuple[tuple[int, ...], Ints, Floats]]
 
 
+@dataclass(frozen=True)
+class Conditions:
+    """What decides the cell of each of some ticks."""
+
+    elapsed_ns: Ints
+    regimes: Ints  # [ways, ticks]: each tick counts once in each way of dividing the drive
+    present: Ints  # as a subset
+    injected: Bools
+    basis: Ints
+    replayable: Ints  # the present sensors whose data was recorded
+
+
 class Ledger:
     def __init__(self, rig: Rig) -> None:
         window_s = max(sensor.window_rows / sensor.rate_hz for sensor in rig.sensors)
@@ -43,17 +56,10 @@ class Ledger:
         self._columns: list[Column] = []
         self._later_blocks: set[tuple[int, ...]] = set()  # than each drive's first
 
-    def add(
-        self,
-        elapsed_ns: Ints,
-        regimes: Ints,
-        present: Ints,
-        injected: Bools,
-        answers: Mapping[Column, Answers],
-        truth: Ints,
-    ) -> None:
-        """`regimes` is [ways, ticks]: each tick counts once in each way of dividing the drive."""
-        keys = np.stack(np.broadcast_arrays(0, elapsed_ns // self.block_ns, regimes, present, injected), axis=2)
+    def add(self, ticks: Conditions, answers: Mapping[Column, Answers], truth: Ints) -> None:
+        blocks = ticks.elapsed_ns // self.block_ns
+        parts = 0, blocks, ticks.regimes, ticks.present, ticks.injected, ticks.basis, ticks.replayable
+        keys = np.stack(np.broadcast_arrays(*parts), axis=2)
         changes = np.diff(keys, axis=1, prepend=-1).any(axis=2)  # ticks come in long runs, which is quicker to sort
         distinct, of_run = np.unique(keys[changes], axis=0, return_inverse=True)
         cells, count = of_run.ravel()[changes.cumsum() - 1].reshape(changes.shape), len(distinct)
@@ -160,6 +166,10 @@ class Table:
     @property
     def injected(self) -> Ints:
         return self._keys[:, _INJECTED].take(self._cells)
+
+    @property
+    def basis(self) -> Ints:
+        return self._keys[:, _BASIS].take(self._cells)
 
     @property
     def unit_count(self) -> int:

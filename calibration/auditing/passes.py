@@ -5,9 +5,10 @@ Its result follows from that drive's content alone, so it can be made anywhere, 
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,26 +16,35 @@ from limphome.calibration.auditing.answering import DRIVEN, Answerer, Column
 from limphome.calibration.auditing.clips import ClipSample, ClipSampler
 from limphome.calibration.auditing.drift import DriftCounts, DriftWatch
 from limphome.calibration.auditing.kinship import Kin, Kinship
-from limphome.calibration.auditing.ledger import Cells, Ledger
+from limphome.calibration.auditing.ledger import Cells, Conditions, Ledger
 from limphome.calibration.auditing.outages import DriveOutage, OutageWatch, Unnoticed
+from limphome.calibration.auditing.recorded_answers import Basis, RecordedAnswers, with_recorded_regimes
 from limphome.calibration.auditing.regimes import Regimes, regimes_at, tags_of
 from limphome.calibration.auditing.timeline import Timeline, TimelineWatch
 from limphome.calibration.auditing.timing import TimingWatch
 from limphome.calibration.metrics import Answers
 from limphome.runtime.backends.base import Backend
+from limphome.runtime.blocks import Block
 from limphome.runtime.core import Step
 from limphome.runtime.drives import Drive
+from limphome.runtime.drives.as_run import RunReplay, lost_ns_of
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import Fault, parse_faults
+from limphome.runtime.recording.reader import Stretch
 from limphome.runtime.replaying import as_driven
+from limphome.runtime.rig import Rig
 from limphome.runtime.rig_file import stored_rig
 from limphome.runtime.subsets import subsets_of
+from limphome.runtime.units import SECOND
+
+if TYPE_CHECKING:
+    from limphome.calibration.auditing.tick_rows import TickRows
 
 
 @dataclass(frozen=True)
 class Pass:
     length_ns: int
-    gaps_s: float
+    lost_s: float  # of which the recording has nothing at all
     accuracy_floor: float
     cells: Cells
     regimes: list[tuple[str, str]]  # by their numbers in the cells
@@ -80,41 +90,56 @@ class MakePass:
     def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> Pass:
         opened, faults = self.reading.open(backends[0], drive)
         ours, *theirs = (Answerer(backend, self.subsets) for backend in backends)
-        rig, timing, regimes = opened.rig, TimingWatch(), Regimes()
-        start_ns, steps = opened.steps(faults, timing.add)
-        ledger, clips, timeline = Ledger(rig), ClipSampler(rig, self.sweep_windows), TimelineWatch(rig)
-        outages, drift = OutageWatch(opened, start_ns, faults), DriftWatch(rig, ours.bundle.profiles)
-        kinship, ticks, rows = Kinship([backend.bundle for backend in backends]), 0, None
-        if self.rows:
-            from limphome.calibration.auditing.tick_rows import TickRows
-
-            rows = TickRows(rig, self.rows, drive)
-        others, tags = _their_steps(ours, theirs, opened, faults), tags_of(opened)
-        for (step, truth), other in zip(opened.labelled(start_ns, steps), others, strict=False):
-            answers = ours.columns(step.present, step.windows, truth, rig.accuracy_floor)
-            answers |= _compared(theirs[0], answers, step, other or step) if theirs else {}
-            injected, elapsed_ns = outages.add(step, answers, truth), step.block.ticks_ns - start_ns
-            clips.add(elapsed_ns, step, truth)
-            kinship.add(step)
+        rig = opened.rig
+        start_ns, parts = _parts_of(opened, faults)
+        ledger = Ledger(rig)
+        regimes = Regimes()
+        clips = ClipSampler(rig, self.sweep_windows)
+        timeline = TimelineWatch(rig)
+        timing = TimingWatch()
+        outages = OutageWatch(opened, start_ns, faults)
+        drift = DriftWatch(rig, ours.bundle.profiles)
+        kinship = Kinship([backend.bundle for backend in backends])
+        recorded = RecordedAnswers(opened, ours, faults) if opened.recording else None
+        rows = self._tick_rows(rig, drive)
+        tags = tags_of(opened)
+        tick_count = 0
+        lost_ns = 0
+        for part, other in zip(parts, _their_steps(ours, theirs, opened, faults), strict=False):
+            replayed = part.replayed
+            step = part.as_run
+            elapsed_ns = step.block.ticks_ns - start_ns
+            truth = opened.labels.at(step.block.ticks_ns, step.reference)
+            answers = ours.columns(replayed.present, replayed.windows, truth, rig.accuracy_floor)
+            basis = np.full(len(truth), Basis.REDONE)
+            if recorded and part.stretch:
+                answers, basis = recorded.fill_in(answers, replayed, step, part.stretch)
+                timing.add(part.stretch)
+                lost_ns += lost_ns_of(part.stretch)
+            if theirs:
+                answers |= _compared(theirs[0], answers, replayed, other or replayed)
+            injected = outages.add(step, part.faultless, answers, truth)
+            clips.add(elapsed_ns, replayed, truth)
+            kinship.add(part.faultless)  # a fault would hide the marks
             if len(truth):
                 found = regimes_at(opened, tags, step)
-                ledger.add(
-                    elapsed_ns, regimes.numbered(found, len(truth)), subsets_of(step.present), injected, answers, truth
-                )
-                timeline.add(elapsed_ns, step.present, answers[DRIVEN], truth)
-                drift.add(step)
+                numbers = regimes.numbered(found, len(truth))
+                present = subsets_of(step.present)
+                ticks = Conditions(elapsed_ns, numbers, present, injected, basis, subsets_of(replayed.present))
+                ledger.add(ticks, answers, truth)
+                timeline.add(elapsed_ns, step.present, basis != Basis.UNSCORED, answers[DRIVEN], truth)
+                drift.add(replayed)
                 if rows:
-                    rows.add(step, answers[DRIVEN], truth, found, injected)
-            ticks += len(truth)
+                    rows.add(step, answers[DRIVEN], truth, found, ticks)
+            tick_count += len(truth)
             progress(len(truth))
-        if not ticks:
-            lack = "has no tick whose raw data was recorded" if opened.recording and opened.recording.gaps else ""
-            raise InputError(f"{drive} {lack or 'is too short to hold a tick'}.")
-        for step in opened.steps()[1] if faults else ():  # they may have hidden the marks
-            kinship.add(step)
+        if not tick_count:
+            lack = "has no tick that was recorded" if lost_ns else "is too short to hold a tick"
+            raise InputError(f"{drive} {lack}.")
+        opened.check_label_times(start_ns, outages.end_ns)
         return Pass(
             outages.end_ns - start_ns,
-            sum(gap.end_s - gap.start_s for gap in opened.recording.gaps) if opened.recording else 0,
+            lost_ns / SECOND,
             rig.accuracy_floor,
             ledger.cells(),
             regimes.names,
@@ -127,11 +152,45 @@ class MakePass:
             kinship.kin(),
         )
 
+    def _tick_rows(self, rig: Rig, drive: Path) -> "TickRows | None":
+        if self.rows is None:
+            return None
+        from limphome.calibration.auditing.tick_rows import TickRows
+
+        return TickRows(rig, self.rows, drive)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One block of a drive, in the three ways that the audit looks at it."""
+
+    replayed: Step  # with the audit's faults
+    as_run: Step  # the same, with the run's own states where the recording lacks a sensor's data
+    faultless: Step  # as run, and without the audit's faults
+    stretch: Stretch | None  # of a recording
+
+
+def _parts_of(drive: Drive, faults: Sequence[Fault]) -> tuple[int, Iterator[_Part]]:
+    """Return the time at which the drive starts, and its parts."""
+    start_ns, blocks = drive.read_with_records()
+    faulty_run = RunReplay(drive.core(start_ns, faults), drive.rig, drive.recording)
+    faultless_run = RunReplay(drive.core(start_ns), drive.rig, drive.recording)
+
+    def part_of(block: Block, stretch: Stretch | None) -> _Part:
+        replayed, as_run = faulty_run.step(block, stretch)
+        if block.gap and stretch and drive.recording:
+            as_run = with_recorded_regimes(as_run, stretch, drive.rig, drive.recording.rig)
+        faultless = faultless_run.step(block, stretch)[1] if faults else as_run
+        return _Part(replayed, as_run, faultless, stretch)
+
+    return start_ns, itertools.starmap(part_of, blocks)
+
 
 def _their_steps(ours: Answerer, theirs: list[Answerer], drive: Drive, faults: list[Fault]) -> Iterator[Step | None]:
     """The other bundle reads the drive for itself only if its windows differ."""
     if theirs and ours.bundle.rig.model_difference(rig := theirs[0].bundle.rig):
-        return itertools.chain(Drive(drive.folder, rig).steps(faults)[1], itertools.repeat(None))
+        parts = _parts_of(Drive(drive.folder, rig), faults)[1]
+        return itertools.chain((part.replayed for part in parts), itertools.repeat(None))
     return itertools.repeat(None)
 
 

@@ -13,7 +13,7 @@ from limphome.calibration.auditing.timing import Timing
 from limphome.calibration.metrics import Scores
 from limphome.runtime.errors import CheckError
 
-AUDIT_VERSION = 1
+AUDIT_VERSION = 2
 
 Outcome = Literal["pass", "too little data", "unclear", "fail"]  # from best to worst
 
@@ -57,6 +57,8 @@ class DriveAudit:
     seconds: float
     ticks: int
     labelled_ticks: int
+    ticks_as_recorded: int
+    ticks_unscored: int
     driven: Scores
     subsets: dict[str, Scores]  # by names such as "imu+current"
     singles: dict[str, Scores]
@@ -90,6 +92,8 @@ class Audit(Degradation):
     seconds: float
     ticks: int
     labelled_ticks: int
+    ticks_as_recorded: int  # that cannot be redone, and have the run's own answer
+    ticks_unscored: int  # that cannot be redone, and have no answer that is this audit's
     ticks_without_answer: int
     ticks_below_floor: int
     ticks_without_sensors: int

@@ -13,6 +13,7 @@ from limphome.calibration.auditing.kinship import Family, seen_as
 from limphome.calibration.auditing.ledger import ALL_CONFIDENCE, ANSWERED, LABELLED, OVERALL, Ledger, Table, Units
 from limphome.calibration.auditing.outages import DriveOutage, Unnoticed
 from limphome.calibration.auditing.passes import Pass
+from limphome.calibration.auditing.recorded_answers import Basis
 from limphome.calibration.auditing.regimes import Regimes
 from limphome.calibration.auditing.results import Against, Audit, DriveAudit, RegimeAudit
 from limphome.calibration.auditing.sweeps import Sweeps, sweep
@@ -31,7 +32,7 @@ class _Audited:
     group: str
     seen_as: list[str | None]  # by each bundle
     length_ns: int
-    gaps_s: float
+    lost_s: float
     timeline: Timeline
 
 
@@ -61,7 +62,7 @@ class Survey:
             self._unnoticed.setdefault(key := (cost.sensor, cost.injected), Unnoticed(*key)).merge(cost)
         self._floor = max(self._floor, found.accuracy_floor)
         seen = [seen_as(*pair, group) for pair in zip(bundles, found.kin.originals, strict=True)]
-        self.audited.append(_Audited(drive, group, seen, found.length_ns, found.gaps_s, found.timeline))
+        self.audited.append(_Audited(drive, group, seen, found.length_ns, found.lost_s, found.timeline))
 
     def figures(self, faults: list[str], accuracy_floor: float) -> Audit:
         """Return the audit, as yet without verdicts."""
@@ -69,6 +70,7 @@ class Survey:
         all_cells, units = self._ledger.close(self._family.drives)
         table = all_cells.where(all_cells.regime == OVERALL)
         fullest, self._ticks = fullest_subset(table), table.count()
+        known = table.where(table.basis != Basis.UNSCORED)
         drives = [self._drive(index, table.where(table.drive == index)) for index in range(len(self.audited))]
         return Audit(
             **vars(degradation(table, ours, fullest)),
@@ -87,9 +89,11 @@ class Survey:
             seconds=sum(drive.seconds for drive in drives),
             ticks=self._ticks,
             labelled_ticks=table.count(LABELLED),
-            ticks_without_answer=self._ticks - table.count(ANSWERED),
+            ticks_as_recorded=sum(drive.ticks_as_recorded for drive in drives),
+            ticks_unscored=self._ticks - known.count(),
+            ticks_without_answer=known.count() - table.count(ANSWERED),
             ticks_below_floor=round(table.total(PATH)[ANSWERED]) - table.count(ANSWERED),
-            ticks_without_sensors=table.where(table.present == 0).count(),
+            ticks_without_sensors=known.where(known.present == 0).count(),
             driven=table.scores(DRIVEN),
             driven_accuracy=table.estimate(DRIVEN, metrics.accuracy_of),
             estimated_accuracy=table.mean(DRIVEN, ALL_CONFIDENCE),
@@ -114,8 +118,8 @@ class Survey:
             found.append(
                 f"Another model or calibration ran on {count} of these drives. The answers here are this bundle's."
             )
-        if gaps_s := sum(each.gaps_s for each in self.audited):
-            found.append(f"The recordings lack {gaps_s:.1f} s in gaps. What happened then is not known.")
+        if lost_s := sum(each.lost_s for each in self.audited):
+            found.append(f"The recordings lack {lost_s:.1f} s in gaps. What happened then is not known.")
         if played := dict.fromkeys(fault for each in recordings for fault in each.rig.played_faults):
             found.append(f"Some recordings are of a bench test, with these faults injected: {', '.join(played)}.")
         if count := sum(kin.group != own.group for kin, own in zip(self._family.drives, self.audited, strict=True)):
@@ -132,9 +136,11 @@ class Survey:
             own.group,
             own.seen_as[0],
             dict(own.drive.notes.tags),
-            own.length_ns / SECOND - own.gaps_s,
+            own.length_ns / SECOND - own.lost_s,
             table.count(),
             table.count(LABELLED),
+            table.where(table.basis == Basis.RECORDED).count(),
+            table.where(table.basis == Basis.UNSCORED).count(),
             table.scores(DRIVEN),
             {"+".join(names_of(subset, sensors)): table.scores(("subset", subset)) for subset in self._ours.subsets},
             {name: table.scores(("single", at)) for at, name in enumerate(sensors)},

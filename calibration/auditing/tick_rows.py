@@ -9,16 +9,19 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from limphome.calibration.auditing.ledger import Conditions
+from limphome.calibration.auditing.recorded_answers import Basis
 from limphome.calibration.metrics import Answers
 from limphome.runtime.bundle import sha256
 from limphome.runtime.core import Step
 from limphome.runtime.errors import InputError
-from limphome.runtime.files import as_text, drafted
+from limphome.runtime.files import as_text, draft_folder, drafted, require_replaceable, utf8_name
 from limphome.runtime.predictor import STATE_WORDS, UNKNOWN_REGIME
 from limphome.runtime.rig import UNLABELLED, Rig
-from limphome.runtime.units import SECOND, Bools, Ints
+from limphome.runtime.units import SECOND, Ints
 
 SUFFIXES = (".csv", ".parquet")
+FIRST_COLUMNS = ["drive", "group", "t", "label", "confidence"]  # by which an earlier file is known
 
 
 def _folder_for(scratch: Path, drive: Path) -> Path:
@@ -46,7 +49,7 @@ class TickRows:
         driven: Answers,
         truth: Ints,
         regimes: Mapping[str, tuple[list[str], Ints]],
-        injected: Bools,
+        ticks: Conditions,
     ) -> None:
         classes = self._rig.classes
         sets, of_tick = np.unique(driven.in_set & driven.answered[:, None], axis=0, return_inverse=True)
@@ -59,12 +62,14 @@ class TickRows:
             "label_set": self._named(set_names, of_tick.ravel()),
             "truth": self._named([*classes, None], truth),
             "right": pl.Series([False, True, None]).gather(np.where(scored, driven.right(truth), 2)),
-            "injected": injected,
+            "injected": ticks.injected,
         }
         for name, states in zip(self._rig.sensor_names, step.states.T, strict=True):
             columns[f"sensor.{name}"] = self._named(STATE_WORDS, states)
         columns |= {f"regime.{name}": self._named(*found) for name, found in regimes.items()}
-        pl.DataFrame(columns).write_parquet(self._folder / f"{self._count:08}.parquet")
+        columns["basis"] = self._named([basis.name.lower() for basis in Basis], ticks.basis)
+        with (self._folder / f"{self._count:08}.parquet").open("wb") as file:
+            pl.DataFrame(columns).write_parquet(file)
         self._count += 1
 
 
@@ -72,25 +77,40 @@ class TickRows:
 def scratch_for(path: Path) -> Iterator[Path]:
     if (suffix := path.suffix.lower()) not in SUFFIXES:
         raise InputError(f"{path}: the rows are written as {' or '.join(SUFFIXES)}, so end the name with one of them.")
-    beside = None if path.exists() and not path.is_file() else path.resolve().parent
-    if beside:
-        beside.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(suffix, ".rows-", beside) as scratch:
-        yield Path(scratch)
+    require_replaceable(path, "an audit's rows", _holds_rows)
+    is_device = path.exists() and not path.is_file()
+    with draft_folder(Path(tempfile.gettempdir(), path.name) if is_device else path.resolve()) as draft:
+        scratch = draft / f"rows{suffix}"
+        scratch.mkdir()
+        yield scratch
+
+
+def _holds_rows(path: Path) -> bool:
+    with path.open("rb") as file:
+        if path.suffix.lower() == ".csv":
+            columns = file.readline(2**12).decode(errors="replace").split(",")
+        else:
+            try:
+                columns = list(pl.read_parquet_schema(file))
+            except pl.exceptions.PolarsError:
+                return False
+    return columns[: len(FIRST_COLUMNS)] == FIRST_COLUMNS
 
 
 def write_rows(path: Path, scratch: Path, drives: Iterable[tuple[Path, str, str]]) -> None:
     """Join the rows of these drives, each with its name and group. The file appears only if all goes well."""
     text = _text_for(scratch)
-    parts = [
-        pl.scan_parquet(part, glob=False).select(
-            pl.lit(text(name)).alias("drive"), pl.lit(text(group)).alias("group"), pl.all()
-        )
-        for folder, name, group in drives
-        for part in sorted(_folder_for(scratch, folder).iterdir())
-    ]
-    whole = pl.concat(parts, how="diagonal", parallel=False).with_columns(
-        pl.col(r"^regime\..*$").fill_null(UNKNOWN_REGIME)
-    )
-    with drafted(path) as draft:
-        whole.sink_csv(draft) if scratch.suffix == ".csv" else whole.sink_parquet(draft)
+    with utf8_name(scratch) as scratch_name, drafted(path) as draft, draft.open("wb") as file:
+        parts = [
+            pl.scan_parquet(part).select(
+                pl.lit(text(name)).alias("drive"), pl.lit(text(group)).alias("group"), pl.all()
+            )
+            for folder, name, group in drives
+            for part in sorted(_folder_for(Path(scratch_name), folder).iterdir())
+        ]
+        rows = pl.concat(parts, how="diagonal", parallel=False)
+        rows = rows.with_columns(pl.col(r"^regime\..*$").fill_null(UNKNOWN_REGIME))
+        if scratch.suffix == ".csv":
+            rows.sink_csv(file)
+        else:
+            rows.sink_parquet(file)

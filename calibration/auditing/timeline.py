@@ -9,7 +9,8 @@ from limphome.runtime.rig import UNLABELLED, Rig
 from limphome.runtime.units import SECOND, Bools, Doubles, Ints, to_ns
 
 MAX_STEPS = 400
-TICKS, ANSWERED, CONFIDENCE, SCORED, RIGHT, ABSENT = range(6)  # the last is followed by one for each further sensor
+# The rows of the sums. The last is followed by one for each further sensor.
+TICKS, KNOWN, ANSWERED, CONFIDENCE, SCORED, RIGHT, ABSENT = range(7)
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,13 @@ class TimelineWatch:
         self._step_ns = to_ns(max(0.25, 2 / rig.tick_hz))
         self._sums = np.zeros((ABSENT + len(self._sensors), MAX_STEPS))
 
-    def add(self, elapsed_ns: Ints, present: Bools, driven: Answers, truth: Ints) -> None:
+    def add(self, elapsed_ns: Ints, present: Bools, known: Bools, driven: Answers, truth: Ints) -> None:
+        """`known` marks the ticks of which the audit knows what was answered."""
         while elapsed_ns[-1] >= MAX_STEPS * self._step_ns:
             self._sums = np.hstack([self._sums[:, ::2] + self._sums[:, 1::2], np.zeros_like(self._sums[:, ::2])])
             self._step_ns *= 2
         scored = driven.answered & (truth != UNLABELLED)
-        parts = np.ones(len(truth)), driven.answered, driven.confidence, scored, driven.right(truth), *~present.T
+        parts = np.ones(len(truth)), known, driven.answered, driven.confidence, scored, driven.right(truth), *~present.T
         self._sums += [summed(elapsed_ns // self._step_ns, MAX_STEPS, values) for values in parts]
 
     def timeline(self) -> Timeline:
@@ -42,7 +44,7 @@ class TimelineWatch:
         return Timeline(
             self._step_ns / SECOND,
             {name: _shares(each, sums[TICKS]) for name, each in zip(self._sensors, sums[ABSENT:], strict=True)},
-            _shares(sums[ANSWERED], sums[TICKS]),
+            _shares(sums[ANSWERED], sums[KNOWN]),
             _shares(sums[CONFIDENCE], sums[ANSWERED]),
             _shares(sums[RIGHT], sums[SCORED]),
         )

@@ -67,6 +67,10 @@ def method(audit: Audit) -> str:
     )
 
 
+def _cannot_be_redone(ticks: int, audit: Audit) -> str:
+    return f"{ticks:,} of the {counted(audit.ticks, 'tick')} cannot be redone, since their data was not all recorded."
+
+
 def cautions(audit: Audit) -> list[str]:
     """What a reader must know before the figures."""
     found = []
@@ -80,6 +84,16 @@ def cautions(audit: Audit) -> list[str]:
         found.append(f"{simulated} of these {len(audit.drives)} drives are simulated.")
     if audit.faults:
         found.append(f"Every figure is with these faults injected: {', '.join(audit.faults)}.")
+    if audit.ticks_as_recorded:
+        found.append(
+            f"{_cannot_be_redone(audit.ticks_as_recorded, audit)} Their failures and their answers are those that "
+            "the run recorded, and they cannot show what the unrecorded sensors add."
+        )
+    if audit.ticks_unscored:
+        found.append(
+            f"{_cannot_be_redone(audit.ticks_unscored, audit)} Their failures are those that the run recorded. "
+            "They are not scored, since no run answered them with this model and calibration, on the same inputs."
+        )
     if 0 < audit.labelled_ticks < 0.99 * audit.ticks:
         found.append(f"{percent(1 - audit.labelled_ticks / audit.ticks)} of the time has no label, and is not scored.")
     found += [f"Left out, since it cannot be read: {why}" for why in list(audit.failed.values())[:MOST_NAMED]]
@@ -127,7 +141,9 @@ def _cost(audit: Audit) -> str:
     silent = f"There was no answer at {percent(audit.ticks_without_answer / audit.ticks)} of the ticks."
     if audit.ticks_below_floor:
         silent += f" At {percent(audit.ticks_below_floor / audit.ticks)}, that was because of the rig's accuracy floor."
-    if audit.scored and not audit.driven.windows:
+    if audit.ticks_unscored:
+        silent += f" {percent(audit.ticks_unscored / audit.ticks)} of the ticks are not scored."
+    if (audit.scored or (audit.ticks_unscored and audit.labelled_ticks)) and not audit.driven.windows:
         return silent
     if not audit.driven.windows:
         guess = f" Going by its own confidence, the model was {percent(audit.estimated_accuracy)} right: an estimate."
@@ -144,7 +160,7 @@ def _cost(audit: Audit) -> str:
     }
     told = [
         f"{percent(sum(use.windows * (use.accuracy or 0) for use in uses) / sum(use.windows for use in uses))} "
-        f"in {duration(sum(use.seconds for use in uses))} {when}"
+        f"in {duration(sum(use.seconds - use.unscored_seconds for use in uses))} {when}"
         for when, uses in parts.items()
         if uses
     ]

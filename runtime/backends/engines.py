@@ -12,7 +12,7 @@ from tqdm import tqdm
 from limphome.runtime.backends import nvidia
 from limphome.runtime.bundle import Bundle, ModelPath, sha256
 from limphome.runtime.errors import CheckError
-from limphome.runtime.files import json_file, write_whole
+from limphome.runtime.files import json_file, utf8_name, write_whole
 
 log = logging.getLogger(__name__)
 
@@ -97,8 +97,10 @@ class Engines:
         builder = nvidia.new_builder(trt)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
         parser = trt.OnnxParser(network, logger)
+        with utf8_name(graph) as file:
+            parsed = parser.parse_from_file(file)
         # The parser also "succeeds" on a file that holds no graph.
-        if not parser.parse_from_file(str(graph)) or not network.num_layers:
+        if not parsed or not network.num_layers:
             problems = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
             raise CheckError(f"{nvidia.title_of(trt)} cannot read {graph}: {problems or 'it has no layers'}")
         config = builder.create_builder_config()

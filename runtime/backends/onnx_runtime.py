@@ -20,6 +20,7 @@ from limphome.runtime.bundle import (
     input_name,
 )
 from limphome.runtime.errors import InputError
+from limphome.runtime.files import utf8_name
 from limphome.runtime.subsets import mask_of
 from limphome.runtime.units import Floats, Ints
 from limphome.runtime.windows import Windows
@@ -46,7 +47,8 @@ def open_session(graph: str | bytes, threads: int) -> Any:
 class _Graph:
     def __init__(self, bundle: Bundle, name: str) -> None:
         try:
-            self._session = open_session(str(bundle.folder / name), threads=1)
+            with utf8_name(bundle.folder / name) as file:
+                self._session = open_session(file, threads=1)
         except Exception as error:  # its errors share no base class
             raise InputError(f"ONNX Runtime cannot load {bundle.folder / name}: {error}") from error
         self._inputs = [each.name for each in self._session.get_inputs()]

@@ -3,18 +3,23 @@
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
+
+import numpy as np
 
 from limphome.runtime.blocks import OMITTED_FLAG, Block
 from limphome.runtime.core import Core, Step
-from limphome.runtime.drives.labels import Labels, class_of, read_labels
-from limphome.runtime.drives.notes import EPOCH, NOTES_FILE, read_notes
+from limphome.runtime.drives.as_run import lost_ns_of
+from limphome.runtime.drives.edits import EDITS_FILE
+from limphome.runtime.drives.label_times import check_label_times
+from limphome.runtime.drives.labels import LABELS_FILE, Labels, class_of, read_labels
+from limphome.runtime.drives.notes import EPOCH, NOTES_FILE, file_named, read_notes
 from limphome.runtime.errors import InputError
 from limphome.runtime.faults import Fault
+from limphome.runtime.files import printable
 from limphome.runtime.recording.reader import Recording, Stretch
 from limphome.runtime.recording.storage import segments_in
 from limphome.runtime.rig import UNLABELLED, PushLink, Rig
@@ -26,50 +31,10 @@ log = logging.getLogger(__name__)
 BLOCK_NS = 120 * SECOND
 BLOCK_VALUES = 8_000_000
 
-Watch = Callable[[Stretch], None]  # is shown each part of a recording as it is read
-
 
 def block_ns(rig: Rig) -> int:
     """Return how much time to read at once, which for a camera is little."""
     return min(BLOCK_NS, to_ns(BLOCK_VALUES / sum(sensor.width * sensor.rate_hz for sensor in rig.sensors)))
-
-
-class _Data(Protocol):
-    start_ns: int
-
-    def blocks(self, span_ns: int) -> Iterator[Block]: ...
-
-
-class _Recorded:
-    start_ns = 0
-
-    def __init__(self, folder: Path, recording: Recording, rig: Rig, watch: Watch | None) -> None:
-        self._recording = recording
-        self._rig = rig
-        self._folder, self._watch = folder, watch
-        for sensor in rig.sensors:
-            if type(recording.rig.links.get(sensor.link)) is not type(rig.links[sensor.link]):
-                log.warning("%s has no link %s, so %s is absent throughout.", folder, sensor.link, sensor.name)
-
-    def blocks(self, span_ns: int) -> Iterator[Block]:
-        after_ns, tick_hz = 0, self._rig.tick_hz
-        pushed = {name for name, link in self._recording.rig.links.items() if isinstance(link, PushLink)}
-        for block, stretch in self._recording.stretches(span_ns):
-            if self._watch:
-                self._watch(stretch)
-            for link in [
-                name for name in pushed & set(block.packets) if (block.packets[name].ids & OMITTED_FLAG).any()
-            ]:
-                log.warning(
-                    "%s lacks some arrays of link %s. There, its sensor is left out as `unrecorded`.",
-                    self._folder,
-                    link,
-                )
-                pushed.remove(link)
-            if tick_hz != self._recording.rig.tick_hz and not block.gap:
-                block = dataclasses.replace(block, ticks_ns=ticks_between(after_ns, block.until_ns, 0, tick_hz))
-            after_ns = block.until_ns
-            yield block
 
 
 class Drive:
@@ -83,8 +48,29 @@ class Drive:
         self.rig = rig
         self.notes = read_notes(self.folder, rig)
         self.recording = Recording(self.folder) if segments_in(self.folder) else None
+        if self.recording and self.notes.files:
+            raise InputError(
+                f"{self.folder} holds a recording, which cannot be mixed with the [files] of its {NOTES_FILE}. "
+                "Remove that table, or move those files to a drive of their own."
+            )
 
-    def _decoding_rig(self) -> Rig:
+    def rig_that_ran(self) -> Rig:
+        """Return the rig of the run that made this recording if the model fits it, and otherwise the given one.
+
+        Where drive.toml says that the given rig corrects a mistake on the wire, that one's links stay.
+        """
+        recording = self.recording
+        if not (recording and recording.header.model) or self.rig.model_difference(recording.rig):
+            return self.rig
+        if self.notes.decode_with != "rig":
+            return recording.rig
+        links = {name: self.rig.links.get(name, link) for name, link in recording.rig.links.items()}
+        for feed in recording.rig.feeds:
+            if feed.link not in self.rig.links or not set(feed.signals) <= set(links[feed.link].signals):
+                return self.rig
+        return dataclasses.replace(recording.rig, links=links)
+
+    def decoding_rig(self) -> Rig:
         """If the rig has moved a signal since the recording, only the user knows which layout is right."""
         if self.recording is None or self.notes.decode_with == "rig":
             return self.rig
@@ -106,7 +92,7 @@ class Drive:
 
     @property
     def name(self) -> str:
-        return self.folder.resolve().name
+        return printable(self.folder.resolve().name)
 
     @cached_property
     def labels(self) -> Labels:
@@ -127,37 +113,82 @@ class Drive:
         header = self.recording.header
         return header.group or f"{header.device} {header.started[:10]}"
 
-    def read(self, *, all_frames: bool = False, watch: Watch | None = None) -> tuple[int, Iterator[Block]]:
-        """Return the time at which the drive starts, and its blocks."""
-        data: _Data
+    def files(self) -> list[Path]:
+        """Return every file that reading this drive opens."""
+        found = [file_named(self.folder, name) for name in (NOTES_FILE, LABELS_FILE, EDITS_FILE)]
         if self.recording:
-            data = _Recorded(self.folder, self.recording, self.rig, watch)
+            found += segments_in(self.folder)
         else:
-            from limphome.runtime.drives.logs import Logs
+            from limphome.runtime.drives.sources import SourceFinder
 
-            data = Logs(self.folder, self.rig, self.notes, all_frames=all_frames)
-        return data.start_ns, data.blocks(block_ns(self.rig))
+            for source in SourceFinder(self.folder, self.rig, self.notes, all_frames=False).sources():
+                for path in source.files:
+                    found += path.iterdir() if path.is_dir() else [path]  # a bag may be a folder
+        return [path for path in found if path and path.is_file()]
 
-    def steps(self, faults: Sequence[Fault] = (), watch: Watch | None = None) -> tuple[int, Iterator[Step]]:
+    def read(self, *, all_frames: bool = False) -> tuple[int, Iterator[Block]]:
+        """Return the time at which the drive starts, and its blocks."""
+        if self.recording:
+            return 0, (block for block, _ in self._stretches(self.recording, gap_ticks=False))
+        from limphome.runtime.drives.logs import Logs
+
+        if self.notes.decode_with:
+            log.warning("%s holds no recording, so its decode_with does nothing.", self.folder)
+        logs = Logs(self.folder, self.rig, self.notes, all_frames=all_frames)
+        return logs.start_ns, logs.blocks(block_ns(self.rig))
+
+    def read_with_records(self) -> tuple[int, Iterator[tuple[Block, Stretch | None]]]:
+        """As `read`, with what a run recorded beside each block. A gap keeps the ticks that were recorded in it."""
+        if self.recording:
+            return 0, self._stretches(self.recording, gap_ticks=True)
+        start_ns, blocks = self.read()
+        return start_ns, ((block, None) for block in blocks)
+
+    def _stretches(self, recording: Recording, *, gap_ticks: bool) -> Iterator[tuple[Block, Stretch]]:
+        for sensor in self.rig.sensors:
+            if type(recording.rig.links.get(sensor.link)) is not type(self.rig.links[sensor.link]):
+                log.warning("%s has no link %s, so %s is absent throughout.", self.folder, sensor.link, sensor.name)
+        whole_links = {name for name, link in recording.rig.links.items() if isinstance(link, PushLink)}
+        for block, stretch in recording.stretches(block_ns(self.rig)):
+            for link in whole_links & block.packets.keys():
+                if (block.packets[link].ids & OMITTED_FLAG).any():
+                    whole_links.remove(link)
+                    log.warning(
+                        "%s lacks some arrays of link %s. There, its sensor is left out as `unrecorded`.",
+                        self.folder,
+                        link,
+                    )
+            if gap_ticks or not block.gap:
+                block.ticks_ns = self._ticks_in(stretch, recording.rig.tick_hz)
+            yield block, stretch
+
+    def _ticks_in(self, stretch: Stretch, recorded_tick_hz: float) -> Ints:
+        if self.rig.tick_hz == recorded_tick_hz:
+            return np.array([tick.t_ns for tick in stretch.ticks if tick.tick is not None], np.int64)
+        return ticks_between(stretch.since_ns + lost_ns_of(stretch), stretch.until_ns, 0, self.rig.tick_hz)
+
+    def core(self, start_ns: int, faults: Sequence[Fault] = ()) -> Core:
+        """Return a core for this drive's blocks."""
+        return Core(self.decoding_rig(), start_ns, faults)
+
+    def steps(self, faults: Sequence[Fault] = ()) -> tuple[int, Iterator[Step]]:
         """Return the time at which the drive starts, and what the core makes of each block."""
-        start_ns, blocks = self.read(watch=watch)
-        return start_ns, map(Core(self._decoding_rig(), start_ns, faults).step, blocks)
+        start_ns, blocks = self.read()
+        return start_ns, map(self.core(start_ns, faults).step, blocks)
 
     def labelled(self, start_ns: int, steps: Iterable[Step]) -> Iterator[tuple[Step, Ints]]:
         """Yield each of the drive's steps with the labels of its ticks."""
-        labels, end_ns = self.labels, start_ns
+        end_ns = start_ns
         for step in steps:
             end_ns = step.block.until_ns
-            yield step, labels.at(step.block.ticks_ns, step.reference)
-        if labels.listed_ns and (labels.listed_ns[0] > end_ns or labels.listed_ns[1] <= start_ns):
-            listed, driven = (
-                f"{a / SECOND:.1f} to {b / SECOND:.1f} s" for a, b in (labels.listed_ns, (start_ns, end_ns))
-            )
-            raise InputError(
-                f"{self.folder}: the labels run from {listed}, and the drive from {driven}. "
-                "Labels must be on the drive's own clock"
-                + (f", which was 0 at {self.zero:%Y-%m-%d %H:%M:%S%z}." if self.recording else ".")
-            )
+            yield step, self.labels.at(step.block.ticks_ns, step.reference)
+        self.check_label_times(start_ns, end_ns)
+
+    def check_label_times(self, start_ns: int, end_ns: int) -> None:
+        """Refuse a labels.csv that is not on the clock of the drive, which ran over this time."""
+        if self.labels.listed_ns:
+            zero = self.zero if self.recording else None
+            check_label_times(self.folder, self.labels.listed_ns, (start_ns, end_ns), zero)
 
 
 def distinct_folders(folders: Iterable[PathLike]) -> list[Path]:
@@ -172,7 +203,7 @@ def open_drives(folders: Iterable[PathLike], rig: Rig) -> list[Drive]:
 
 def groups_of(drives: Sequence[Drive]) -> list[str]:
     """Return each drive's group. Folders of the same name are told apart by their parents."""
-    folders = [drive.folder.resolve() for drive in drives]
+    folders = [Path(printable(drive.folder.resolve())) for drive in drives]
     namesakes = Counter(_group_key(folder.name) for folder in folders)
     spellings: dict[str, str] = {}
     groups = []

@@ -9,6 +9,7 @@ from limphome.runtime.blocks import Block, Packets, Samples
 from limphome.runtime.drives.clocks import LastSecond, SensorClock
 from limphome.runtime.drives.notes import Notes
 from limphome.runtime.drives.sources import Source, SourceFinder
+from limphome.runtime.drives.text import forget_warnings
 from limphome.runtime.errors import InputError
 from limphome.runtime.rig import CanLink, Link, Rig, Sensor
 from limphome.runtime.ticks import ticks_between
@@ -84,6 +85,7 @@ class _Cursor:
 
 class Logs:
     def __init__(self, folder: Path, rig: Rig, notes: Notes, *, all_frames: bool = False) -> None:
+        forget_warnings()
         self._rig = rig
         self._sources = SourceFinder(folder, rig, notes, all_frames).sources()
         self._first_pass: list[_Cursor] | None = self._open()

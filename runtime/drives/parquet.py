@@ -33,11 +33,11 @@ class ParquetSheet(Sheet):
         with failing_as(path, "Parquet"), path.open("rb") as file:
             file.seek(max(len(MAGIC), file.seek(0, os.SEEK_END) - len(MAGIC)))
             refuse_unfinished(path, MAGIC, finished=file.read() == MAGIC)
-            return cls(path, "", pl.scan_parquet(path, glob=False).collect_schema().names(), 0)
+            return cls(path, "", pl.scan_parquet(file).collect_schema().names(), 0)
 
     def cells(self, columns: Collection[int], *, forgiving: bool = False) -> Iterator[Cells]:
-        with failing_as(self.path, "Parquet"):
-            table = pl.scan_parquet(self.path, glob=False)
+        with failing_as(self.path, "Parquet"), self.path.open("rb") as file:
+            table = pl.scan_parquet(file)
             types, first = table.collect_schema().dtypes(), 1
             table = table.rename({name: str(at) for at, name in enumerate(self.names)})
             texts = {str(at): _as_text(str(at), types[at]) for at in columns} | {str(len(types)): pl.lit("")}

@@ -64,7 +64,7 @@ def _rest_of_line(reader: TextIO, path: Path) -> str:
 
 
 def warn_once(path: Path, message: str) -> None:
-    """Warn of a fault in a file, unless that has been done and the file is unchanged. One is opened many times."""
+    """Warn of a fault in a file once in each reading of its drive, which opens it many times."""
     status = path.stat()
     _warn(message, status.st_size, status.st_mtime_ns)
 
@@ -72,6 +72,11 @@ def warn_once(path: Path, message: str) -> None:
 @functools.lru_cache(maxsize=1024)
 def _warn(message: str, *file_version: int) -> None:
     log.warning("%s", message)
+
+
+def forget_warnings() -> None:
+    """Call this when a reading begins, so that every report on a damaged file says so."""
+    _warn.cache_clear()
 
 
 def refuse_unfinished(path: Path, magic: bytes, *, finished: bool) -> None:

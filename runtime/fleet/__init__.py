@@ -14,8 +14,8 @@ from typing import Generic, TypeVar
 
 from limphome.runtime.backends.base import Backend
 from limphome.runtime.bundle import sha256
-from limphome.runtime.drives.notes import read_notes
 from limphome.runtime.errors import InputError, LimphomeError
+from limphome.runtime.files import printable
 from limphome.runtime.fleet.cache import Cache, code_digest, digest_of, files_of, is_cacheable
 from limphome.runtime.fleet.work import (
     DRIVE_MARK,
@@ -23,10 +23,11 @@ from limphome.runtime.fleet.work import (
     Work,
     attempt,
     attempt_elsewhere,
+    end_with_parent,
     pack,
-    plain,
     unpack,
 )
+from limphome.runtime.rig import Rig
 
 log = logging.getLogger(__name__)
 
@@ -74,10 +75,15 @@ def over_drives(
     drives: Sequence[Path],
     fleet: Fleet,
     progress: Callable[[int], object] = lambda _: None,
+    rig: Rig | None = None,
 ) -> Iterator[Outcome[T]]:
-    """Yield each drive's result or error, in order. Only work in this process reports its `progress`."""
+    """Yield each drive's result or error, in order. Only work in this process reports its `progress`.
+
+    `rig` is the one that the work reads the drives with, in place of the first bundle's.
+    """
+    rigs = [rig or backends[0].bundle.rig, *(backend.bundle.rig for backend in backends[1:])]
     with contextlib.ExitStack() as stack:
-        dispatcher = _Dispatcher(work, backends, drives, fleet, stack)
+        dispatcher = _Dispatcher(work, backends, rigs, drives, fleet, stack)
         waiting: deque[_Job] = deque()
         for job in dispatcher.jobs:
             waiting.append(dispatcher.start(job))
@@ -92,13 +98,15 @@ class _Dispatcher:
         self,
         work: Work[object],
         backends: list[Backend],
+        rigs: Sequence[Rig],
         drives: Sequence[Path],
         fleet: Fleet,
         stack: contextlib.ExitStack,
     ) -> None:
         self._work, self._backends, self._fleet, self._stack = work, backends, fleet, stack
         self._specs = list(map(BackendSpec.of, backends))
-        self._cache = Cache() if fleet.cache and all(is_cacheable(each.bundle.rig) for each in backends) else None
+        self._rigs = rigs
+        self._cache = Cache() if fleet.cache and all(map(is_cacheable, rigs)) else None
         models = [(spec.description, spec.manifest_digest) for spec in self._specs]
         self._setting = pack([code_digest(), platform.machine(), type(work).__name__, work, models])
         self.jobs = list(map(self._job, drives))
@@ -109,12 +117,9 @@ class _Dispatcher:
             stack.callback(self._cache.trim)
 
     def _job(self, drive: Path) -> _Job:
-        if not drive.is_dir():  # the work says what is wrong
-            return _Job(drive, {})
         try:
-            named = read_notes(drive, self._backends[0].bundle.rig).files.values()
-            return _Job(drive, files_of(drive, (file.path for each in named for file in each)))
-        except (InputError, OSError):
+            return _Job(drive, files_of(drive, self._rigs))
+        except (InputError, OSError):  # the work says what is wrong
             return _Job(drive, {})
 
     def _paying_workers(self) -> int:
@@ -148,7 +153,7 @@ class _Dispatcher:
         try:
             content = job.cached or (self._await(job) if job.future else None)
         except _LostError as error:
-            return Outcome(job.drive, None, f"{job.drive}: {error}")
+            return Outcome(job.drive, None, printable(f"{job.drive}: {error}"))
         content = content or attempt(self._work, self._backends, job.drive, progress)
         job.cached = job.future = None
         parcel = unpack(content, kind)
@@ -158,7 +163,7 @@ class _Dispatcher:
         if self._cache and job.key and fresh and self._job(job.drive).files == job.files:
             self._cache.put(job.key, content)
         return Outcome(
-            job.drive, parcel.result, parcel.error and parcel.error.replace(DRIVE_MARK, plain(str(job.drive)))
+            job.drive, parcel.result, parcel.error and parcel.error.replace(DRIVE_MARK, printable(job.drive))
         )
 
     def _await(self, job: _Job) -> bytes:
@@ -187,7 +192,7 @@ class _LostError(Exception):
 def _processes(count: int) -> Iterator[Executor]:
     from loky import ProcessPoolExecutor  # unlike the standard library's, it does not run the user's script again
 
-    pool = ProcessPoolExecutor(count)
+    pool = ProcessPoolExecutor(count, initializer=end_with_parent, initargs=(os.getpid(),))
     try:
         yield pool
     finally:

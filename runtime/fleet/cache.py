@@ -11,12 +11,12 @@ from pathlib import Path
 import zstandard
 
 from limphome.runtime.decoders import SERIAL_PROTOCOLS
+from limphome.runtime.drives import Drive
 from limphome.runtime.files import write_whole
 from limphome.runtime.rig import Rig, SerialLink
 
 MAX_MB = 2048
 MIN_FREE_MB = 2048  # so that a device's recordings never go short for its sake
-OUTPUT_SUFFIXES = (".html", ".json")  # which people put beside a drive's data
 
 
 def digest_of(root: Path, files: Iterable[Path]) -> str:
@@ -42,11 +42,9 @@ def is_cacheable(rig: Rig) -> bool:
     return all(each in SERIAL_PROTOCOLS.values() for each in protocols)
 
 
-def files_of(drive: Path, named: Iterable[Path]) -> dict[Path, tuple[int, int]]:
-    """Return a drive's files, each with a size and a time by which a change shows. A bag is a folder of files."""
-    tops = {*drive.iterdir(), *named}
-    found = [each for path in tops for each in (path.iterdir() if path.is_dir() else [path]) if each.is_file()]
-    stats = {path: path.stat() for path in found if path.suffix not in OUTPUT_SUFFIXES}
+def files_of(drive: Path, rigs: Iterable[Rig]) -> dict[Path, tuple[int, int]]:
+    """Return the files that these rigs read of a drive, each with a size and a time by which a change shows."""
+    stats = {path: path.stat() for rig in rigs for path in Drive(drive, rig).files()}
     return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
 
 

@@ -15,7 +15,8 @@ from limphome.runtime.drives import distinct_folders
 from limphome.runtime.faults import parse_faults
 from limphome.runtime.fleet import Fleet, over_drives
 from limphome.runtime.predictor import Prediction
-from limphome.runtime.replaying import ReplayCheck, check_on, replay_on
+from limphome.runtime.replay_check import ReplayCheck, check_on
+from limphome.runtime.replaying import replay_on
 from limphome.runtime.units import PathLike
 
 

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +17,15 @@ import numpy as np
 from limphome.runtime.backends import open_backend
 from limphome.runtime.backends.base import Backend
 from limphome.runtime.bundle import load_bundle, sha256
-from limphome.runtime.errors import InputError, LimphomeError
+from limphome.runtime.errors import InputError, problem_of
+from limphome.runtime.files import printable
 from limphome.runtime.fleet.cache import code_digest
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 DRIVE_MARK = "\0"  # stands for the drive's folder in a message, which may be told again of a renamed one
+PARENT_CHECK_S = 0.2
 
 _local = threading.local()
 
@@ -63,7 +67,7 @@ class Parcel(msgspec.Struct, Generic[T]):
 def _to_plain(value: object) -> object:
     if isinstance(value, np.ndarray):
         return value.dtype.str, value.shape, value.tobytes()
-    return value.item() if isinstance(value, np.generic) else str(value)
+    return value.item() if isinstance(value, np.generic) else ascii(value)
 
 
 def _to_array(_: Any, parts: Any) -> object:
@@ -78,13 +82,8 @@ def unpack(content: bytes, kind: type[T]) -> Parcel[T]:
     return msgspec.msgpack.decode(content, type=Parcel[kind], dec_hook=_to_array)  # type: ignore[valid-type]
 
 
-def plain(text: str) -> str:
-    """A file's name may hold bytes that are no text."""
-    return text.encode(errors="replace").decode()
-
-
 def _marked(message: str, drive: Path) -> str:
-    return plain(re.sub(rf"(?<!\S){re.escape(str(drive))}(?=[/:\s]|$)", DRIVE_MARK, message, count=1))
+    return printable(re.sub(rf"(?<!\S){re.escape(str(drive))}(?=[/:\s]|$)", DRIVE_MARK, message, count=1))
 
 
 class _Listener(logging.Handler):
@@ -107,16 +106,23 @@ def _listening(drive: Path) -> Iterator[list[tuple[int, str]]]:
         logging.getLogger("limphome").removeHandler(listener)
 
 
-def problem_of(error: LimphomeError | OSError) -> str:
-    return f"{error.filename}: {error.strerror}." if isinstance(error, OSError) and error.filename else str(error)
-
-
 def attempt(work: Work[T], backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> bytes:
     with _listening(drive) as messages:
         try:
             return pack(Parcel(messages, None, work(backends, drive, progress)))
         except (InputError, OSError) as error:
             return pack(Parcel(messages, _marked(problem_of(error), drive)))
+
+
+def end_with_parent(parent: int) -> None:
+    """Make a worker end when the process that started it has, even if that was killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(PARENT_CHECK_S)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="limphome-parent", daemon=True).start()
 
 
 def attempt_elsewhere(work: Work[T], specs: list[BackendSpec], drive: Path, code: str) -> bytes:

@@ -18,6 +18,7 @@ from limphome.runtime.backends.fallback import Fallback
 from limphome.runtime.bundle import Bundle, as_bundle
 from limphome.runtime.can_output import dbc_of
 from limphome.runtime.errors import InputError
+from limphome.runtime.files import printable
 from limphome.runtime.links import Links, check_links
 from limphome.runtime.links.push_port import Inlet
 from limphome.runtime.live.monitor import RunSummary, Status
@@ -49,19 +50,23 @@ def run(
     group: str | None = None,
     on_prediction: Callable[[Prediction], object] | None = None,
     on_status: Callable[[Status], object] | None = None,
+    on_ready: Callable[[], object] | None = None,
     heartbeat: Callable[[], object] | None = None,
     stop: threading.Event | None = None,
     inlet: Inlet | None = None,
 ) -> RunSummary:
     """Answer at every tick and record to the new folder `out`, for `duration_s` or until `stop` is set.
 
-    `rig` may differ from the bundle's in ports and timeouts. Only `heartbeat` is called on the tick's thread.
+    `rig` may differ from the bundle's in ports and timeouts. `on_ready` is called once the engines are built, and
+    `heartbeat` after each tick. Only those two are called on the tick's thread.
     """
     plan = _Plan(_storage(out), duration_ns(duration_s), group, stop, inlet, Hooks(on_prediction, on_status, heartbeat))
     bundle = as_bundle(bundle)
     live_rig = bundle.fitting(rig)
     check_links(live_rig)  # before engines are built, which can take long
     with open_for_run(bundle, backend) as opened:
+        if on_ready:
+            on_ready()
         return plan.go(live_rig, opened)
 
 
@@ -188,7 +193,8 @@ class _Plan:
             facts = ModelFacts(
                 backend.bundle.graphs_hash, backend.name, backend.description, backend.bundle.calibration
             )
-        return Header(RECORDING_VERSION, platform.node(), started, timer.start_monotonic_ns, self.group, facts)
+        group = self.group and printable(self.group)
+        return Header(RECORDING_VERSION, platform.node(), started, timer.start_monotonic_ns, group, facts)
 
     def _inlet_for(self, rig: Rig) -> Inlet:
         own = Inlet(rig)

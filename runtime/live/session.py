@@ -13,6 +13,7 @@ from limphome.runtime.backends.fallback import Fallback
 from limphome.runtime.can_output import encode_output
 from limphome.runtime.core import Core, Step
 from limphome.runtime.errors import CheckError
+from limphome.runtime.files import printable
 from limphome.runtime.live.host import HostWatch
 from limphome.runtime.live.journal import Journal
 from limphome.runtime.live.monitor import Monitor, RunSummary, Status
@@ -145,7 +146,7 @@ class Session(contextlib.ExitStack):
         return Status(
             os.getpid(),
             t_ns / SECOND,
-            os.fsencode(self._recorder.folder).decode(errors="replace"),
+            printable(self._recorder.folder),
             backend.description if backend else None,
             monitor.health(t_ns),
             monitor.links_down,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from limphome.runtime.errors import InputError
-from limphome.runtime.files import require_unused
+from limphome.runtime.files import lock_folder, require_unused
 from limphome.runtime.units import PathLike
 
 MIN_FREE_MB = 256
@@ -62,21 +62,8 @@ def _number_notes_in(folder: Path) -> dict[int, Path]:
     return {int(number): path for number, path in numbers.items() if number.isdecimal()}
 
 
-def _lock(folder: Path, kind: int) -> int | None:
-    """Return a descriptor that holds the lock, or None if someone else has it."""
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(descriptor)
-        return None
-    except OSError:  # not every file system has locks
-        pass
-    return descriptor
-
-
 def is_under_way(folder: Path) -> bool:
-    if (descriptor := _lock(folder, fcntl.LOCK_SH)) is not None:
+    if (descriptor := lock_folder(folder, fcntl.LOCK_SH)) is not None:
         os.close(descriptor)
     return descriptor is None
 
@@ -101,7 +88,7 @@ class Claim:
         if storage.numbered:
             self.folder = self._next_numbered()
             self._made.insert(0, self.folder)
-        if (descriptor := _lock(self.folder, fcntl.LOCK_EX)) is None:
+        if (descriptor := lock_folder(self.folder)) is None:
             raise InputError(f"{self.folder} is in use by another run.")
         self._descriptor = descriptor
         if any(self.folder.iterdir()):

@@ -1,7 +1,6 @@
 """Recording a run. The tick only queues its block; a thread encodes, compresses and syncs."""
 
 import logging
-import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from limphome.runtime.errors import InputError
+from limphome.runtime.files import printable
 from limphome.runtime.recording import records
 from limphome.runtime.recording.backlog import EVERYTHING, KEEPS, NO_RAW_DATA, NOTHING, SLOW_DISK, Backlog, Entry
 from limphome.runtime.recording.budget import BUDGET_KEY, SOME_ARRAYS, Budget
@@ -37,11 +37,6 @@ class DiskState:
     free_mb: float | None
     synced_s: float  # on the drive's clock
     over_budget: tuple[str, ...] = ()  # the sensors whose arrays are being left out
-
-
-def _printable(path: Path) -> str:
-    """JSON cannot hold a name that is not UTF-8."""
-    return os.fsencode(path).decode(errors="replace")
 
 
 class _Disk:
@@ -165,7 +160,7 @@ class Recorder:
         """Return what has happened to the disk and the budgets since the last call."""
         deleted = self._disk.deleted
         paths = [deleted.popleft() for _ in range(len(deleted))]
-        events = [Event(t_ns, "deleted", _printable(path), "segment" if path.suffix else "drive") for path in paths]
+        events = [Event(t_ns, "deleted", printable(path), "segment" if path.suffix else "drive") for path in paths]
         verdict = self._verdict()
         self.problem = self.problem or verdict[1] or None  # a spent budget is none: the rig asked for it
         self._over_budget = self._budget.take_left_out(self._since_ns)

@@ -1,6 +1,5 @@
 """Many drives: in one process, in several, on a real Dask cluster on loopback, and from the cache."""
 
-import gzip
 import json
 import os
 import shutil
@@ -12,11 +11,14 @@ import time
 
 import polars as pl
 import pytest
+import tomli_w
 from distributed import Client
+from rosbags.rosbag2 import Writer
+from rosbags.typesys import Stores, get_typestore
 
 from limphome.calibration import Limits, audit
 from limphome.calibration.auditing.passes import MakePass
-from limphome.runtime import Fleet, InputError, fleet, load_bundle, replay, replay_drives
+from limphome.runtime import Fleet, InputError, fleet, load_bundle, load_rig, replay, replay_drives
 from limphome.runtime.backends import open_backend
 from limphome.runtime.files import json_file
 from limphome.runtime.fleet import cache as cache_module
@@ -85,9 +87,40 @@ def test_adding_a_drive_costs_one_drive_and_any_change_is_noticed(bundle, drives
     assert len(passes) == 3
 
 
-def test_a_file_outside_the_drive_counts_as_its_content(masked_bundle, drives, passes, tmp_path):
-    outside = (drives[0] / "imu.csv").rename(tmp_path / "elsewhere.csv")
-    (drives[0] / "drive.toml").write_text("[files]\nimu = '../elsewhere.csv'")
+def write_bag(folder, values):
+    """A ROS 2 bag with a point at 10 Hz."""
+    typestore = get_typestore(Stores.LATEST)
+    point = typestore.types["geometry_msgs/msg/Point"]
+    with Writer(folder, version=8) as bag:
+        connection = bag.add_connection("/all", point.__msgtype__, typestore=typestore)
+        for row, value in enumerate(values):
+            bag.write(connection, row * 10**8, typestore.serialize_cdr(point(value, value, value), point.__msgtype__))
+
+
+def test_two_drives_whose_bags_lie_deep_do_not_share_a_key(tmp_path):
+    rig = {
+        "task": {"classes": ["down", "up"], "window_s": 0.4, "tick_hz": 10},
+        "links": {"ros": {"type": "push", "topic": "/all"}},
+        "sensors": {"point": {"link": "ros", "rate_hz": 10, "signals": ["x", "y", "z"]}},
+    }
+    (tmp_path / "rig.toml").write_text(tomli_w.dumps(rig))
+    keys = set()
+    for name, value in (("monday", -1.0), ("tuesday", 1.0)):
+        (tmp_path / name / "bags").mkdir(parents=True)
+        (tmp_path / name / "drive.toml").write_text('label = "up"')
+        (tmp_path / name / "dashcam.mp4").write_text("not read")
+        write_bag(tmp_path / name / "bags/run", [value] * 20)
+        files = cache_module.files_of(tmp_path / name, [load_rig(tmp_path / "rig.toml")])
+        assert {path.name for path in files} == {"drive.toml", "metadata.yaml", "run.db3"}
+        keys.add(cache_module.digest_of(tmp_path / name, files))
+    assert len(keys) == 2
+
+
+@pytest.mark.parametrize("name", ["../elsewhere.csv", "deep/down/here/imu.csv", "imu.json"])
+def test_any_file_that_is_read_counts_as_the_drives_content(masked_bundle, drives, passes, name):
+    (drives[0] / "deep/down/here").mkdir(parents=True)
+    outside = (drives[0] / "imu.csv").rename(drives[0] / name)
+    (drives[0] / "drive.toml").write_text(f"[files]\nimu = '{name}'")
     assert not figures(masked_bundle, drives[:1])["outages"]
     outside.write_text("".join(outside.read_text().splitlines(keepends=True)[:2000]))
     assert figures(masked_bundle, drives[:1])["outages"]
@@ -102,14 +135,15 @@ def test_the_cache_is_bounded(masked_bundle, drives, passes, cache, monkeypatch)
 
 def test_a_bad_drive_is_reported_and_fails_only_a_gate(bundle, drives, tmp_path):
     table = drives[1] / "imu.csv"
-    table.with_suffix(".csv.gz").write_bytes(gzip.compress(table.read_bytes())[:5000])
+    table.with_suffix(".csv.gz").write_bytes(table.read_bytes())  # which is no gzip
     table.unlink()
     listed = [*drives, tmp_path / "nowhere"]
     found = audit(bundle, listed, sweep_windows=0, limits=Limits(max_ece=1))
     assert set(found.failed) == {str(drives[1]), str(tmp_path / "nowhere")}
     assert found.subsets == audit(bundle, drives[::2], sweep_windows=0).subsets
     assert "some drives could not be read" in found.problems
-    assert "imu.csv.gz cannot be read" in limphome("audit", bundle, *listed, "--sweep-windows=0").stdout
+    report = limphome("audit", bundle, *listed, "--sweep-windows=0").stdout
+    assert "imu.csv.gz cannot be read" in " ".join(report.split())
     done = limphome("replay", bundle, *listed, "--jsonl", "--workers=2")
     assert done.stderr.count("Left out: ") == 2
     expected = [
