@@ -58,9 +58,19 @@ def test_the_demo_runs_from_a_git_url(tmp_path):
     assert "ticks agree" in environment(tmp_path, f"limphome[train] @ git+file://localhost{ROOT}")("demo").stdout
 
 
+def jetpack_6_environment(folder, *requirements):
+    return environment(folder, *requirements, "numpy==1.26.*", python=ROOT / "build/python3.10/bin/python")
+
+
+def test_adapters_and_readers_work_with_the_older_libraries_of_jetpack_6(wheel, tmp_path):
+    jetpack_6_environment(tmp_path, f"{wheel}[mf4,ros]", "cantools", "hypothesis", "pytest", "pytest-xdist")
+    files = [f"tests/runtime/test_{name}.py" for name in ("adapters", "cut_can_logs", "cut_logs", "logs")]
+    done = subprocess.run([tmp_path / "bin/pytest", "--quiet", *files], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
 def test_a_copied_bundle_works_with_no_extras(wheel, demo, tmp_path):
-    """On the Python and numpy of JetPack 6."""
-    device = environment(tmp_path, wheel, "numpy==1.26.*", python=ROOT / "build/python3.10/bin/python")
+    device = jetpack_6_environment(tmp_path, wheel)
     assert not list(tmp_path.glob("lib/python*/site-packages/torch*"))
     made = demo[0] / "limphome-demo"
     shutil.copytree(made / "bundle", tmp_path / "bundle")

@@ -85,7 +85,7 @@ class CanPort:
 
 
 def _pcan_is_silent(bus: Any) -> bool:
-    """python-can asks for the mode, and does not look at the answer."""
+    """python-can 4.6 asks for the mode, and does not look at the answer."""
     from can.interfaces.pcan.basic import PCAN_ERROR_OK, PCAN_LISTEN_ONLY, PCAN_PARAMETER_ON
 
     status, mode = bus.m_objPCANBasic.GetValue(bus.m_PcanHandle, PCAN_LISTEN_ONLY)

@@ -6,6 +6,7 @@ A driver takes any keyword and ignores those that it does not know, so nothing i
 from collections.abc import Collection
 from typing import Any, NoReturn
 
+from limphome.runtime import python_can
 from limphome.runtime.errors import InputError
 from limphome.runtime.links import slcan
 from limphome.runtime.rig import CanLink, Rig
@@ -13,6 +14,7 @@ from limphome.runtime.rig import CanLink, Rig
 WINDOWS_ONLY = ("etas", "ixxat", "nican", "nixnet", "systec", "usb2can", "vector")
 SIMULATED = ("virtual", "udp_multicast")  # with no controller, nothing is acknowledged and there is no bit rate
 NUMBERED = ("cantact", "gs_usb", "iscan", "kvaser", "neousys")  # their channel is a number
+SILENT_MODES = ("cantact", "kvaser", "pcan", "seeedstudio")
 FD_MODES = ("kvaser", "neovi", "pcan")
 
 FD_CLOCK_HZ = 80_000_000  # of PEAK's and Kvaser's FD controllers
@@ -56,10 +58,22 @@ def _channel(link: CanLink) -> int | str:
 
 
 def _mode_arguments(link: CanLink) -> dict[str, Any]:
+    if link.interface in SILENT_MODES:
+        return _own_mode_arguments(link) if python_can.is_before_4_7() else {"listen_only": link.listen_only}
+    if link.listen_only:
+        _refuse(
+            link,
+            "listen_only",
+            f"it is on unless the rig turns it off, and python-can cannot open {link.interface} that way. "
+            f"Set listen_only = false if the adapter may acknowledge frames, or {USE_SOCKETCAN}.",
+        )
+    return {}
+
+
+def _own_mode_arguments(link: CanLink) -> dict[str, Any]:
+    """Before python-can 4.7, each driver has its own word for listening only, and is active unless told."""
     from can import BusState
 
-    if not link.listen_only:
-        return {}
     silent_modes: dict[str, dict[str, Any]] = {
         "cantact": {"monitor": True},
         # False is DRIVER_MODE_SILENT. With two handles the driver would set it on only one of them.
@@ -67,14 +81,7 @@ def _mode_arguments(link: CanLink) -> dict[str, Any]:
         "pcan": {"state": BusState.PASSIVE},
         "seeedstudio": {"operation_mode": "silent"},
     }
-    if link.interface not in silent_modes:
-        _refuse(
-            link,
-            "listen_only",
-            f"it is on unless the rig turns it off, and python-can cannot open {link.interface} that way. "
-            f"Set listen_only = false if the adapter may acknowledge frames, or {USE_SOCKETCAN}.",
-        )
-    return silent_modes[link.interface]
+    return silent_modes[link.interface] if link.listen_only else {}
 
 
 def _rate_arguments(link: CanLink) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from can.interfaces.pcan import basic as pcan
 
 from limphome.runtime import InputError, inspect, load_rig, record
 from limphome.runtime.links import check_links
-from limphome.runtime.links.base import UnfitError
+from limphome.runtime.links.base import LinkError, UnfitError
 from limphome.runtime.links.can_controller import Controller, check_controller
 from limphome.runtime.links.can_port import CanPort
 from limphome.runtime.links.slcan import SlcanPort
@@ -192,6 +192,9 @@ class PcanLibrary:
         time.sleep(0.001)
         return pcan.PCAN_ERROR_OK, pcan.TPCANMsgFD(ID=0x100, DLC=9), pcan.TPCANTimestampFD()
 
+    def _geterrortext(self, status, language):
+        return pcan.PCAN_ERROR_OK, b"Invalid parameter"
+
     def _uninitialize(self, channel):
         self.opening = None
 
@@ -211,7 +214,7 @@ def test_pcan_opens_silent_or_active_and_with_can_fd(monkeypatch):
     clocks = [timing[f"{p}_brp"] * (1 + timing[f"{p}_tseg1"] + timing[f"{p}_tseg2"]) for p in ("nom", "data")]
     assert (mode, [timing["f_clock"] / count for count in clocks]) == (pcan.PCAN_PARAMETER_ON, [500_000, 2_000_000])
     library = PcanLibrary(can_listen=False)
-    with pytest.raises(UnfitError, match="no listen-only mode"):
+    with pytest.raises(LinkError, match="no listen-only mode|cannot open pcan"):
         opened(CanPort, "pcan", "PCAN_USBBUS1")
     assert library.opening is None
 
@@ -230,6 +233,11 @@ def fresh_driver(monkeypatch):
 def test_kvaser_has_its_mode_and_rates_before_it_goes_on_the_bus(monkeypatch, fresh_driver, settings, mode):
     library = mock.Mock()
     library.canReadWait.return_value = -2  # no message
+
+    def report_mode(handle, pointer):
+        pointer._obj.value = library.canSetBusOutputControl.call_args.args[1]
+
+    library.canGetBusOutputControl.side_effect = report_mode
     with monkeypatch.context() as patch:
         patch.setattr(ctypes.cdll, "LoadLibrary", lambda name: library)
         constants = fresh_driver("kvaser").constants
@@ -250,7 +258,10 @@ def test_gs_usb_opens_by_its_number_and_its_waiting_holds_up_no_read(monkeypatch
     device.device_capability.fclk_can = 48_000_000
     waiting, release = threading.Event(), threading.Event()
     device.read.side_effect = lambda **_: waiting.set() or release.wait(10) is None
-    package.GsUsb.scan.return_value = [mock.Mock(), device]
+    devices = [mock.Mock(), device]
+    package.GsUsb.scan.return_value = devices  # where python-can 4.6 looks
+    package.core.find.return_value = devices
+    package.GsUsb.side_effect = lambda found: found
     for name in ("usb", "gs_usb", "gs_usb.constants", "gs_usb.gs_usb", "gs_usb.gs_usb_frame"):
         monkeypatch.setitem(sys.modules, name, package)
     fresh_driver("gs_usb")

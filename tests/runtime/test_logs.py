@@ -48,6 +48,12 @@ def test_one_capture_in_four_formats_gives_the_same_frames(data, suffix, monkeyp
     assert not caplog.text
 
 
+@pytest.mark.parametrize("suffix", ["asc", "trc"])
+def test_buses_have_the_numbers_that_the_log_gives_them(data, suffix):
+    path = data / f"wire/can_formats/multiple_CAN.{suffix}"
+    assert {offer.detail.split(",")[0] for offer in offers(path)} == {"bus 1", "bus 2"}
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -122,7 +128,7 @@ def test_an_mf4_with_a_group_for_each_bus_is_merged_by_time(tmp_path, monkeypatc
                         timestamp=1e9 + t, arbitration_id=t, is_extended_id=False, data=[t] * (t % 9), channel=bus
                     )
                 )
-    MDF.stack([tmp_path / "0.mf4", tmp_path / "1.mf4"], sync=False).save(tmp_path / "both.mf4")
+    MDF.stack([tmp_path / "0.mf4", tmp_path / "1.mf4"]).save(tmp_path / "both.mf4")
     monkeypatch.setattr(mdf_blocks, "CHUNK_BYTES", 600)
     assert [each[1:] for each in frames_of(tmp_path / "both.mf4")] == [(t, bytes([t] * (t % 9))) for t in range(40)]
 

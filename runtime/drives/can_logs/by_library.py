@@ -13,6 +13,7 @@ from typing import Any
 
 import polars as pl
 
+from limphome.runtime import python_can
 from limphome.runtime.blocks import FRAME_LENGTHS, frame_id_of
 from limphome.runtime.dbc import Message
 from limphome.runtime.drives.can_logs.frames import PIECE_FRAMES, Frames, account_for, open_binary, whole_pieces
@@ -103,12 +104,26 @@ def _trc_frame(header: str, line: str) -> Any:
         return None
     with contextlib.suppress(ValueError, LookupError, OverflowError):
         for frame in TRCReader(io.StringIO(header + line)):
-            # On a classic bus, a length code over 8 still means 8 bytes.
-            lengths = [FRAME_LENGTHS[min(frame.dlc, 15)]] + ([] if frame.is_fd else [min(frame.dlc, 8)])
-            whole = frame.is_remote_frame or len(frame.data) in lengths
+            whole = frame.is_remote_frame or len(frame.data) in _lengths_of(frame)
             if whole and TIME_RANGE_S[0] < frame.timestamp < TIME_RANGE_S[1]:
+                frame.channel = _bus_number(frame.channel)
                 return frame
     return None
+
+
+def _lengths_of(frame: Any) -> list[int]:
+    """Return how many bytes a whole frame of a TRC log may have."""
+    by_code = FRAME_LENGTHS[min(frame.dlc, 15)]
+    if not frame.is_fd:
+        return [by_code, min(frame.dlc, 8)]  # on a classic bus, a length code over 8 still means 8 bytes
+    return [by_code if python_can.is_before_4_7() else frame.dlc]
+
+
+def _bus_number(channel: Any) -> int:
+    """Return the number that the TRC log has. From 4.7 the library counts from 0, and has None for the log's 0."""
+    if channel is None:
+        return 0
+    return int(channel if python_can.is_before_4_7() else channel + 1)
 
 
 def _is_whole_trc(line: str, earlier: str) -> bool:
