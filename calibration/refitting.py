@@ -71,7 +71,9 @@ def calibrate(
     if not refitted or (kept and coverage != old.coverage):
         which = f"{'+'.join(kept[0])} to change its coverage" if refitted else "each subset to refit it"
         raise InputError(f"These drives have too little of {which}. The calibration is left as it was.")
-    _install(bundle, new := Calibration(coverage, dataset.groups_used(), fits), Seen([], list(dataset.drives)))
+    install_calibration(
+        bundle, new := Calibration(coverage, dataset.groups_used(), fits), Seen([], list(dataset.drives))
+    )
     warn_of_weak_subsets(new, rig.accuracy_floor)
     return Refit(dataset.groups_used(), refitted, kept)
 
@@ -143,7 +145,7 @@ def _refit(old: SubsetFit, logits: Floats, labels: Ints, groups: Ints, coverage:
     return SubsetRefit(old.sensors, old, measure_old(every_window), before, judged(measure_old)[1])
 
 
-def _install(bundle: Bundle, calibration: Calibration, seen: Seen) -> None:
+def install_calibration(bundle: Bundle, calibration: Calibration, seen: Seen) -> None:
     """The manifest is replaced last, so a crash leaves a whole bundle with the old calibration or the new."""
     manifest = bundle.manifest
     name = next(name for n in itertools.count(2) if (name := f"calibration-{n}.json") not in manifest.files)

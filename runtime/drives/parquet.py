@@ -33,6 +33,7 @@ class ParquetSheet(Sheet):
         with failing_as(path, "Parquet"), path.open("rb") as file:
             file.seek(max(len(MAGIC), file.seek(0, os.SEEK_END) - len(MAGIC)))
             refuse_unfinished(path, MAGIC, finished=file.read() == MAGIC)
+            file.seek(0)
             return cls(path, "", pl.scan_parquet(file).collect_schema().names(), 0)
 
     def cells(self, columns: Collection[int], *, forgiving: bool = False) -> Iterator[Cells]:

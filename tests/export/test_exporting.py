@@ -142,10 +142,12 @@ def test_a_users_own_module_becomes_a_calibrated_bundle(material, tmp_path, kind
     bundle = own_export(model, material, tmp_path / "out")
     assert model.training
     assert bundle.calibration.groups == ["sim-06", "sim-07"]
-    assert len({fit.temperature for fit in bundle.calibration.subsets}) > 1
+    assert all(fit.windows > 300 and fit.accuracy < 0.6 for fit in bundle.calibration.subsets)  # it is untrained
     answered = [each for each in replay(bundle, material.training[0], faults=["imu:drop"]) if each.present]
     assert len(answered) > 300
     assert all(each.label for each in answered)
+    accuracy = next(fit.accuracy for fit in bundle.calibration.subsets if fit.sensors == ["current", "odometry"])
+    assert np.mean([each.confidence for each in answered]) == pytest.approx(accuracy, abs=0.1)
 
 
 @pytest.mark.parametrize(

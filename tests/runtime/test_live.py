@@ -122,7 +122,7 @@ def test_the_check_passes_on_tensorrt_and_fails_when_the_answers_differ(trial, b
 
 def test_the_check_fails_when_the_decisions_differ(trial, bundle, monkeypatch):
     monkeypatch.setattr("limphome.runtime.link_file.TIMEOUT_PERIODS", 6)
-    assert "present was" in check_replay(bundle, trial.folder).first_disagreement
+    assert "imu was timeout and is now present" in check_replay(bundle, trial.folder).first_disagreement
 
 
 def test_the_check_refuses_what_it_cannot_compare(trial, bundle, masked_bundle, material):

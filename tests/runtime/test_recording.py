@@ -198,10 +198,10 @@ def test_a_power_cut_at_any_tick_loses_under_a_second(masked_bundle, tmp_path, m
 
 
 def test_behind_a_stuck_disk_raw_data_goes_first_and_then_the_rest(masked_bundle, tmp_path, monkeypatch):
-    moving, fsync = threading.Event(), os.fsync
+    moving = threading.Event()
     moving.set()
     monkeypatch.setattr(backlog, "MAX_BLOCKS", 40)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: (moving.wait(), fsync(descriptor)))
+    monkeypatch.setattr(os, "fsync", lambda descriptor: moving.wait())
     stuck = lambda t_s: 2 <= t_s < 10  # noqa: E731
     ran = simulated_run(masked_bundle, tmp_path / "out", 14, lambda t: moving.clear() if stuck(t) else moving.set())
     (gap,), answered = gaps_in(ran.folder)

@@ -126,7 +126,9 @@ def test_a_long_run_frees_its_own_oldest_segments_and_the_rest_reads_right(disk,
     start_s = topics(ran.folder)["/ticks"][0]["since_ns"] / 1e9
     found = inspect(load_bundle(masked_bundle).rig, ran.folder)
     assert found.gaps == [Gap(0, start_s, "its first segments have been deleted or moved away")]
-    assert not any(sensor.outages for sensor in found.sensors.values())
+    for name, sensor in inspect(load_bundle(masked_bundle).rig, whole).sensors.items():
+        ends_s = [outage.end_s for outage in sensor.outages if outage.end_s > start_s]
+        assert [outage.end_s for outage in found.sensors[name].outages] == ends_s
     assert check_replay(masked_bundle, ran.folder).passed
     *_, last = replay(masked_bundle, ran.folder)
     *_, expected = replay(masked_bundle, whole)

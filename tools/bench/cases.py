@@ -10,10 +10,12 @@ import numpy as np
 import polars as pl
 import tomli_w
 import torch
+from msgspec.structs import replace
 
+from limphome.calibration.refitting import install_calibration
 from limphome.export import export_model
 from limphome.export.model import FusionModel
-from limphome.runtime import Bundle, load_rig
+from limphome.runtime import Bundle, load_bundle, load_rig
 from limphome.runtime.blocks import EXTENDED_FLAG
 from limphome.runtime.recording.candump import frame_text
 from limphome.runtime.units import Doubles
@@ -120,4 +122,11 @@ def make_case(folder: Path, traffic: Traffic) -> Case:
     model, names = FusionModel(rig := load_rig(folder / "rig.toml")).eval(), list(traffic.sensors)
     left, minute = names[(len(names) + 1) // 2 :], write_drive(folder / "minute", traffic, 1)
     bundle = export_model(model, rig, [minute], folder / "bundle", training_groups=[], subsets=[names, left])
-    return Case(folder, traffic, model, bundle, sum(1 << names.index(name) for name in left))
+    return Case(folder, traffic, model, _with_temperatures(bundle), sum(1 << names.index(name) for name in left))
+
+
+def _with_temperatures(bundle: Bundle) -> Bundle:
+    """An untrained model is found to know nothing. Calibrate it as a trained one is, so that its logits count."""
+    fits = [replace(fit, temperature=2.0, shares=None, biases=None) for fit in bundle.calibration.subsets]
+    install_calibration(bundle, replace(bundle.calibration, subsets=fits), bundle.seen)
+    return load_bundle(bundle.folder)

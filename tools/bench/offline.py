@@ -78,10 +78,7 @@ def mf4(case: Case, minutes: float) -> Iterator[Row]:
 
     def extract() -> list[Any]:
         with asammdf.MDF(drive / "bus.mf4") as file, file.extract_bus_logging({"CAN": [(database, 0)]}) as found:
-            return [
-                each.samples
-                for each in found.select([f"CAN1.{name}" for name in names], ignore_value2text_conversions=True)
-            ]
+            return [each.samples for each in found.select(names, ignore_value2text_conversions=True)]
 
     times, (columns, blocks) = race(extract, lambda: _decoded(case, drive))
     ours = [column for values in _values(case, blocks) for column in values.T]
