@@ -206,7 +206,8 @@ def test_behind_a_stuck_disk_raw_data_goes_first_and_then_the_rest(masked_bundle
     ran = simulated_run(masked_bundle, tmp_path / "out", 14, lambda t: moving.clear() if stuck(t) else moving.set())
     (gap,), answered = gaps_in(ran.folder)
     assert (gap.cause, ran.problem) == ("the disk is too slow",) * 2
-    assert (gap.start_s, gap.end_s) == pytest.approx((4.4, 10.3), abs=0.3)
+    assert gap.start_s == pytest.approx(4.4, abs=0.3)
+    assert 10 <= gap.end_s <= 10.6
     assert sum(gap.start_s < t < 9 for t in answered) == 20
     assert check_replay(masked_bundle, ran.folder).passed
 
