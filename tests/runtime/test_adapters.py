@@ -214,7 +214,7 @@ def test_pcan_opens_silent_or_active_and_with_can_fd(monkeypatch):
     clocks = [timing[f"{p}_brp"] * (1 + timing[f"{p}_tseg1"] + timing[f"{p}_tseg2"]) for p in ("nom", "data")]
     assert (mode, [timing["f_clock"] / count for count in clocks]) == (pcan.PCAN_PARAMETER_ON, [500_000, 2_000_000])
     library = PcanLibrary(can_listen=False)
-    with pytest.raises(LinkError, match="no listen-only mode|cannot open pcan"):
+    with pytest.raises(LinkError, match=r"no listen-only mode|cannot open pcan"):
         opened(CanPort, "pcan", "PCAN_USBBUS1")
     assert library.opening is None
 

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from limphome.runtime.backends.base import ExecutionError
 from limphome.runtime.backends.nvidia import UnavailableError
 from limphome.tools.device.doctor import doctor
 from limphome.tools.device.selftest import selftest
+from support.gpu_trials import in_new_thread
 
 STARTS = ["Builder", "Runtime", "retain_primary_context"]
 CANNOT_START = "cannot start"
@@ -28,12 +28,6 @@ def own(masked_bundle, copy):
 @pytest.fixture
 def window(windows):
     return [sensor[0] for sensor in windows]
-
-
-def in_new_thread(work, *arguments):
-    """Return the result once the thread has ended."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work, *arguments).result()
 
 
 @pytest.mark.parametrize("call", STARTS)

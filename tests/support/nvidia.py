@@ -89,6 +89,11 @@ class Gpu:
         stream = self.streams[stream_handle]
         (stream.work if stream.captured is None else stream.captured).append(job)
 
+    def launch(self, stream_handle, job, reads, writes):
+        """Queue an engine's work, which touches only these spans of memory. Tell whether it was accepted."""
+        self.queue(stream_handle, job)
+        return True
+
     def pinned_bytes(self, array):
         if not any(np.shares_memory(array, np.frombuffer(each, np.uint8)) for each in self.pinned.values()):
             raise MisuseError("an asynchronous copy needs pinned memory")

@@ -3,21 +3,19 @@
 import ctypes
 import json
 import sys
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from limphome.runtime import load_bundle, replay
-from limphome.runtime.backends import open_backend, open_for_run
+from limphome.runtime import load_bundle
+from limphome.runtime.backends import open_for_run
 from limphome.runtime.backends.tensor_rt import TensorRtBackend
 from limphome.tools.device.selftest import selftest
+from support import gpu_trials
+from support.gpu_trials import in_new_thread
 from support.nvidia import Gpu
 
 driver = ctypes.CDLL("libcuda.so.1")
 HostFunction = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-KEPT_UNTIL_EXIT = []
 
 
 class DriverGpu(Gpu):
@@ -36,11 +34,6 @@ class DriverGpu(Gpu):
     def queue(self, stream_handle, job):
         self.calls.append(function := HostFunction(lambda _: job()))  # kept alive, for graphs to call
         assert driver.cuLaunchHostFunc(ctypes.c_void_p(stream_handle), function, None) == 0
-
-
-def in_new_thread(work, *arguments):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(work, *arguments).result()
 
 
 def ticks(gpu, bundle, mode):
@@ -73,29 +66,7 @@ def no_start(gpu, bundle, call):
 
 
 def threads(gpu, bundle, drive):
-    """Threads end with back ends open in every way that we know, and then so does the process."""
-    expected = list(replay(bundle, drive))
-    shared = replay(bundle, drive)
-    found = [in_new_thread(next, shared), next(shared), *in_new_thread(list, shared)]
-
-    in_new_thread(next, replay(bundle, drive))
-    worker = threading.local()
-    in_new_thread(lambda: setattr(worker, "backend", open_backend(bundle)))
-    KEPT_UNTIL_EXIT.extend([replay(bundle, drive), in_new_thread(open_backend, bundle)])
-    in_new_thread(next, KEPT_UNTIL_EXIT[0])
-
-    ticking = threading.Event()
-
-    def tick_for_ever():
-        with open_for_run(bundle) as backend:
-            while True:
-                backend.infer(1, [sensor[0] for sensor in bundle.known.windows])
-                ticking.set()
-                time.sleep(0.001)
-
-    threading.Thread(target=tick_for_ever, daemon=True).start()
-    assert ticking.wait(60)
-    return found == expected
+    return gpu_trials.threads(bundle, drive)
 
 
 def main(trial, folder, argument):

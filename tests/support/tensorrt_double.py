@@ -177,8 +177,10 @@ def tensorrt_module(gpu):
             if shapes.keys() - addresses.keys() or scratch is None:
                 raise MisuseError(f"an address is not set: {shapes.keys() - addresses.keys() or 'the scratch block'}")
 
+            spans = {name: (addresses[name], 4 * int(np.prod(shape))) for name, shape in shapes.items()}
+
             def tensor(name):
-                return gpu.at(addresses[name], 4 * int(np.prod(shapes[name]))).view(np.float32).reshape(shapes[name])
+                return gpu.at(*spans[name]).view(np.float32).reshape(shapes[name])
 
             def execute():
                 if scratch:
@@ -190,7 +192,8 @@ def tensorrt_module(gpu):
 
             if "execute_async_v3" in gpu.failing:
                 return False
-            gpu.queue(stream_handle, execute)
-            return True
+            reads = [spans[each.name] for each in session.get_inputs()]
+            writes = [scratch, spans["logits"]] if scratch else [spans["logits"]]
+            return gpu.launch(stream_handle, execute, reads, writes)
 
     return module_of("tensorrt", locals())
