@@ -11,7 +11,7 @@ DEVICE_PYTHON := build/python3.10
 CUDA := $(CURDIR)/build/cuda/targets/x86_64-linux
 CONDA := micromamba create --quiet --yes --channel conda-forge
 
-.PHONY: install demo test test-bindings test-install test-kit test-driver test-socketcan soak fuzz lint format bench bench-accuracy
+.PHONY: install demo test test-long test-bindings test-install test-kit test-driver test-socketcan soak fuzz lint format bench bench-accuracy
 
 install: $(INSTALLED)
 
@@ -25,9 +25,12 @@ $(INSTALLED): pyproject.toml setup.py constraints.txt
 demo: install
 	$(BIN)/limphome demo
 
-# The trials at 100 ticks a second need the machine to themselves.
 test: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=tests/runtime/test_field.py
+
+# The trials at 100 ticks a second need the machine to themselves.
+test-long: install
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile -m long
 	$(BIN)/pytest tests/runtime/test_field.py
 
 $(DEVICE_PYTHON):

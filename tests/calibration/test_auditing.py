@@ -26,7 +26,7 @@ def truth_at(drive, ticks, column="label"):
 
 def figures(ticks, truth):
     answers, confidence = [tick.label for tick in ticks], np.array([tick.confidence for tick in ticks])
-    right, sure = calibration_curve(np.equal(truth, answers), confidence, n_bins=15)
+    right, sure = calibration_curve(np.equal(truth, answers), confidence, n_bins=15, strategy="uniform")
     counts = np.histogram(confidence, 15, (0, 1))[0]
     return {
         "windows": len(ticks),

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import pytest
 
 from limphome.calibration import audit, report_html
 from support.commands import limphome
@@ -35,6 +36,7 @@ def test_the_page_shows_in_a_browser_and_names_stay_text_there_and_in_the_rows(n
     assert len(others) + 1 == 2 * 1199
 
 
+@pytest.mark.long
 def test_the_page_of_ten_hours_with_a_flapping_sensor_and_a_remark_on_every_label_stays_small(planted, tmp_path):
     def flap(values, *_):
         values[np.arange(len(values)) % 100 < 10, 0] = np.nan

@@ -180,6 +180,7 @@ def test_a_renamed_copy_of_a_training_drive_is_refused_for_calibration(material,
         export_model(Scaling(), material.rig, [copied], tmp_path / "out", training_groups=trained)
 
 
+@pytest.mark.long
 def test_many_sensors_get_the_masked_graph_and_an_answer_for_any_subset(tmp_path):
     names, rng = [f"s{number}" for number in range(10)], np.random.default_rng(0)
     rig = {

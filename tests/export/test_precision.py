@@ -30,6 +30,7 @@ def test_fp16_lowers_the_layers_and_keeps_inputs_and_logits(fp16_bundle):
     assert {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)} == {TensorProto.FLOAT}
 
 
+@pytest.mark.long
 def test_int8_is_symmetric_and_its_confidence_is_fitted_to_the_graphs_that_ship(checkpoint, material, tmp_path, caplog):
     caplog.set_level("INFO")
     drives = simulate(tmp_path, drives=5, held_out=1, seconds=40, seed=1).training

@@ -291,6 +291,7 @@ def test_the_can_data_exports_as_a_log_that_python_can_reads(drive, material):
     assert "holds no recording" in refusal("candump", material.held_out[0])
 
 
+@pytest.mark.long
 def test_memory_stays_level_through_a_simulated_day(masked_bundle, tmp_path, monkeypatch):
     seconds, samples = 24 * 3600 if SOAK else 600, []
     monkeypatch.setattr(segment, "SEGMENT_NS", segment.SEGMENT_NS if SOAK else 60 * 10**9)

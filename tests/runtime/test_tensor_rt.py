@@ -196,6 +196,7 @@ def test_the_double_fails_an_unset_address(own, double, monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.long
 def test_the_real_compiler_builds_both_layouts(need, bare_checkpoint, tmp_path, monkeypatch, precision):
     need(any(map(importlib.util.find_spec, nvidia.TENSORRT_MODULES)), "TensorRT, or TensorRT for RTX")
     monkeypatch.setattr("limphome.export.bundling.MAX_ACCURACY_LOSS", 1)  # only the builds are on trial here

@@ -12,6 +12,7 @@ def case(tmp_path_factory):
     return cases.make_case(tmp_path_factory.mktemp("bench") / "case", cases.simulated(2))
 
 
+@pytest.mark.long
 def test_both_sides_of_each_race_give_the_same_answers(case, monkeypatch):
     monkeypatch.setattr("limphome.tools.bench.timing.MAX_TURNS", 1)
     minute = case.folder / "minute"

@@ -6,6 +6,7 @@ import pytest
 from support.commands import COMMAND, contents, limphome, refusal
 
 
+@pytest.mark.long
 def test_train_export_and_replay_make_a_calibrated_bundle_that_answers(material, tmp_path):
     options = "--seed=3", "--without=baselines", "--drop-rate=0.2", "--drop-rate=imu=0.3", "--coverage=0.8"
     trained = limphome("train", material.rig, *material.training[:3], "--out", tmp_path / "model", *options)

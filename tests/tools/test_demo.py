@@ -2,12 +2,15 @@ import gzip
 import json
 import re
 
+import pytest
+
 from limphome.runtime import inspect
 from limphome.tools.demo.borealtc import CLASSES, copy_runs, find_runs
 from support.commands import limphome
 from support.recordings import assert_no_tick_is_missing
 
 
+@pytest.mark.long
 def test_the_demo_tells_the_whole_story_on_borealtc(data, tmp_path):
     story = limphome("demo", "--borealtc", data / "borealtc", "--out", tmp_path).stdout
     assert "68 real runs" in story
