@@ -1,7 +1,7 @@
 """Fitting calibrations, and auditing how good the answers are. docs/api.md describes the names below."""
 
-from limphome.calibration.auditing import Audit, Limits, audit
-from limphome.calibration.refitting import Refit, calibrate, undo_calibration
-from limphome.calibration.report import report_html
+from limphome.calibration.auditing.report.render import report_html
+from limphome.calibration.auditing.run import Audit, Limits, audit
+from limphome.calibration.refit import Refit, calibrate, undo_calibration
 
 __all__ = ["Audit", "Limits", "Refit", "audit", "calibrate", "report_html", "undo_calibration"]

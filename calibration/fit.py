@@ -7,15 +7,16 @@ import msgspec
 import numpy as np
 
 from limphome.calibration.scaling import fit_scaling
-from limphome.runtime.confidence import Calibration, SubsetFit
-from limphome.runtime.dataset import Dataset, evenly, read_dataset
-from limphome.runtime.drives import groups_of, open_drives, shares_group
+from limphome.runtime.common.types import Bools, Floats, Ints, PathLike
+from limphome.runtime.drives.drive import open_drives
+from limphome.runtime.drives.groups import groups_of, shares_group
 from limphome.runtime.errors import CheckError, InputError
-from limphome.runtime.marks import MarkedDrive
-from limphome.runtime.replaying import as_driven
-from limphome.runtime.rig import Rig
+from limphome.runtime.inference.confidence import Calibration, SubsetFit
+from limphome.runtime.inference.fingerprints import MarkedDrive
+from limphome.runtime.offline.dataset import Dataset, evenly, read_dataset
+from limphome.runtime.offline.replay import as_driven
+from limphome.runtime.rig.spec import Rig
 from limphome.runtime.subsets import names_of
-from limphome.runtime.units import Bools, Floats, Ints, PathLike
 
 COVERAGE = 0.9
 MIN_WINDOWS = 20

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from limphome.runtime.rig import UNLABELLED
-from limphome.runtime.units import Bools, Doubles, Ints
+from limphome.runtime.common.types import Bools, Doubles, Ints
+from limphome.runtime.rig.spec import UNLABELLED
 
 ECE_BINS = 15
 NO_ANSWER = -1

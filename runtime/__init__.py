@@ -3,27 +3,27 @@
 The names below are the public interface, described in docs/api.md.
 """
 
-from limphome.runtime.backends import build_engines
-from limphome.runtime.bundle import Bundle, load_bundle
-from limphome.runtime.dataset import Dataset, load_dataset
 from limphome.runtime.decoders.base import StreamProtocol
 from limphome.runtime.errors import CheckError, InputError, LimphomeError
-from limphome.runtime.fleet import Fleet
-from limphome.runtime.fleet.replays import Replayed, replay_drives
-from limphome.runtime.inspection import Inspection, inspect
-from limphome.runtime.labelling import label, list_labels
+from limphome.runtime.inference.backends.selection import build_engines
+from limphome.runtime.inference.bundle import Bundle, load_bundle
+from limphome.runtime.inference.predictor import Prediction
 from limphome.runtime.links.push_port import Inlet
-from limphome.runtime.live import RunSummary, output_dbc, record, run, stream
 from limphome.runtime.live.monitor import Status
+from limphome.runtime.live.runner import RunSummary, output_dbc, record, run, stream
 from limphome.runtime.live.status_socket import status
-from limphome.runtime.offering import offers
-from limphome.runtime.predictor import Prediction
+from limphome.runtime.offline.dataset import Dataset, load_dataset
+from limphome.runtime.offline.fleet.dispatch import Fleet
+from limphome.runtime.offline.fleet.replays import Replayed, replay_drives
+from limphome.runtime.offline.inspect_drive import Inspection, inspect
+from limphome.runtime.offline.inspect_file import offers
+from limphome.runtime.offline.labelling import label, list_labels
+from limphome.runtime.offline.replay import replay
+from limphome.runtime.offline.replay_check import ReplayCheck, check_replay
 from limphome.runtime.recording.candump import candump
 from limphome.runtime.recording.storage import Storage
-from limphome.runtime.replay_check import ReplayCheck, check_replay
-from limphome.runtime.replaying import replay
-from limphome.runtime.rig import Rig
-from limphome.runtime.rig_file import load_rig
+from limphome.runtime.rig.parse import load_rig
+from limphome.runtime.rig.spec import Rig
 
 __all__ = [
     "Bundle",

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from limphome.runtime.units import NO_TIMES, Bools, Doubles, Ints
+from limphome.runtime.common.types import NO_TIMES, Bools, Doubles, Ints
 
 # A CAN packet's ID carries SocketCAN's flags.
 EXTENDED_FLAG = 0x80000000

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from limphome.runtime.common.types import Bools, Ints
 from limphome.runtime.errors import InputError, suggest
-from limphome.runtime.units import Bools, Ints
 
 MAX_SENSORS_FOR_ALL_SUBSETS = 8
 SAMPLED_SUBSETS = 64

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from limphome.runtime import load_bundle
-from limphome.runtime.backends import open_backend
+from limphome.runtime.inference.backends.selection import open_backend
 from limphome.tools.demo.borealtc import CLASSES, copy_runs, find_runs
 from support.commands import limphome
 from support.data import DATA

@@ -9,7 +9,7 @@ import hypothesis
 import pytest
 
 from limphome.runtime import load_dataset
-from limphome.runtime.backends import nvidia
+from limphome.runtime.inference.backends.tensorrt import discovery
 from limphome.tools.demo.material import Material
 from limphome.tools.demo.simulated import simulate
 from support.commands import start
@@ -80,7 +80,7 @@ def checkpoint(material):
 @pytest.fixture(scope="session")
 def bare_checkpoint(checkpoint):
     """The same model without its baselines, which halves the time of an export."""
-    from limphome.export.checkpoint import load_checkpoint, save_checkpoint
+    from limphome.export.reference.checkpoint import load_checkpoint, save_checkpoint
 
     with _alone_with(path := checkpoint.with_name("bare")) as missing:
         if missing:
@@ -92,7 +92,7 @@ def _export(checkpoint, name, **options):
     from limphome.export import export
 
     with _alone_with(path := checkpoint.with_name(name)) as missing, pytest.MonkeyPatch.context() as patch:
-        for module in nvidia.TENSORRT_MODULES:  # so that the bundle has no engines
+        for module in discovery.TENSORRT_MODULES:  # so that the bundle has no engines
             patch.setitem(sys.modules, module, None)
         return export(checkpoint, path, **options).folder if missing else path
 
@@ -147,9 +147,9 @@ def double(use_double):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         try:
-            nvidia.find_gpu()
-            nvidia.find_tensorrt()
-        except nvidia.UnavailableError as error:
+            discovery.find_gpu()
+            discovery.find_tensorrt()
+        except discovery.UnavailableError as error:
             pytest.skip(f"needs a GPU: {error}")
 
 

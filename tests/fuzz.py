@@ -10,8 +10,8 @@ from concurrent.futures import ProcessPoolExecutor
 import numpy as np
 
 from limphome.runtime.blocks import Packets
-from limphome.runtime.checksums import CHECKSUMS, xor8
-from limphome.runtime.decoders import make_decoder
+from limphome.runtime.core.decoding import make_decoder
+from limphome.runtime.decoders.checksums import CHECKSUMS, xor8
 from support.serial import PROTOCOLS, cut, damaged, frames_for
 from support.system import resident_mb
 

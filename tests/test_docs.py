@@ -10,7 +10,7 @@ import pytest
 
 from limphome.calibration import audit
 from limphome.runtime import load_rig
-from limphome.runtime.drives.notes import read_notes
+from limphome.runtime.drives.drive_toml import read_notes
 from support.commands import limphome
 from support.pages import ROOT, examples
 

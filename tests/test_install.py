@@ -64,7 +64,7 @@ def jetpack_6_environment(folder, *requirements):
 
 def test_adapters_and_readers_work_with_the_older_libraries_of_jetpack_6(wheel, tmp_path):
     jetpack_6_environment(tmp_path, f"{wheel}[mf4,ros]", "cantools", "hypothesis", "pytest", "pytest-xdist")
-    files = [f"tests/runtime/test_{name}.py" for name in ("adapters", "cut_can_logs", "cut_logs", "logs")]
+    files = ["tests/runtime/links/test_adapters.py", "tests/runtime/drives/formats"]
     done = subprocess.run([tmp_path / "bin/pytest", "--quiet", *files], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -1,5 +1,5 @@
 import sys
 
-from limphome.tools.cli import main
+from limphome.tools.cli.main import main
 
 sys.exit(main())

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from limphome.calibration.auditing.degradation import Comparison, Degradation, Use
-from limphome.calibration.auditing.drift import Drift
-from limphome.calibration.auditing.intervals import Estimate
-from limphome.calibration.auditing.outages import DriveOutage, Unnoticed
-from limphome.calibration.auditing.sweeps import Sweeps
-from limphome.calibration.auditing.timeline import Timeline
-from limphome.calibration.auditing.timing import Timing
+from limphome.calibration.auditing.analyse.bootstrap import Estimate
+from limphome.calibration.auditing.analyse.fault_sweeps import Sweeps
+from limphome.calibration.auditing.analyse.subset_scores import Comparison, Degradation, Use
+from limphome.calibration.auditing.collect.drift import Drift
+from limphome.calibration.auditing.collect.outages import DriveOutage, Unnoticed
+from limphome.calibration.auditing.collect.tick_timing import Timing
+from limphome.calibration.auditing.collect.timeline import Timeline
 from limphome.calibration.metrics import Scores
 from limphome.runtime.errors import CheckError
 

@@ -9,8 +9,8 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from limphome.runtime.blocks import Packets, Samples
+from limphome.runtime.common.toml_table import Section
 from limphome.runtime.errors import InputError
-from limphome.runtime.section import Section
 
 Signals = tuple[str, ...]
 Reading = tuple[int, Signals, Sequence[float]]  # how many of the new bytes had come when it was whole; names; values

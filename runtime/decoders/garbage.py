@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from limphome.runtime.blocks import ERROR_FLAG, Packets, Samples
+from limphome.runtime.common.types import NO_TIMES, Ints
 from limphome.runtime.decoders.base import Decoder, Signals
-from limphome.runtime.units import NO_TIMES, Ints
 
 # Signs of traffic that makes sense to someone else: a line of text, or the start of a UBX or RTCM frame.
 SENSE = re.compile(rb"[ -~]{12}[\r\n]|\xb5\x62[\x01-\x29]..[\x00-\x07]|\xd3[\x00-\x03].[\x3e\x3f\x43-\x46]", re.DOTALL)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from limphome.runtime.blocks import OMITTED_FLAG, UNRECORDED, Packets, Samples
-from limphome.runtime.rig import Array
+from limphome.runtime.decoders.array import Array
 
 
 def packet_id(sensor: str) -> int:

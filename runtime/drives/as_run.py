@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from limphome.runtime.blocks import Block
-from limphome.runtime.core import Change, Core, Step
-from limphome.runtime.health import State
+from limphome.runtime.core.health.states import State
+from limphome.runtime.core.pipeline import Change, Core, Step
 from limphome.runtime.recording.reader import Recording, Stretch
 from limphome.runtime.recording.records import HEALTH_TOPIC, SensorHealth
-from limphome.runtime.rig import Rig
+from limphome.runtime.rig.spec import Rig
 
 Timeline = list[tuple[int, State]]  # each state, with the time from which it holds
 

@@ -4,8 +4,8 @@ import logging
 from datetime import datetime
 from pathlib import Path
 
+from limphome.runtime.common.types import SECOND
 from limphome.runtime.errors import InputError
-from limphome.runtime.units import SECOND
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from limphome.runtime.drives.edits import EDITS_FILE, read_edits
-from limphome.runtime.drives.notes import file_named
+from limphome.runtime.common.types import FOREVER, NEVER, SECOND, Ints, to_ns
+from limphome.runtime.drives.drive_toml import file_named
+from limphome.runtime.drives.label_edits import EDITS_FILE, read_edits
 from limphome.runtime.errors import InputError, suggest
-from limphome.runtime.rig import UNLABELLED
-from limphome.runtime.units import FOREVER, NEVER, SECOND, Ints, to_ns
+from limphome.runtime.rig.spec import UNLABELLED
 
 LABELS_FILE = "labels.csv"
 COLUMNS = ("start", "end", "label")
@@ -81,7 +81,7 @@ def _extent(path: Path, spans: Sequence[_Span]) -> tuple[int, int]:
 
 
 def _spans(path: Path, classes: Sequence[str], zero: datetime) -> list[_Span]:
-    from limphome.runtime.drives.cells import Sheet
+    from limphome.runtime.drives.formats.csv import Sheet
 
     sheet = Sheet.open(path, COLUMNS)
     start, end, label = columns = [sheet.need(name) for name in COLUMNS]

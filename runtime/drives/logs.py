@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from limphome.runtime.blocks import Block, Packets, Samples
-from limphome.runtime.drives.clocks import LastSecond, SensorClock
-from limphome.runtime.drives.notes import Notes
+from limphome.runtime.common.ticks import ticks_between
+from limphome.runtime.common.types import FOREVER, NEVER, SECOND, Ints
+from limphome.runtime.drives.drive_toml import Notes
+from limphome.runtime.drives.formats.clocks import LastSecond, SensorClock
+from limphome.runtime.drives.formats.reading import forget_warnings
 from limphome.runtime.drives.sources import Source, SourceFinder
-from limphome.runtime.drives.text import forget_warnings
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig import CanLink, Link, Rig, Sensor
-from limphome.runtime.ticks import ticks_between
-from limphome.runtime.units import FOREVER, NEVER, SECOND, Ints
+from limphome.runtime.rig.spec import CanLink, Link, Rig, Sensor
 
 log = logging.getLogger(__name__)
 

@@ -6,18 +6,20 @@ from functools import partial
 from pathlib import Path
 
 from limphome.runtime.blocks import Packets, Samples
-from limphome.runtime.drives import can_logs, table
-from limphome.runtime.drives.arrays import read_arrays
-from limphome.runtime.drives.bags import BagTopic, bags_in, is_bag, read_bags
-from limphome.runtime.drives.cut_bags import journal_of
-from limphome.runtime.drives.notes import NOTES_FILE, LogFile, Notes, file_named, suffix_of
-from limphome.runtime.drives.table import Table, read_tables
+from limphome.runtime.common.types import to_ns
+from limphome.runtime.decoders.array import Array
+from limphome.runtime.drives.drive_toml import NOTES_FILE, LogFile, Notes, file_named, suffix_of
+from limphome.runtime.drives.formats import table
+from limphome.runtime.drives.formats.can_logs import readers
+from limphome.runtime.drives.formats.npz import read_arrays
+from limphome.runtime.drives.formats.ros.bags import BagTopic, bags_in, is_bag, read_bags
+from limphome.runtime.drives.formats.ros.cut_bags import journal_of
+from limphome.runtime.drives.formats.table import Table, read_tables
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig import Array, CanLink, Feed, Link, PushLink, Rig, Sensor
-from limphome.runtime.units import to_ns
+from limphome.runtime.rig.spec import CanLink, Feed, Link, PushLink, Rig, Sensor
 
 CAPTURE_SUFFIXES = (".nmea", ".ubx", ".bin")  # raw bytes from a serial port
-SUFFIXES = (*can_logs.READERS, *table.SUFFIXES, *CAPTURE_SUFFIXES, ".npz")
+SUFFIXES = (*readers.READERS, *table.SUFFIXES, *CAPTURE_SUFFIXES, ".npz")
 TEXT_SUFFIXES = (".log", ".txt")
 
 
@@ -44,7 +46,7 @@ def _kind_of(path: Path) -> str | None:
     """Return None if the name does not tell, as that of a rotated log."""
     if is_bag(path):
         return "a bag"
-    if can_logs.reader_for(path):
+    if readers.reader_for(path):
         return "a CAN log"
     if suffix_of(path) == ".npz":
         return "an .npz"
@@ -114,11 +116,11 @@ class SourceFinder:
         self._require_one_kind(files, link)
         if is_bag(path):
             return self._topics(files, needed or feeds)
-        if isinstance(link, CanLink) and can_logs.reader_for(path):
+        if isinstance(link, CanLink) and readers.reader_for(path):
             if needed:
                 raise InputError(f"{path} holds raw frames, so name it after its link, {link.name}.")
             messages = {link.signals[signal].message for signal in self._rig.signals_on(link.name)}
-            read = partial(can_logs.read_can_logs, files, link, messages, self._all_frames)
+            read = partial(readers.read_can_logs, files, link, messages, self._all_frames)
             return [Source(_paths(files), link.name, feeds, read)]
         if isinstance(link, PushLink) and suffix_of(path) == ".npz":
             for file in files:

@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 
 from limphome.runtime.links.base import UnfitError
-from limphome.runtime.rig import CanLink
+from limphome.runtime.rig.spec import CanLink
 
 # From the kernel's headers: rtnetlink.h, if_link.h and can/netlink.h.
 RTM_NEWLINK = 16

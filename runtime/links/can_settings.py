@@ -6,10 +6,10 @@ A driver takes any keyword and ignores those that it does not know, so nothing i
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from limphome.runtime import python_can
+from limphome.runtime.common import python_can_version
 from limphome.runtime.errors import InputError
 from limphome.runtime.links import slcan
-from limphome.runtime.rig import CanLink, Rig
+from limphome.runtime.rig.spec import CanLink, Rig
 
 WINDOWS_ONLY = ("etas", "ixxat", "nican", "nixnet", "systec", "usb2can", "vector")
 SIMULATED = ("virtual", "udp_multicast")  # with no controller, nothing is acknowledged and there is no bit rate
@@ -59,7 +59,7 @@ def _channel(link: CanLink) -> int | str:
 
 def _mode_arguments(link: CanLink) -> dict[str, Any]:
     if link.interface in SILENT_MODES:
-        return _own_mode_arguments(link) if python_can.is_before_4_7() else {"listen_only": link.listen_only}
+        return _own_mode_arguments(link) if python_can_version.is_before_4_7() else {"listen_only": link.listen_only}
     if link.listen_only:
         _refuse(
             link,

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from limphome.runtime.blocks import UNRECORDED, Packet, Packets
+from limphome.runtime.decoders.array import Array
 from limphome.runtime.decoders.push import packet_id
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.links.base import LinkError
 from limphome.runtime.links.source import Source
-from limphome.runtime.rig import Array, PushLink, Rig
+from limphome.runtime.rig.spec import PushLink, Rig
 
 log = logging.getLogger(__name__)
 

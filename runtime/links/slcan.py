@@ -10,7 +10,7 @@ from collections.abc import Callable
 from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, FRAME_LENGTHS, ID_MASK, REMOTE_FLAG, Packet, Packets
 from limphome.runtime.links.base import UnfitError
 from limphome.runtime.links.serial_port import SerialPort
-from limphome.runtime.rig import CanLink
+from limphome.runtime.rig.spec import CanLink
 
 MAX_LINE_BYTES = 160
 DEFAULT_BAUD = 115_200

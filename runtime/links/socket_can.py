@@ -12,10 +12,10 @@ import time
 import numpy as np
 
 from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, ID_MASK, Packets
+from limphome.runtime.common.types import SECOND
 from limphome.runtime.links.base import MAX_FRAMES, LinkError, PortInUseError
 from limphome.runtime.links.can_controller import check_controller, read_controller
-from limphome.runtime.rig import CanLink
-from limphome.runtime.units import SECOND
+from limphome.runtime.rig.spec import CanLink
 
 # From the kernel's headers, for 64-bit machines.
 SO_TIMESTAMPNS, SO_RXQ_OVFL, CAN_RAW_ERR_FILTER = 35, 40, 2

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from limphome.runtime import plugins
+from limphome.runtime.common import plugins
 from limphome.runtime.errors import InputError
 from limphome.runtime.links.base import LinkError, UnfitError
-from limphome.runtime.rig import PushLink
+from limphome.runtime.rig.spec import PushLink
 
 BEGIN_S = 0.5  # a source that fails within this time never counts as up
 MIN_BLOCKED_S = 2.0  # a source that yields nothing for this long has blocked

@@ -4,14 +4,14 @@ from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
-from limphome.runtime.core import Step
-from limphome.runtime.health import State
-from limphome.runtime.predictor import Prediction
+from limphome.runtime.common.ticks import Tick
+from limphome.runtime.common.types import SECOND
+from limphome.runtime.core.health.states import State
+from limphome.runtime.core.pipeline import Step
+from limphome.runtime.inference.predictor import Prediction
 from limphome.runtime.recording.records import HostState, SensorHealth
 from limphome.runtime.recording.writer import DiskState
-from limphome.runtime.rig import Rig
-from limphome.runtime.ticks import Tick
-from limphome.runtime.units import SECOND
+from limphome.runtime.rig.spec import Rig
 
 RATE_SPAN_S = 2.0  # or ten of the slowest sensor's periods
 RECENT_TICKS = 200

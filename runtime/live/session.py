@@ -9,24 +9,24 @@ from typing import Any
 
 import msgspec
 
-from limphome.runtime.backends.fallback import Fallback
-from limphome.runtime.can_output import encode_output
-from limphome.runtime.core import Core, Step
+from limphome.runtime.common.files import printable
+from limphome.runtime.common.ticks import Tick
+from limphome.runtime.common.types import MILLISECOND, SECOND
+from limphome.runtime.core.pipeline import Core, Step
 from limphome.runtime.errors import CheckError
-from limphome.runtime.files import printable
+from limphome.runtime.inference.backends.fallback import Fallback
+from limphome.runtime.inference.predictor import Prediction, Predictor
+from limphome.runtime.live.consumer_queue import Outlet
 from limphome.runtime.live.host import HostWatch
-from limphome.runtime.live.journal import Journal
 from limphome.runtime.live.monitor import Monitor, RunSummary, Status
-from limphome.runtime.live.outlet import Outlet
+from limphome.runtime.live.sinks.can import encode_output
+from limphome.runtime.live.sinks.log import Journal
 from limphome.runtime.live.status_socket import StatusServer
-from limphome.runtime.predictor import Prediction, Predictor
 from limphome.runtime.recording import records
 from limphome.runtime.recording.records import Event, HostState, encode_prediction, events_of
 from limphome.runtime.recording.writer import Recorder
-from limphome.runtime.rig import CanLink, Rig
+from limphome.runtime.rig.spec import CanLink, Rig
 from limphome.runtime.subsets import subset_of
-from limphome.runtime.ticks import Tick
-from limphome.runtime.units import MILLISECOND, SECOND
 
 STATUS_NS = 200 * MILLISECOND
 HOST_NS = 5 * SECOND

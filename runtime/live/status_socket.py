@@ -13,9 +13,9 @@ from pathlib import Path
 
 import msgspec
 
+from limphome.runtime.common.types import PathLike
 from limphome.runtime.errors import CheckError, InputError
 from limphome.runtime.live.monitor import Status
-from limphome.runtime.units import PathLike
 
 PREFIX = "limphome-status-"
 TIMEOUT_S = 2.0

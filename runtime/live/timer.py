@@ -11,9 +11,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from limphome.runtime.blocks import Block
-from limphome.runtime.links import Links
-from limphome.runtime.ticks import Tick, due_ns, last_due
-from limphome.runtime.units import MILLISECOND, NO_TIMES, SECOND
+from limphome.runtime.common.ticks import Tick, due_ns, last_due
+from limphome.runtime.common.types import MILLISECOND, NO_TIMES, SECOND
+from limphome.runtime.links.supervisor import Links
 
 POLL_NS = 10 * MILLISECOND  # the longest sleep, for links with nothing to wait on and to bound a stall's start
 STALL_NS = 20 * MILLISECOND  # links unread for longer than this are a stall

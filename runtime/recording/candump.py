@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, EXTENDED_FLAG, ID_MASK, REMOTE_FLAG
+from limphome.runtime.common.types import SECOND, PathLike
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.recording.reader import Recording
 from limphome.runtime.recording.storage import segments_in
-from limphome.runtime.rig import CanLink
-from limphome.runtime.units import SECOND, PathLike
+from limphome.runtime.rig.spec import CanLink
 
 SPAN_NS = 10 * SECOND
 

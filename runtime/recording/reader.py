@@ -10,14 +10,14 @@ import numpy as np
 from mcap.records import Channel, Message
 
 from limphome.runtime.blocks import Block, LinkEvent
+from limphome.runtime.common.types import SECOND
 from limphome.runtime.errors import InputError
-from limphome.runtime.predictor import Prediction
+from limphome.runtime.inference.predictor import Prediction
 from limphome.runtime.recording import records
 from limphome.runtime.recording.records import Event, HostState, TickRecord
+from limphome.runtime.recording.run_facts import read_setting, require_one_run
 from limphome.runtime.recording.salvage import chunks_in, is_closed
-from limphome.runtime.recording.setting import read_setting, require_one_run
 from limphome.runtime.recording.storage import is_under_way, segment_name, segments_in
-from limphome.runtime.units import SECOND
 
 log = logging.getLogger(__name__)
 

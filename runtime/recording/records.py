@@ -6,11 +6,11 @@ import msgspec
 import numpy as np
 
 from limphome.runtime.blocks import Packets
-from limphome.runtime.bundle import Versioned
-from limphome.runtime.confidence import Calibration
-from limphome.runtime.core import Step
-from limphome.runtime.predictor import Prediction
-from limphome.runtime.rig import Rig
+from limphome.runtime.common.versions import Versioned
+from limphome.runtime.core.pipeline import Step
+from limphome.runtime.inference.confidence import Calibration
+from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.rig.spec import Rig
 
 RECORDING_VERSION = 2
 HEADER_NAME = "limphome.json"

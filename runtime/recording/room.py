@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from limphome.runtime.common.types import SECOND
 from limphome.runtime.recording.storage import Claim, is_under_way, numbered_in, segments_in
-from limphome.runtime.units import SECOND
 
 MB = 2**20
 BLOCK_BYTES = 512  # the unit of st_blocks

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import inspect
 
-from limphome.runtime.predictor import Prediction
+from limphome.runtime.inference.predictor import Prediction
 from limphome.runtime.recording import records
-from limphome.runtime.rig import Rig
+from limphome.runtime.rig.spec import Rig
 
 _PLAIN = {inspect.BoolType: "boolean", inspect.IntType: "integer", inspect.FloatType: "number"}
 

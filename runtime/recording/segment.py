@@ -7,12 +7,12 @@ from pathlib import Path
 import msgspec
 from mcap.writer import Writer
 
+from limphome.runtime.common.types import SECOND
 from limphome.runtime.recording import records
 from limphome.runtime.recording.backlog import Entry
 from limphome.runtime.recording.records import Header
 from limphome.runtime.recording.schemas import schemas_of
-from limphome.runtime.rig import Rig
-from limphome.runtime.units import SECOND
+from limphome.runtime.rig.spec import Rig
 
 SEGMENT_NS = 300 * SECOND
 SEGMENT_BYTES = 256 * 2**20

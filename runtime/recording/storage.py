@@ -9,9 +9,9 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from limphome.runtime.common.files import lock_folder, require_unused
+from limphome.runtime.common.types import PathLike
 from limphome.runtime.errors import InputError
-from limphome.runtime.files import lock_folder, require_unused
-from limphome.runtime.units import PathLike
 
 MIN_FREE_MB = 256
 DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)  # unlike a wrong path, these may pass

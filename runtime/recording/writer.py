@@ -9,18 +9,18 @@ from pathlib import Path
 
 import msgspec
 
+from limphome.runtime.common.files import printable
+from limphome.runtime.common.ticks import Tick
+from limphome.runtime.common.types import MILLISECOND, SECOND
 from limphome.runtime.errors import InputError
-from limphome.runtime.files import printable
 from limphome.runtime.recording import records
+from limphome.runtime.recording.array_budget import BUDGET_KEY, SOME_ARRAYS, Budget
 from limphome.runtime.recording.backlog import EVERYTHING, KEEPS, NO_RAW_DATA, NOTHING, SLOW_DISK, Backlog, Entry
-from limphome.runtime.recording.budget import BUDGET_KEY, SOME_ARRAYS, Budget
 from limphome.runtime.recording.records import Event, Header, TickRecord
 from limphome.runtime.recording.room import MB, RoomMaker
 from limphome.runtime.recording.segment import Segment
 from limphome.runtime.recording.storage import Claim, Storage, segment_name
-from limphome.runtime.rig import Rig
-from limphome.runtime.ticks import Tick
-from limphome.runtime.units import MILLISECOND, SECOND
+from limphome.runtime.rig.spec import Rig
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from sklearn.metrics import log_loss
 from limphome.calibration.fit import fit_subset
 from limphome.calibration.metrics import Answers, scores_of, sums_of
 from limphome.calibration.scaling import fit_temperature
-from limphome.runtime.confidence import Calibration, Confidence, label_sets, softmax
+from limphome.runtime.inference.confidence import Calibration, Confidence, label_sets, softmax
 
 
 def drawn(count, temperature, seed):

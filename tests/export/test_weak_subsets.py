@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from limphome.calibration import audit
-from limphome.export import Recipe, checkpoint, export, export_model, exporting, train
+from limphome.export import Recipe, export, export_model, from_torch, train
+from limphome.export.reference import checkpoint
 from limphome.runtime import CheckError, load_dataset, replay
-from limphome.runtime.confidence import Calibration, SubsetFit
+from limphome.runtime.inference.confidence import Calibration, SubsetFit
 from support.planted import Bayes, write_drives, write_rig
 
 UP_SHARE = 0.75
@@ -100,6 +101,6 @@ def test_an_old_checkpoint_keeps_its_fits_and_export_says_which_are_wrong(
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "CHECKPOINT_VERSION", 1)
         checkpoint.save_checkpoint(old, tmp_path / "old")
-    monkeypatch.setattr(exporting, "_export", lambda loaded, *_: loaded)  # the graphs play no part
+    monkeypatch.setattr(from_torch, "_export", lambda loaded, *_: loaded)  # the graphs play no part
     assert export(tmp_path / "old", tmp_path / "out").calibration == old.calibration
     assert "does not show that: odometry. Train it again" in caplog.text

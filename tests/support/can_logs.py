@@ -7,7 +7,7 @@ import zlib
 import can
 
 from limphome.runtime.blocks import EXTENDED_FLAG, FRAME_LENGTHS, ID_MASK, REMOTE_FLAG, Packets
-from limphome.runtime.drives.can_logs import reader_for
+from limphome.runtime.drives.formats.can_logs.readers import reader_for
 
 START_S = 1_700_000_000
 LENGTHS = {0x0AA: 4, 0x100: 8, 0x101: 0, EXTENDED_FLAG | 0x12: 3, EXTENDED_FLAG | 0x18FEF100: 8, 0x200: 12}

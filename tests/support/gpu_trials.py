@@ -7,8 +7,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from limphome.runtime import load_bundle, replay
-from limphome.runtime.backends import nvidia, open_backend, open_for_run
-from limphome.runtime.backends.cuda_context import primary_context
+from limphome.runtime.inference.backends.selection import open_backend, open_for_run
+from limphome.runtime.inference.backends.tensorrt import discovery
+from limphome.runtime.inference.backends.tensorrt.cuda_context import primary_context
 
 KEPT_UNTIL_EXIT = []
 
@@ -51,7 +52,7 @@ def illegal_access(bundle, mode):
     if mode == "plain":
         sys.modules["cuda.bindings.driver"] = None
     with open_for_run(bundle, "tensorrt") as backend:
-        with primary_context(nvidia.find_gpu()[0]):
+        with primary_context(discovery.find_gpu()[0]):
             kernels.break_the_context()
         backend.check_known()
         found = {"answers": backend.name, "failure": backend.take_failure()}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from limphome.runtime.links.base import LinkError
 from limphome.runtime.links.socket_can import SocketCanPort
-from limphome.runtime.rig import CanLink
+from limphome.runtime.rig.spec import CanLink
 
 ip, out = sys.argv[1:]
 

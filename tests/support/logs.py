@@ -5,8 +5,8 @@ import tomli_w
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
-from limphome.runtime.drives import Drive
-from limphome.runtime.rig_file import stored_rig
+from limphome.runtime.drives.drive import Drive
+from limphome.runtime.rig.parse import stored_rig
 
 TYPES = get_typestore(Stores.LATEST)
 VECTOR = "geometry_msgs/msg/Vector3"

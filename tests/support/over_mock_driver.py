@@ -7,8 +7,8 @@ import sys
 import numpy as np
 
 from limphome.runtime import load_bundle
-from limphome.runtime.backends import open_for_run
-from limphome.runtime.backends.tensor_rt import TensorRtBackend
+from limphome.runtime.inference.backends.selection import open_for_run
+from limphome.runtime.inference.backends.tensorrt.backend import TensorRtBackend
 from limphome.tools.device.selftest import selftest
 from support import gpu_trials
 from support.gpu_trials import in_new_thread

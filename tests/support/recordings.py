@@ -6,14 +6,14 @@ import numpy as np
 from mcap.reader import make_reader
 
 from limphome.runtime import Storage, load_bundle
-from limphome.runtime.backends import open_for_run
 from limphome.runtime.blocks import Block, LinkEvent, Packets
+from limphome.runtime.common.ticks import Tick
+from limphome.runtime.inference.backends.selection import open_for_run
 from limphome.runtime.live.session import Hooks, Model, Session
 from limphome.runtime.recording import writer
 from limphome.runtime.recording.reader import Recording
 from limphome.runtime.recording.records import RECORDING_VERSION, Header, ModelFacts
 from limphome.runtime.recording.storage import Claim, segments_in
-from limphome.runtime.ticks import Tick
 from support.rigs import MS
 
 LEFT_OUT = dict.fromkeys(("label", "confidence", "probs", "no_answer", "truth")) | {"label_set": [], "regimes": {}}

@@ -4,9 +4,9 @@ import numpy as np
 import tomli_w
 
 from limphome.runtime.blocks import Block, Packets
-from limphome.runtime.core import Core
-from limphome.runtime.faults import parse_faults
-from limphome.runtime.rig_file import stored_rig
+from limphome.runtime.core.faults import parse_faults
+from limphome.runtime.core.pipeline import Core
+from limphome.runtime.rig.parse import stored_rig
 
 MS = 1_000_000
 

@@ -10,8 +10,8 @@ import tomli
 import tomli_w
 
 from limphome.runtime import record
-from limphome.runtime.drives import Drive
-from limphome.runtime.rig_file import stored_rig
+from limphome.runtime.drives.drive import Drive
+from limphome.runtime.rig.parse import stored_rig
 from support.pages import examples
 from support.rigs import MS, run_core
 

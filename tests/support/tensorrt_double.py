@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 import numpy as np
 import onnx
 
-from limphome.runtime.backends.onnx_runtime import open_session
+from limphome.runtime.inference.backends.onnx_runtime import open_session
 
 SCRATCH_BYTES = 4096
 

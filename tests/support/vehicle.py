@@ -43,7 +43,7 @@ def write_rig(folder, **tables):
 def export_bundle(folder):
     """The reference model, untrained."""
     from limphome.export import export_model
-    from limphome.export.model import FusionModel
+    from limphome.export.reference.model import FusionModel
     from limphome.runtime import load_rig
 
     rig, rng = load_rig(write_rig(folder)), np.random.default_rng(0)

@@ -12,13 +12,13 @@ import tomli_w
 import torch
 from msgspec.structs import replace
 
-from limphome.calibration.refitting import install_calibration
+from limphome.calibration.refit import install_calibration
 from limphome.export import export_model
-from limphome.export.model import FusionModel
+from limphome.export.reference.model import FusionModel
 from limphome.runtime import Bundle, load_bundle, load_rig
 from limphome.runtime.blocks import EXTENDED_FLAG
+from limphome.runtime.common.types import Doubles
 from limphome.runtime.recording.candump import frame_text
-from limphome.runtime.units import Doubles
 from limphome.tools.demo.borealtc import CHASSIS_HZ, find_runs
 
 Frame = tuple[float, int, bytes]  # time, ID with its flags, payload

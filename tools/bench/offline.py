@@ -13,18 +13,18 @@ import can
 import numpy as np
 import torch
 
-from limphome.calibration.auditing.answering import Answerer
-from limphome.runtime.backends import open_backend
+from limphome.calibration.auditing.collect.answers import Answerer
 from limphome.runtime.blocks import Samples
-from limphome.runtime.bundle import input_name
-from limphome.runtime.confidence import softmax
-from limphome.runtime.core import Step
-from limphome.runtime.decoders import make_decoder
-from limphome.runtime.drives import Drive
-from limphome.runtime.health import State
-from limphome.runtime.predictor import Predictor
+from limphome.runtime.core.decoding import make_decoder
+from limphome.runtime.core.health.states import State
+from limphome.runtime.core.pipeline import Step
+from limphome.runtime.core.windows import Windows
+from limphome.runtime.drives.drive import Drive
+from limphome.runtime.inference.backends.selection import open_backend
+from limphome.runtime.inference.bundle import input_name
+from limphome.runtime.inference.confidence import softmax
+from limphome.runtime.inference.predictor import Predictor
 from limphome.runtime.subsets import key_subsets, mask_of
-from limphome.runtime.windows import Windows
 from limphome.tools.bench import glue
 from limphome.tools.bench.cases import Case, write_drive
 from limphome.tools.bench.timing import LIMPHOME, Row, agree, faster, output_of, race, seconds

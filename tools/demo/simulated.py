@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from limphome.runtime.units import Doubles
+from limphome.runtime.common.types import Doubles
 from limphome.tools.demo.material import Material, write_rig
 
 # Roughness, rolling resistance and slip.

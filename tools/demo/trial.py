@@ -16,11 +16,12 @@ import numpy as np
 import tomli_w
 
 from limphome.runtime import Bundle, CheckError, Prediction, inspect
-from limphome.runtime.drives import Drive, groups_of
+from limphome.runtime.common.types import SECOND
+from limphome.runtime.drives.drive import Drive
+from limphome.runtime.drives.groups import groups_of
 from limphome.runtime.recording.reader import Recording
-from limphome.runtime.rig import UNLABELLED
-from limphome.runtime.units import SECOND
-from limphome.tools.player import Player
+from limphome.runtime.rig.spec import UNLABELLED
+from limphome.tools.player.player import Player
 
 TRIAL_S = 26
 DROPS_S = [("imu", 4, 8), ("current", 12, 18), ("imu", 14, 19), ("odometry", 16, 20)]

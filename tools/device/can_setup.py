@@ -3,7 +3,7 @@
 import re
 
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig import CanLink
+from limphome.runtime.rig.spec import CanLink
 
 RESTART_MS = 100  # after a bus-off
 

@@ -15,18 +15,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from limphome.runtime import InputError, Rig, inspect, load_bundle, load_rig, plugins, record
-from limphome.runtime.backends import nvidia, offline_cores
-from limphome.runtime.backends.cuda_context import primary_context
-from limphome.runtime.backends.cuda_graphs import find_graph_driver
-from limphome.runtime.health import RETURN_FACTOR
-from limphome.runtime.inspection import SensorReport
-from limphome.runtime.links import check_links
+from limphome.runtime import InputError, Rig, inspect, load_bundle, load_rig, record
+from limphome.runtime.common import plugins
+from limphome.runtime.common.types import PathLike
+from limphome.runtime.core.health.rate import RETURN_FACTOR
+from limphome.runtime.inference.backends import offline_cores
+from limphome.runtime.inference.backends.tensorrt import discovery
+from limphome.runtime.inference.backends.tensorrt.cuda_context import primary_context
+from limphome.runtime.inference.backends.tensorrt.cuda_graphs import find_graph_driver
 from limphome.runtime.links.can_controller import RATE_TOLERANCE
+from limphome.runtime.links.supervisor import check_links
 from limphome.runtime.live.host import power_mode
+from limphome.runtime.offline.inspect_drive import SensorReport
 from limphome.runtime.recording.storage import MIN_FREE_MB, Storage
-from limphome.runtime.rig import CanLink, Link, PushLink, Sensor, SerialLink
-from limphome.runtime.units import PathLike
+from limphome.runtime.rig.spec import CanLink, Link, PushLink, Sensor, SerialLink
 from limphome.tools.device import system
 from limphome.tools.device.can_setup import bring_up
 from limphome.tools.device.findings import Finding, Status
@@ -67,17 +69,17 @@ def _gpu() -> Iterator[Finding]:
     pip = f"{shlex.quote(sys.executable)} -m pip install"
     trt = None
     try:
-        trt = nvidia.find_tensorrt()
-        yield Finding("ok", "TensorRT", nvidia.title_of(trt))
-    except nvidia.UnavailableError as error:
+        trt = discovery.find_tensorrt()
+        yield Finding("ok", "TensorRT", discovery.title_of(trt))
+    except discovery.UnavailableError as error:
         fix = f"sudo apt install nvidia-jetpack && python3 -m venv --system-site-packages {shlex.quote(sys.prefix)}"
         yield Finding(lack, "TensorRT", str(error), fix if lack == "fail" else None)
     fix = 'sudo usermod -aG video "$USER"  # then log in again'
     try:
-        cuda, device = nvidia.find_gpu()
+        cuda, device = discovery.find_gpu()
         fix = "nvidia-smi; sudo dmesg | tail  # shows whether the driver is up, and fits TensorRT's CUDA"
         _start_cuda(cuda, trt)
-    except nvidia.UnavailableError as error:
+    except discovery.UnavailableError as error:
         if isinstance(error.__cause__, ImportError):
             fix = f"PATH=/usr/local/cuda/bin:$PATH {pip} pycuda"
         yield Finding(lack, "GPU", f"{error}, so ONNX Runtime will run on the CPU", fix if lack == "fail" else None)
@@ -91,8 +93,8 @@ def _start_cuda(cuda: Any, trt: Any | None) -> None:
     """The driver may list a GPU that TensorRT cannot use."""
     with primary_context(cuda):
         if trt is not None:
-            nvidia.new_runtime(trt)
-            nvidia.new_builder(trt)
+            discovery.new_runtime(trt)
+            discovery.new_builder(trt)
 
 
 def _power() -> Iterator[Finding]:

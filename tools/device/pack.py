@@ -5,12 +5,13 @@ import tempfile
 from importlib.resources import files
 from pathlib import Path
 
-from limphome.runtime.bundle import MANIFEST_FILE, Bundle, as_bundle, sha256
+from limphome.runtime.common.files import new_folder, write_whole
+from limphome.runtime.common.types import PathLike
+from limphome.runtime.common.versions import sha256
 from limphome.runtime.errors import InputError
-from limphome.runtime.files import new_folder, write_whole
-from limphome.runtime.links import check_links
-from limphome.runtime.rig import CanLink, Rig, SerialLink
-from limphome.runtime.units import PathLike
+from limphome.runtime.inference.bundle import MANIFEST_FILE, Bundle, as_bundle
+from limphome.runtime.links.supervisor import check_links
+from limphome.runtime.rig.spec import CanLink, Rig, SerialLink
 from limphome.tools.device import plugin_wheels, wheels
 from limphome.tools.device.can_setup import bring_up
 from limphome.tools.device.repacking import write_own_wheel

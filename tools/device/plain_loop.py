@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from limphome.runtime.backends.base import ExecutionError
-from limphome.runtime.backends.tensor_rt import TensorRtBackend, tensor_names
-from limphome.runtime.bundle import LOGITS_OUTPUT, PRESENT_INPUT, input_name
+from limphome.runtime.common.types import Floats
+from limphome.runtime.inference.backends.base import ExecutionError
+from limphome.runtime.inference.backends.tensorrt.backend import TensorRtBackend, tensor_names
+from limphome.runtime.inference.bundle import LOGITS_OUTPUT, PRESENT_INPUT, input_name
 from limphome.runtime.subsets import mask_of
-from limphome.runtime.units import Floats
 
 
 class PlainLoop:

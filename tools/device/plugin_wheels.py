@@ -15,10 +15,10 @@ from urllib.parse import unquote, urlparse
 import tomli
 from packaging.utils import canonicalize_name
 
-from limphome.runtime import plugins
-from limphome.runtime.decoders import SERIAL_PROTOCOLS
+from limphome.runtime.common import plugins
+from limphome.runtime.decoders.serial.protocols import SERIAL_PROTOCOLS
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig import RIG_FILE, PushLink, Rig
+from limphome.runtime.rig.spec import RIG_FILE, PushLink, Rig
 from limphome.tools.device import wheels
 from limphome.tools.device.repacking import ELF_MAGIC, find_installed, installed_files, write_wheel
 

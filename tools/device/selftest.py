@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 import numpy as np
 from tqdm import tqdm
 
-from limphome.runtime.backends import open_backend, open_standby
-from limphome.runtime.backends.base import TOLERANCES, Backend
-from limphome.runtime.backends.tensor_rt import TensorRtBackend
-from limphome.runtime.bundle import Bundle, as_bundle
+from limphome.runtime.common.terminal import tabulate
+from limphome.runtime.common.types import MILLISECOND, SECOND, Floats, PathLike
 from limphome.runtime.errors import CheckError, LimphomeError
-from limphome.runtime.live import duration_ns
+from limphome.runtime.inference.backends.base import TOLERANCES, Backend
+from limphome.runtime.inference.backends.selection import open_backend, open_standby
+from limphome.runtime.inference.backends.tensorrt.backend import TensorRtBackend
+from limphome.runtime.inference.bundle import Bundle, as_bundle
 from limphome.runtime.live.host import power_mode
+from limphome.runtime.live.runner import duration_ns
 from limphome.runtime.subsets import names_of, ordered
-from limphome.runtime.tabulate import tabulate
-from limphome.runtime.units import MILLISECOND, SECOND, Floats, PathLike
 from limphome.tools.device import system
 from limphome.tools.device.plain_loop import PlainLoop
 

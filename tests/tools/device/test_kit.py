@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from limphome.runtime.bundle import sha256
+from limphome.runtime.common.versions import sha256
 from support import packages
 from support.commands import limphome
 from support.system import fake_tools

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from limphome.runtime import load_bundle
-from limphome.runtime.backends import open_backend
+from limphome.runtime.inference.backends.selection import open_backend
 from limphome.tools.device import selftest as module
 from limphome.tools.device.selftest import selftest, selftest_text
 from support.commands import limphome, start

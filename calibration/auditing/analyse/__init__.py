@@ -1,0 +1,1 @@
+"""The audit's second stage: figures over all drives. Start at `merge`."""

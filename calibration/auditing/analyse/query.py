@@ -1,0 +1,127 @@
+"""Selecting an audit's sums, and scoring them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from limphome.calibration.auditing.analyse.bootstrap import MIN_UNITS, Estimate, estimate, mean_by_unit
+from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, Column
+from limphome.calibration.auditing.collect.sums import (
+    ANSWERED,
+    BASIS_KEY,
+    BLOCK_KEY,
+    DRIVE_KEY,
+    INJECTED_KEY,
+    PRESENT_KEY,
+    REGIME_KEY,
+    TICKS,
+    WIDTH,
+    Ledger,
+)
+from limphome.calibration.metrics import RIGHT, WINDOWS, Scores, scores_of, summed
+from limphome.runtime.common.types import Bools, Doubles, Floats, Ints
+from limphome.runtime.inference.fingerprints import MarkedDrive
+
+
+@dataclass(frozen=True)
+class Units:
+    """What a bootstrap draws: the groups if enough have labels, or else each drive's blocks of time."""
+
+    owners: Ints  # for each drive, the number of its group or of itself
+    block_ns: int | None
+
+    def at(self, drives: Ints, elapsed_ns: Ints) -> Ints:
+        named = (
+            self.owners[drives] if self.block_ns is None else self.owners[drives] << 32 | elapsed_ns // self.block_ns
+        )
+        return np.unique(named, return_inverse=True)[1]
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some cells of a ledger."""
+
+    columns: Mapping[Column, Ints]  # each cell's row in the sums, where the first is all zeros
+    _sums: Floats
+    _cells: Ints
+    _keys: Ints
+    _units: Ints
+
+    @property
+    def drive(self) -> Ints:
+        return self._keys[:, DRIVE_KEY].take(self._cells)
+
+    @property
+    def regime(self) -> Ints:
+        return self._keys[:, REGIME_KEY].take(self._cells)
+
+    @property
+    def present(self) -> Ints:
+        return self._keys[:, PRESENT_KEY].take(self._cells)
+
+    @property
+    def injected(self) -> Ints:
+        return self._keys[:, INJECTED_KEY].take(self._cells)
+
+    @property
+    def basis(self) -> Ints:
+        return self._keys[:, BASIS_KEY].take(self._cells)
+
+    @property
+    def unit_count(self) -> int:
+        return len(self._by_unit(PATH))
+
+    def where(self, cells: Bools) -> "Table":
+        return dataclasses.replace(self, _cells=self._cells[cells])
+
+    def _of(self, column: Column) -> Doubles:
+        return np.asarray(self._sums[self.columns[column][self._cells]], np.float64)
+
+    def total(self, column: Column = DRIVEN) -> Doubles:
+        total: Doubles = self._of(column).sum(axis=0)
+        return total
+
+    def count(self, place: int = TICKS) -> int:
+        return round(float(self.total()[place]))
+
+    def scores(self, column: Column) -> Scores:
+        return scores_of(self.total(column))
+
+    def mean(self, column: Column, place: int) -> float | None:
+        """Return a sum's mean over all answered ticks, with a label or without."""
+        total = self.total(column)
+        return float(total[place] / total[ANSWERED]) if total[ANSWERED] else None
+
+    def _by_unit(self, column: Column) -> Doubles:
+        sums = np.zeros((self._units.max() + 1, WIDTH))
+        np.add.at(sums, self._units[self._cells], self._of(column))
+        scored: Doubles = sums[sums[:, WINDOWS].any(axis=1)]
+        return scored
+
+    def estimate(
+        self, column: Column, figure: Callable[[Doubles], Doubles], *, lowest: float = 0, inflated: bool = False
+    ) -> Estimate | None:
+        return estimate(self._by_unit(column), figure, lowest=lowest, inflated=inflated)
+
+    def gain(self, column: Column, over: Column) -> Estimate | None:
+        """Return the difference in accuracy, paired, on the ticks that both columns have."""
+        ours, theirs = self._of(column), self._of(over)
+        windows = np.minimum(ours[:, WINDOWS].sum(axis=1), theirs[:, WINDOWS].sum(axis=1))
+        more_right = (ours - theirs)[:, RIGHT].sum(axis=1) * (windows > 0)
+        units, count = self._units[self._cells], int(self._units.max()) + 1
+        return mean_by_unit(summed(units, count, more_right), summed(units, count, windows))
+
+
+def query_of(ledger: Ledger, drives: Sequence[MarkedDrive]) -> tuple[Table, Units]:
+    """Close the ledger. A copy among the drives has the name and group of its original."""
+    columns, sums, keys = ledger.close()
+    groups = np.unique([drive.group for drive in drives], return_inverse=True)[1]
+    units = Units(groups, None)
+    scored = sums[columns[PATH], WINDOWS].any(axis=1)
+    if len(np.unique(groups[keys[scored, DRIVE_KEY]])) < MIN_UNITS:
+        names = [f"{drive.group}/{drive.name}" for drive in drives]
+        units = Units(np.unique(names, return_inverse=True)[1], ledger.block_ns)
+    numbers = units.at(keys[:, DRIVE_KEY], keys[:, BLOCK_KEY] * ledger.block_ns)
+    return Table(columns, sums, np.arange(len(keys)), keys, numbers), units

@@ -1,0 +1,60 @@
+"""The regimes that ticks fall into: bands of the rig's signals, and the tags of drives and labels."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from limphome.calibration.auditing.collect.sums import OVERALL
+from limphome.runtime.common.types import Ints
+from limphome.runtime.core.pipeline import Step
+from limphome.runtime.drives.drive import Drive
+from limphome.runtime.inference.predictor import UNKNOWN_REGIME
+
+MAX_VALUES = 24  # a tag with more is a remark or a serial number; further values are lumped together
+OTHER = "(other)"
+
+
+def _folded(tags: Mapping[str, str]) -> dict[str, str]:
+    return {name.strip().casefold(): value.strip().casefold() for name, value in tags.items()}
+
+
+def tags_of(drive: Drive) -> list[str]:
+    return list(dict.fromkeys(name for each in (drive.notes.tags, *drive.labels.tags) for name in _folded(each)))
+
+
+def regimes_at(drive: Drive, names: Sequence[str], step: Step) -> dict[str, tuple[list[str], Ints]]:
+    """Return, for each way of dividing the ticks, some values and which of them each tick has."""
+    stretches, of_tick = np.unique(drive.labels.stretch_at(step.block.ticks_ns), return_inverse=True)
+    tags = [_folded(drive.notes.tags) | _folded(drive.labels.tags[stretch]) for stretch in stretches.tolist()]
+    found = {name: ([each.get(name, UNKNOWN_REGIME) for each in tags], of_tick) for name in names}
+    for regime, bands in zip(drive.rig.regimes, step.bands.T, strict=True):
+        found[regime.name] = [*regime.bands, UNKNOWN_REGIME], bands
+    return found
+
+
+class Regimes:
+    def __init__(self) -> None:
+        self.names: list[tuple[str, str]] = [("", "")]  # by number; the first is OVERALL
+        self._numbers: dict[tuple[str, str], int] = {}
+        self._values: Counter[str] = Counter()
+
+    def adopt(self, names: Sequence[tuple[str, str]], tags: Iterable[str]) -> list[list[int]]:
+        """Return what each regime of one drive counts as here. Of the `tags` that it lacks, all of it is unknown."""
+        own = {name for name, _ in names}
+        unknown = [self._number(name, UNKNOWN_REGIME) for name in tags if name not in own]
+        return [[OVERALL, *unknown], *([self._number(*each)] for each in names[1:])]
+
+    def numbered(self, found: dict[str, tuple[list[str], Ints]], ticks: int) -> Ints:
+        """Return [ways, ticks], where the first way is OVERALL."""
+        ways = [np.array([self._number(name, each) for each in values])[at] for name, (values, at) in found.items()]
+        return np.stack([np.full(ticks, OVERALL), *ways])
+
+    def _number(self, name: str, value: str) -> int:
+        if (name, value) not in self._numbers and self._values[name] >= MAX_VALUES:
+            value = OTHER
+        if (name, value) not in self._numbers:
+            self._numbers[name, value] = len(self.names)
+            self._values[name] += 1
+            self.names.append((name, value))
+        return self._numbers[name, value]

@@ -1,0 +1,101 @@
+"""An even sample of labelled ticks, each with two windows' worth of rows, for the sweeps to inject faults into."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from limphome.runtime.common.types import Bools, Floats, Ints
+from limphome.runtime.core.pipeline import Step
+from limphome.runtime.core.windows import Windows
+from limphome.runtime.offline.dataset import evenly
+from limphome.runtime.rig.spec import UNLABELLED, Rig
+from limphome.runtime.subsets import subsets_of
+
+MAX_VALUES = 8_000_000
+FULL_SAMPLE_SENSORS = 3  # each further sensor adds sweeps and makes each dearer, so the sample shrinks
+MIN_CLIPS = 100
+
+
+@dataclass(frozen=True)
+class Clips:
+    rows: list[Floats]  # for each sensor: [clips, signals, 2 * rows]
+    facts: Ints  # [clips, 5]: number in the stream, drive, elapsed time, subset present, truth
+
+    def __getitem__(self, which: Ints | Bools) -> "Clips":
+        return Clips([each[which] for each in self.rows], self.facts[which])
+
+    @property
+    def drives(self) -> Ints:
+        return self.facts[:, 1]
+
+    @property
+    def elapsed_ns(self) -> Ints:
+        return self.facts[:, 2]
+
+    @property
+    def truth(self) -> Ints:
+        return self.facts[:, 4]
+
+
+@dataclass(frozen=True)
+class ClipSample:
+    """One drive's: every so many of the ticks that were `seen`."""
+
+    seen: int
+    stride: int
+    parts: list[Clips]
+
+
+class ClipSampler:
+    def __init__(self, rig: Rig, wanted: int) -> None:
+        self._rig = rig
+        values = sum(2 * sensor.width * sensor.window_rows for sensor in rig.sensors)
+        fair = max(MIN_CLIPS, wanted * FULL_SAMPLE_SENSORS // len(rig.sensors))
+        self._wanted = min(wanted, fair, max(1, MAX_VALUES // values))
+        self._parts: list[Clips] = []
+        self._seen, self._stride = 0, 1
+        self._tails = [np.full(sensor.shape[::-1], np.nan, np.float32) for sensor in rig.sensors]
+
+    def add(self, elapsed_ns: Ints, step: Step, truth: Ints) -> None:
+        if step.block.gap:
+            self._tails = [np.full_like(each, np.nan) for each in self._tails]
+        longer = []
+        for index, each in enumerate(step.windows):
+            longer.append(Windows(np.concatenate([self._tails[index], each.rows]), each.starts, 2 * each.length))
+            self._tails[index] = longer[-1].rows[-2 * each.length : -each.length].copy()
+        whole = np.column_stack([~np.isnan(each.rows[each.starts, 0]) for each in longer])
+        present = subsets_of(step.present & whole)
+        ticks = np.flatnonzero((truth != UNLABELLED) & (present > 0))
+        if not (len(ticks) and self._wanted):
+            return
+        numbers = self._seen + np.arange(len(ticks))
+        self._count(len(ticks))
+        ticks, numbers = (each[numbers % self._stride == 0] for each in (ticks, numbers))
+        facts = np.column_stack(np.broadcast_arrays(numbers, 0, elapsed_ns[ticks], present[ticks], truth[ticks]))
+        self._parts.append(Clips([each.take(ticks) for each in longer], facts))
+
+    def _count(self, more: int) -> None:
+        self._seen += more
+        while self._seen > 2 * self._wanted * self._stride:
+            self._stride *= 2
+            self._parts = [part[part.facts[:, 0] % self._stride == 0] for part in self._parts]
+
+    def sample(self) -> ClipSample:
+        return ClipSample(self._seen, self._stride, self._parts)
+
+    def merge(self, drive: int, sample: ClipSample) -> None:
+        """Its ticks are numbered on from a multiple of its stride, so each that is due here is one that it kept."""
+        first = -(-self._seen // sample.stride) * sample.stride
+        self._count(first - self._seen + sample.seen)
+        for part in sample.parts:
+            moved = Clips(part.rows, part.facts + np.array([first, drive, 0, 0, 0]))
+            self._parts.append(moved[moved.facts[:, 0] % self._stride == 0])
+
+    def clips(self, subset: int) -> Clips | None:
+        """Return those with these sensors present, shuffled so that a slow drift meets every kind of ground."""
+        if not self._parts:
+            return None
+        rows = [np.concatenate(each) for each in zip(*(part.rows for part in self._parts), strict=True)]
+        found = Clips(rows, np.concatenate([part.facts for part in self._parts]))
+        chosen = evenly(np.flatnonzero(found.facts[:, 3] & subset == subset), self._wanted)
+        return found[np.random.default_rng(0).permutation(chosen)] if len(chosen) else None

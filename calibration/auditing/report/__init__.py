@@ -1,0 +1,1 @@
+"""The audit's third stage: its text and its page."""

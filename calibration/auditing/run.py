@@ -1,0 +1,119 @@
+"""The degradation audit: one pass over the drives, and then the figures, the sweeps and the verdicts."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from limphome.calibration.auditing.analyse import verdicts
+from limphome.calibration.auditing.analyse.merge import Survey
+from limphome.calibration.auditing.analyse.verdicts import Limits
+from limphome.calibration.auditing.collect.answers import Answerer
+from limphome.calibration.auditing.collect.drive_pass import CountSubsets, MakePass, Pass, Reading
+from limphome.calibration.auditing.collect.regimes import tags_of
+from limphome.calibration.auditing.report import wording
+from limphome.calibration.auditing.results import Audit
+from limphome.runtime.common.files import printable
+from limphome.runtime.common.types import PathLike
+from limphome.runtime.core.faults import parse_faults
+from limphome.runtime.drives.drive import Drive, distinct_folders
+from limphome.runtime.drives.groups import groups_of
+from limphome.runtime.errors import InputError, problem_of
+from limphome.runtime.inference.backends.base import Backend
+from limphome.runtime.inference.backends.selection import open_backend
+from limphome.runtime.inference.bundle import Bundle, as_bundle
+from limphome.runtime.offline.fleet.dispatch import Fleet, over_drives
+from limphome.runtime.rig.spec import Rig
+from limphome.runtime.subsets import MAX_SENSORS_FOR_ALL_SUBSETS, key_subsets, ordered
+
+__all__ = ["Audit", "Limits", "audit"]
+
+SWEEP_WINDOWS = 1000
+MAX_SEEN_SUBSETS = 32
+
+
+def audit(
+    bundle: Bundle | PathLike,
+    drives: Iterable[PathLike],
+    *,
+    limits: Limits | None = None,
+    against: Bundle | PathLike | None = None,
+    rig: Rig | PathLike | None = None,
+    faults: Iterable[str] = (),
+    sweep_windows: int = SWEEP_WINDOWS,
+    rows: PathLike | None = None,
+    backend: str = "auto",
+    fleet: Fleet | None = None,
+) -> Audit:
+    """Say what failed on these drives, what it cost, and how the model does with each subset of sensors."""
+    bundle, limits, faults = as_bundle(bundle), limits or Limits(), list(faults)
+    other = None if against is None else _comparable(as_bundle(against), bundle)
+    if sweep_windows < 0:
+        raise InputError(f"The number of windows to sweep on must be 0 or more, not {sweep_windows}.")
+    given, folders, fleet = bundle.fitting(rig), distinct_folders(drives), fleet or Fleet()
+    parsed, reading = (
+        parse_faults(faults, given, bundle.profiles),
+        Reading(None if rig is None else given.files, faults),
+    )
+    opened, tags, failed = _open(folders, given)
+    groups = dict(zip(opened, groups_of(list(opened.values())), strict=True))
+    with contextlib.ExitStack() as stack:
+        scratch = None
+        if rows is not None:
+            from limphome.calibration.auditing.collect import tick_rows
+
+            scratch, fleet = stack.enter_context(tick_rows.scratch_for(Path(rows))), replace(fleet, cache=False)
+        backends = [stack.enter_context(open_backend(each, backend)) for each in (bundle, other) if each]
+        subsets = _subsets(reading, backends[0], given, list(opened), fleet)
+        survey = Survey(Answerer(backends[0], subsets), other, tags, parsed, sweep_windows)
+        with tqdm(desc="Auditing", unit=" ticks", unit_scale=True, disable=None, leave=False) as progress:
+            work = MakePass(reading, subsets, sweep_windows, scratch)
+            outcomes = over_drives(work, Pass, backends, list(opened), fleet, progress.update, given)
+            for done, each in enumerate(outcomes, 1):
+                progress.set_postfix_str(f"{done} of {len(opened)} drives")
+                if each.result:
+                    survey.add(opened[each.drive], groups[each.drive], each.result)
+                else:
+                    failed[printable(each.drive)] = str(each.error)
+        if not survey.audited:
+            raise InputError(next(iter(failed.values()), "There is no drive to audit."))
+        found = replace(survey.figures(faults, given.accuracy_floor), failed=failed)
+        if rows is not None and scratch:
+            named = [(each.drive.folder, each.drive.name, each.group) for each in survey.audited]
+            tick_rows.write_rows(Path(rows), scratch, named)
+    found = replace(found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits))
+    return replace(found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions)
+
+
+def _comparable(other: Bundle, bundle: Bundle) -> Bundle:
+    for what in ("classes", "sensor_names", "tick_hz"):
+        if (theirs := getattr(other.rig, what)) != (ours := getattr(bundle.rig, what)):
+            raise InputError(f"{other.folder} cannot be compared: its {what} are {theirs}, and not {ours}.")
+    return other
+
+
+def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[str], dict[str, str]]:
+    """Return the drives that open, the names of their tags, and what is wrong with the others."""
+    opened, tags, failed = {}, dict[str, None](), {}
+    for folder in folders:
+        try:
+            tags |= dict.fromkeys(tags_of(drive := Drive(folder, rig)))
+            opened[folder] = drive
+        except (InputError, OSError) as error:
+            failed[printable(folder)] = printable(problem_of(error))
+    return opened, list(tags), failed
+
+
+def _subsets(reading: Reading, backend: Backend, rig: Rig, folders: Sequence[Path], fleet: Fleet) -> list[int]:
+    """Return all subsets or, for many sensors, the singles, and the full and commonest sets with each left out."""
+    if (count := len(backend.bundle.rig.sensors)) <= MAX_SENSORS_FOR_ALL_SUBSETS:
+        return key_subsets(count)
+    seen = Counter[int]()
+    for each in over_drives(CountSubsets(reading), dict[int, int], [backend], folders, fleet, rig=rig):
+        seen.update(each.result or {})
+    common = [subset for subset, _ in seen.most_common(MAX_SEEN_SUBSETS + 1) if subset][:MAX_SEEN_SUBSETS]
+    singles, wholes = [1 << index for index in range(count)], [(1 << count) - 1, *common[:1]]
+    return ordered(filter(None, [*wholes, *singles, *common, *(each & ~one for each in wholes for one in singles)]))

@@ -1,0 +1,1 @@
+"""From a traced model to the checked graphs of a bundle."""

@@ -1,0 +1,1 @@
+"""Parts for users' own models and training loops."""

@@ -1,0 +1,177 @@
+"""A checkpoint: one safetensors file with the reference model's weights and all that export needs."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import safetensors
+import safetensors.numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from limphome.export.reference.model import FusionModel
+from limphome.export.reference.recipe import Design
+from limphome.runtime.common.files import write_whole
+from limphome.runtime.common.types import Floats, Ints, PathLike
+from limphome.runtime.common.versions import Versioned, decode_versioned, sha256
+from limphome.runtime.core.input_stats import SensorProfile
+from limphome.runtime.core.windows import Windows
+from limphome.runtime.errors import InputError
+from limphome.runtime.inference.confidence import Calibration, SubsetFit
+from limphome.runtime.inference.fingerprints import MarkedDrive
+from limphome.runtime.offline.dataset import Dataset
+from limphome.runtime.rig.parse import stored_rig
+from limphome.runtime.rig.spec import Rig
+
+CHECKPOINT_VERSION = 2  # version 1 has no shares or biases in its calibration and baselines
+METADATA_KEY = "limphome"
+EXAMPLE_ARRAYS = ("present", "labels", "groups")
+
+
+class Baselines(nn.Module):
+    """A model for each sensor alone. Returns their calibrated logits, as [batch, sensors, classes]."""
+
+    temperatures: Tensor
+    biases: Tensor
+
+    def __init__(self, models: Sequence[FusionModel], classes: int) -> None:
+        super().__init__()
+        self.models = nn.ModuleList(models)
+        self.register_buffer("temperatures", torch.ones(len(models), 1))
+        self.register_buffer("biases", torch.zeros(len(models), classes))
+
+    def calibrate(self, fits: Sequence[SubsetFit]) -> None:
+        """Make each model's logits those of its fit's probabilities."""
+        for index, fit in enumerate(fits):
+            self.temperatures[index] = math.inf if fit.knows_nothing else fit.temperature
+            if not fit.plain:
+                self.biases[index] = torch.tensor(fit.shares).log() if fit.knows_nothing else torch.tensor(fit.biases)
+
+    def forward(self, *windows: Tensor) -> Tensor:
+        alone = torch.ones_like(windows[0][:, 0, :1])
+        logits = [model(window, alone) for model, window in zip(self.models, windows, strict=True)]
+        return torch.stack(logits, dim=1) / self.temperatures + self.biases
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """The windows that confidence is fitted on, and their logits from a model that never saw their group."""
+
+    dataset: Dataset
+    subsets: Sequence[int]
+    logits: Floats  # [subsets, examples, classes]
+
+    def logits_of(self, subset: int, examples: Ints) -> Floats:
+        logits: Floats = self.logits[self.subsets.index(subset), examples]
+        return logits
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: nn.Module
+    calibration: Calibration
+    held_out: HeldOut
+    training_groups: list[str]
+    training_drives: list[MarkedDrive]
+    profiles: list[SensorProfile]
+    baselines: Baselines | None = None
+    design: Design | None = None  # None for a user's own model
+    version: int = CHECKPOINT_VERSION  # of the file that it was read from
+
+    @property
+    def rig(self) -> Rig:
+        return self.held_out.dataset.rig
+
+
+class _Metadata(Versioned, frozen=True):
+    rig_files: dict[str, bytes]
+    design: Design
+    calibration: Calibration
+    training_groups: list[str]
+    training_drives: list[MarkedDrive]
+    profiles: list[SensorProfile]
+    group_names: list[str]
+    subsets: list[int]
+    arrays_hash: str
+
+
+def _hash(arrays: Mapping[str, NDArray[Any]]) -> str:
+    return sha256(b"".join(arrays[name].tobytes() for name in sorted(arrays)))
+
+
+def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    assert checkpoint.design is not None
+    modules = nn.ModuleDict({"model": checkpoint.model, "baselines": checkpoint.baselines or nn.Identity()})
+    arrays = {name: tensor.contiguous().numpy() for name, tensor in modules.state_dict().items()}
+    held_out, dataset = checkpoint.held_out, checkpoint.held_out.dataset
+    arrays |= {f"held_out.{name}": getattr(dataset, name) for name in EXAMPLE_ARRAYS}
+    arrays["held_out.logits"] = held_out.logits
+    for name, windows in zip(checkpoint.rig.sensor_names, dataset.windows, strict=True):
+        compact = windows.compact()
+        arrays |= {f"rows.{name}": compact.rows, f"starts.{name}": compact.starts}
+    metadata = _Metadata(
+        CHECKPOINT_VERSION,
+        dict(checkpoint.rig.files),
+        checkpoint.design,
+        checkpoint.calibration,
+        checkpoint.training_groups,
+        checkpoint.training_drives,
+        checkpoint.profiles,
+        list(dataset.group_names),
+        list(held_out.subsets),
+        _hash(arrays),
+    )
+    write_whole(path, safetensors.numpy.save(arrays, {METADATA_KEY: msgspec.json.encode(metadata).decode()}))
+
+
+def load_checkpoint(path: PathLike) -> Checkpoint:
+    path = Path(path)
+    if not path.is_file():
+        raise InputError(f"{path} is not a checkpoint: there is no such file. `limphome train` makes one.")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            text = (file.metadata() or {})[METADATA_KEY]
+        arrays = safetensors.numpy.load_file(path)
+    except (safetensors.SafetensorError, KeyError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not a checkpoint from `limphome train`. "
+            "A model of your own is exported from Python, with limphome.export.export_model."
+        ) from error
+    metadata = decode_versioned(text, _Metadata, str(path), CHECKPOINT_VERSION)
+    if _hash(arrays) != metadata.arrays_hash:
+        raise InputError(f"{path} is damaged: its weights have changed since it was written.")
+    try:
+        return _restore(stored_rig(metadata.rig_files, str(path)), metadata, arrays)
+    except (KeyError, RuntimeError) as error:
+        raise InputError(f"{path} is damaged: its weights do not fit its rig.") from error
+
+
+def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) -> Checkpoint:
+    design, baselines = metadata.design, None
+    model = FusionModel(rig, design)
+    if "baselines.temperatures" in arrays:
+        singles = [FusionModel(dataclasses.replace(rig, sensors=(sensor,)), design) for sensor in rig.sensors]
+        baselines = Baselines(singles, len(rig.classes))
+        if metadata.version == 1:
+            arrays = {**arrays, "baselines.biases": baselines.biases.numpy()}
+    modules = nn.ModuleDict({"model": model, "baselines": baselines or nn.Identity()}).eval()
+    modules.load_state_dict({name: torch.tensor(arrays[name]) for name in modules.state_dict()})
+    windows = [Windows(arrays[f"rows.{e.name}"], arrays[f"starts.{e.name}"], e.window_rows) for e in rig.sensors]
+    present, labels, groups = (arrays[f"held_out.{name}"] for name in EXAMPLE_ARRAYS)
+    dataset = Dataset(rig, windows, present, labels, groups, metadata.group_names)
+    return Checkpoint(
+        model,
+        metadata.calibration,
+        HeldOut(dataset, metadata.subsets, arrays["held_out.logits"]),
+        metadata.training_groups,
+        metadata.training_drives,
+        metadata.profiles,
+        baselines,
+        design,
+        metadata.version,
+    )

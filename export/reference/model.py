@@ -1,0 +1,101 @@
+"""The reference model. Each sensor votes by itself, a head votes on all that are present, and the votes are weighed."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from limphome.export.parts.fusion import FUSIONS
+from limphome.export.reference.features import Statistics
+from limphome.export.reference.recipe import Design
+from limphome.runtime.rig.spec import Rig
+
+STATISTICS_WIDTH = 64
+SHAPE_WIDTH = 16
+KERNEL = 5
+MAX_STRIDE = 3
+MIN_ROWS_AFTER_STRIDE = 16
+HIDDEN = 96
+
+Views = Sequence[tuple[Tensor, Tensor]]  # for each sensor, what `Statistics` returns
+
+
+class _Shapes(nn.Sequential):
+    """Convolutions, for what statistics cannot see: the order of events, and which signal leads."""
+
+    def __init__(self, signals: int, rows: int) -> None:
+        layers: list[nn.Module] = []
+        for width in (signals, SHAPE_WIDTH):
+            stride = min(MAX_STRIDE, max(1, rows // MIN_ROWS_AFTER_STRIDE))
+            layers += [nn.Conv1d(width, SHAPE_WIDTH, KERNEL, stride, KERNEL // 2), nn.ReLU()]
+            rows //= stride
+        super().__init__(*layers)
+
+
+class Encoder(nn.Module):
+    """Returns a sensor's token, and its two votes: from its statistics, and from its shape."""
+
+    def __init__(self, front: Statistics, classes: int, design: Design) -> None:
+        super().__init__()
+        self.statistics = nn.Sequential(nn.Linear(front.width, STATISTICS_WIDTH), nn.ReLU())
+        self.shapes = _Shapes(len(front.centre), front.shape_rows) if design.shapes and front.shape_rows else None
+        self.voters = nn.ModuleList(nn.Linear(width, classes) for width in (STATISTICS_WIDTH, SHAPE_WIDTH))
+
+    def forward(self, statistics: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
+        first = self.statistics(statistics)
+        second = 4 * self.shapes(shape).mean(dim=2) if self.shapes else first[:, :SHAPE_WIDTH]
+        votes = [voter(part) for voter, part in zip(self.voters, (first, second), strict=True)]
+        return torch.cat([first, second], dim=1), torch.stack(votes, dim=1)
+
+
+class Learner(nn.Module):
+    """All that is learned from labels by gradient descent."""
+
+    def __init__(self, fronts: Sequence[Statistics], classes: int, design: Design) -> None:
+        super().__init__()
+        self.encoders = nn.ModuleList(Encoder(front, classes, design) for front in fronts)
+        self.fusion = fusion = FUSIONS[design.absence](len(fronts), STATISTICS_WIDTH + SHAPE_WIDTH)
+        self.head = nn.Sequential(nn.Linear(fusion.out_features, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, classes))
+
+    def encode(self, views: Views) -> tuple[Tensor, Tensor]:
+        """Return tokens [batch, sensors, width], and the sensors' own votes [batch, sensors, 2, classes]."""
+        tokens, votes = zip(*(encoder(*view) for encoder, view in zip(self.encoders, views, strict=True)), strict=True)
+        return torch.stack(tokens, dim=1), torch.stack(votes, dim=1)
+
+    def joint_vote(self, tokens: Tensor, present: Tensor) -> Tensor:
+        vote: Tensor = self.head(self.fusion(tokens, present))
+        return vote
+
+
+class Trust(nn.Module):
+    """How much each vote counts with these sensors present. It is fitted on groups that the voters never saw."""
+
+    prior: Tensor
+
+    def __init__(self, sensors: int, classes: int) -> None:
+        super().__init__()
+        self.weights = nn.Linear(sensors, 2 * sensors + 2)
+        nn.init.zeros_(self.weights.weight)
+        nn.init.zeros_(self.weights.bias)
+        self.register_buffer("prior", torch.zeros(classes))  # what balancing the classes took out of the votes
+
+    def forward(self, own: Tensor, joint: Tensor, present: Tensor) -> Tensor:
+        weights = nn.functional.softplus(self.weights(present))
+        heard = torch.where(present[:, :, None, None] > 0.5, own, 0).flatten(1, 2)
+        return (weights[:, 2:, None] * heard).sum(dim=1) + weights[:, :1] * joint + weights[:, 1:2] * self.prior
+
+
+class FusionModel(nn.Module):
+    def __init__(self, rig: Rig, design: Design = Design(), fronts: Sequence[Statistics] = ()) -> None:  # noqa: B008
+        super().__init__()
+        fronts = fronts or list(map(Statistics, rig.sensors))
+        self.fronts = nn.ModuleList(fronts)
+        self.learner = Learner(fronts, len(rig.classes), design)
+        self.trust = Trust(len(fronts), len(rig.classes)) if design.votes else None
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        *windows, present = inputs
+        tokens, own = self.learner.encode([front(each) for front, each in zip(self.fronts, windows, strict=True)])
+        joint = self.learner.joint_vote(tokens, present)
+        logits: Tensor = self.trust(own, joint, present) if self.trust else joint
+        return logits

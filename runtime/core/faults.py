@@ -1,0 +1,158 @@
+"""Faults to inject, written `SENSOR:KIND[=AMOUNT][@FROM-TO]` in seconds from the drive's start."""
+
+import math
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from limphome.runtime.blocks import Samples
+from limphome.runtime.common.types import FOREVER, SECOND, Bools, Doubles, Ints, to_ns
+from limphome.runtime.core.input_stats import SensorProfile
+from limphome.runtime.errors import InputError, suggest
+from limphome.runtime.rig.spec import Rig, Sensor
+
+# Each kind's largest amount, or None if it takes none.
+KINDS = {
+    "drop": None,
+    "freeze": None,
+    "noise": math.inf,
+    "bias": math.inf,
+    "drift": math.inf,
+    "lose": 1.0,
+    "delay": 3600.0,
+    "occlude": 1.0,
+}
+ADDED = ("noise", "bias", "drift")
+SIGNED = ("bias", "drift")
+GOLDEN_STEP = (5**0.5 - 1) / 2
+SILENCING = ("drop", "lose", "delay")
+
+_SECONDS = r"\d{1,9}(?:\.\d*)?|\.\d+"
+_AMOUNT = rf"[+-]?(?:{_SECONDS})(?:e[+-]?\d)?"
+_FORM = re.compile(rf"([^:]+):([^=@]+)(?:=({_AMOUNT})(sd)?)?(?:@({_SECONDS})-({_SECONDS})?)?")
+
+
+@dataclass(frozen=True)
+class Fault:
+    sensor: str
+    kind: str
+    from_ns: int = 0
+    to_ns: int = FOREVER
+    amount: float = 0.0
+    units: Sequence[float] = ()  # of the amount, for each signal; empty for the signals' own
+
+    def covers(self, elapsed_ns: Ints) -> Bools:
+        return (elapsed_ns >= self.from_ns) & (elapsed_ns < self.to_ns)
+
+
+def parse_faults(texts: Iterable[str], rig: Rig, profiles: Sequence[SensorProfile] = ()) -> tuple[Fault, ...]:
+    """`profiles` give the meaning of an amount in `sd`."""
+    return tuple(_parse(text, rig, profiles) for text in ([texts] if isinstance(texts, str) else texts))
+
+
+def _parse(text: str, rig: Rig, profiles: Sequence[SensorProfile]) -> Fault:
+    match = _FORM.fullmatch(text.replace(" ", ""))
+    if not match:
+        raise InputError(
+            f"Fault {text!r} is not of the form SENSOR:KIND[=AMOUNT][@FROM-TO], "
+            "such as imu:drop@10-15 or imu:noise=0.5."
+        )
+    sensor, kind, amount, relative, start, end = match.groups()
+    if sensor not in rig.sensor_names:
+        raise InputError(f"Fault {text!r}: there is no sensor {sensor!r}. {suggest(sensor, rig.sensor_names)}")
+    if kind not in KINDS:
+        raise InputError(f"Fault {text!r}: there is no kind {kind!r}. {suggest(kind, KINDS)}")
+    if ((most := KINDS[kind]) is None) != (amount is None):
+        raise InputError(f"Fault {text!r}: {kind} " + ("takes no amount." if amount else f"needs one: {kind}=0.5."))
+    if most and kind not in SIGNED and not 0 <= float(amount) <= most:
+        raise InputError(f"Fault {text!r}: the amount must be from 0 {f'to {most:g}' if most < math.inf else 'up'}.")
+    if relative and not (kind in ADDED and profiles):
+        raise InputError(f"Fault {text!r}: sd is for noise, bias and drift, in a command that is given a bundle.")
+    units = profiles[rig.sensor_names.index(sensor)].deviation if relative else ()
+    span_ns = to_ns(float(start or 0)), to_ns(float(end)) if end else FOREVER
+    if span_ns[0] >= span_ns[1]:
+        raise InputError(f"Fault {text!r} does not end after it starts.")
+    return Fault(sensor, kind, *span_ns, float(amount or 0), units)
+
+
+@dataclass
+class _Message:
+    """What a fault remembers of one of the sensor's messages, so that the cutting into blocks changes nothing."""
+
+    columns: Ints  # of the sensor's signals in the message
+    signals: Ints  # and their places in the sensor
+    rng: np.random.Generator
+    last: Doubles | None = None
+    delayed: list[Samples] = field(default_factory=list)
+
+
+class Injector:
+    """Applies one fault to a sensor's samples, block by block."""
+
+    def __init__(self, fault: Fault, sensor: Sensor, start_ns: int) -> None:
+        self._fault, self._sensor, self._start_ns = fault, sensor, start_ns
+        self._messages: dict[tuple[str, ...], _Message] = {}
+
+    def apply(self, messages: Sequence[Samples], until_ns: int) -> list[Samples]:
+        found = []
+        for samples in messages:
+            message = self._message(samples.signals)
+            found.append(self._spoil(samples, message) if len(message.columns) else samples)
+        for message in self._messages.values():
+            for waiting in Samples.by_message(message.delayed):
+                found.append(waiting[waiting.t_ns <= until_ns])
+                message.delayed = [waiting[waiting.t_ns > until_ns]]
+        if self._fault.kind != "delay":
+            return found
+        return [each[each.t_ns.argsort(kind="stable")] for each in Samples.by_message(found)]
+
+    def _message(self, names: tuple[str, ...]) -> _Message:
+        if names not in self._messages:
+            places = {name: place for place, name in enumerate(self._sensor.signals)}
+            own = np.array([(at, places[name]) for at, name in enumerate(names) if name in places]).reshape(-1, 2)
+            if len(own) and self._sensor.width > len(places):  # an array
+                own = np.arange(self._sensor.width).repeat(2).reshape(-1, 2)
+            seed = zlib.crc32(f"{self._fault.sensor} {self._fault.kind} {sorted(set(names) & set(places))}".encode())
+            self._messages[names] = _Message(own[:, 0], own[:, 1], np.random.default_rng([seed, self._fault.from_ns]))
+        return self._messages[names]
+
+    def _spoil(self, samples: Samples, message: _Message) -> Samples:
+        fault, elapsed_ns = self._fault, samples.t_ns - self._start_ns
+        hit = fault.covers(elapsed_ns)
+        if fault.kind == "lose":
+            hit[hit] = message.rng.random(hit.sum()) < fault.amount
+        elif fault.kind == "delay":  # what is still on its way when the delay ends is lost
+            late = samples[hit & (elapsed_ns + to_ns(fault.amount) < fault.to_ns)]
+            message.delayed.append(Samples(late.signals, late.t_ns + to_ns(fault.amount), late.order, late.values))
+        if fault.kind in SILENCING:
+            return samples[~hit]
+        values, cells = samples.values.copy(), (np.flatnonzero(hit)[:, None], message.columns)
+        if fault.kind == "freeze":
+            self._remember(values[:, message.columns], elapsed_ns, message)
+        values[cells] = self._changed(values[cells], elapsed_ns[hit] - fault.from_ns, message)
+        return Samples(samples.signals, samples.t_ns, samples.order, values)
+
+    def _remember(self, values: Doubles, elapsed_ns: Ints, message: _Message) -> None:
+        """A sensor freezes on its last good sample or, if it has had none, on its first."""
+        valid = np.isfinite(values).all(axis=1)
+        if len(earlier := values[valid & (elapsed_ns < self._fault.from_ns)]):
+            message.last = earlier[-1]
+        elif message.last is None and valid.any():
+            message.last = values[valid][0]
+
+    def _changed(self, values: Doubles, age_ns: Ints, message: _Message) -> Doubles:
+        fault, sensor = self._fault, self._sensor
+        if fault.kind == "freeze":
+            return values if message.last is None else np.where(np.isnan(values), np.nan, message.last)
+        if fault.kind == "occlude":
+            # The hidden span moves on from one window to the next, so the share holds however few rows there are.
+            periods = age_ns[:, None] / to_ns(sensor.window_rows / sensor.rate_hz) + 1e-6
+            place = message.signals / sensor.width if sensor.frame else (periods + periods // 1 * GOLDEN_STEP) % 1
+            return np.where(place < fault.amount, 0, values)
+        size: Doubles = fault.amount * np.broadcast_to(fault.units or 1, sensor.width)[message.signals]
+        if fault.kind == "noise":
+            return values + size * message.rng.standard_normal(values.shape)
+        return values + size * (age_ns[:, None] / SECOND if fault.kind == "drift" else 1)

@@ -1,0 +1,1 @@
+"""Whether each sensor is present, and if not, why. Start at `machine`."""

@@ -1,0 +1,45 @@
+"""Whether a window is unfit by what its rows hold."""
+
+import math
+
+import numpy as np
+
+from limphome.runtime.blocks import UNRECORDED
+from limphome.runtime.common.types import FOREVER, Bools, Doubles, Ints
+from limphome.runtime.core.health.frozen import Repeats
+from limphome.runtime.core.health.states import State
+from limphome.runtime.rig.spec import Sensor
+
+
+class ContentJudge:
+    """Tells whether a window is unfit by what its rows hold: it is frozen or has been, or it was not recorded."""
+
+    def __init__(self, sensor: Sensor, *, pushed: bool, after_gap: bool) -> None:
+        still, self._pushed, self._window_rows = sensor.stillness, pushed, sensor.window_rows
+        limited = still is not None and math.isfinite(still.seconds)
+        self._repeats = Repeats(at_zero=still.at_zero) if still and limited else None
+        self._limit = max(2, round(still.seconds * sensor.rate_hz)) if still and limited else 0
+        self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}  # rows since the last such one
+        self._verdict = 0
+        if after_gap:  # the first row may be the tail of a line
+            self._since[State.UNRECORDED], self._verdict = -1, State.UNRECORDED.value
+
+    def verdicts(self, rows: Doubles) -> Ints | None:
+        """Return the state before the first row and after each row, or None if all are 0, which is PRESENT."""
+        runs = self._repeats.of(rows) if self._repeats else None
+        omitted = rows[:, -1] == UNRECORDED if self._pushed else np.False_
+        if not self._verdict and runs is None and not (self._pushed and omitted.any()):
+            return None
+        frozen = self._rows_since(State.FROZEN, len(rows), np.False_ if runs is None else runs >= self._limit)
+        # What was not recorded may have been the start of a freeze.
+        unknown = self._rows_since(State.UNRECORDED, len(rows), omitted) < self._window_rows + self._limit
+        states = np.where(frozen == 0, State.FROZEN, np.where(frozen < self._window_rows, State.REFILLING, 0))
+        verdicts = np.concatenate(([self._verdict], np.where(unknown, State.UNRECORDED, states)))
+        self._verdict = verdicts[-1]
+        return verdicts
+
+    def _rows_since(self, kind: State, count: int, marked: Bools | np.bool_) -> Ints:
+        places = np.arange(count)
+        since: Ints = places - np.maximum.accumulate(np.where(marked, places, -1 - self._since[kind]))
+        self._since[kind] = int(since[-1]) if count else self._since[kind]
+        return since

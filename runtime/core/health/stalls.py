@@ -1,0 +1,40 @@
+"""Stalls of the host, which are no sensor's fault."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from limphome.runtime.common.types import SECOND, Ints
+from limphome.runtime.core.health.rate import LEAVE_FACTOR
+from limphome.runtime.core.health.states import State
+from limphome.runtime.core.rows import Arrivals
+from limphome.runtime.rig.spec import Sensor
+
+
+def doubt_backlogs(sensor: Sensor, arrivals: Arrivals, stalls_ns: Sequence[tuple[int, int]]) -> tuple[Arrivals, Ints]:
+    """Return the arrivals, and the time from which each row's age counts.
+
+    What waited during a stall of the host is stamped with the stall's end. If that is too few rows to fill the
+    stall, the sensor stopped or a buffer overflowed, and they may be as old as the stall. Then they are no sign
+    of life, and age from its start.
+    """
+    made_ns = arrivals.row_ns
+    for start_ns, end_ns in stalls_ns:
+        waited = arrivals.row_ns == end_ns
+        vouched_ns = waited.sum() * LEAVE_FACTOR / sensor.rate_hz * SECOND + sensor.timeouts_ns[0]
+        if waited.any() and vouched_ns < end_ns - start_ns:
+            made_ns = np.where(waited, start_ns, made_ns)
+            arrivals = replace(arrivals, deadline_ns=np.where(arrivals.t_ns == end_ns, end_ns, arrivals.deadline_ns))
+    return arrivals, made_ns
+
+
+def excuse_stalls(before: State, at_ns: Ints, states: Ints, stalls_ns: Sequence[tuple[int, int]]) -> tuple[Ints, Ints]:
+    """Drop the changes within each stall that a sensor leaves as it entered it, or present: its data was waiting."""
+    kept, held = np.ones(len(at_ns), bool), np.concatenate(([before], states))
+    for span_ns in stalls_ns:
+        first, last = at_ns.searchsorted(span_ns, "right")
+        if first < last and held[last] in (held[first], State.PRESENT):
+            kept[first:last] = False
+            kept[last - 1] = held[last] != held[first]
+    return at_ns[kept], states[kept]

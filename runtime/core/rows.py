@@ -1,0 +1,110 @@
+"""From the samples of a sensor's messages to its rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from limphome.runtime.blocks import UNRECORDED, Samples
+from limphome.runtime.common.types import FOREVER, NEVER, NO_TIMES, Doubles, Ints
+from limphome.runtime.rig.spec import Feed
+
+# Models work in 32-bit floats, so anything larger is an impossible value.
+LARGEST_VALUE = float(np.finfo(np.float32).max)
+
+
+@dataclass(slots=True)
+class Arrivals:
+    """One block's valid samples for one sensor, from all of its messages, and the rows that they made."""
+
+    t_ns: Ints
+    deadline_ns: Ints  # after each arrival: when the first of the messages will time out
+    row_count: Ints  # after each arrival: how many rows this block has made
+    row_ns: Ints
+    rows: Doubles  # [rows, signals]
+    rejected_ns: Ints
+
+
+@dataclass(frozen=True)
+class _Columns:
+    """Where the signals of one message go in a row."""
+
+    source: Ints | slice
+    target: Ints
+    timeout_ns: int
+    leads: bool
+    ranges: Doubles | None  # the lowest and the highest values
+
+
+class Rows:
+    """Makes a row whenever the first signal's message arrives; the other signals hold their latest value.
+
+    No row is made while another of the messages has timed out, so a stale value never enters a window.
+    """
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._columns: dict[tuple[str, ...], _Columns | None] = {}
+        self._held = np.full(len(feed.signals), np.nan)
+        self._deadlines = np.full(len(feed.signals), NEVER)
+        self._nothing = Arrivals(NO_TIMES, NO_TIMES, NO_TIMES, NO_TIMES, np.empty((0, feed.width)), NO_TIMES)
+
+    def add(self, messages: Sequence[Samples]) -> Arrivals:
+        parts: list[tuple[_Columns, Samples]] = []
+        rejected = []
+        for samples in messages:
+            columns = self._columns_of(samples.signals)
+            if columns is None:
+                continue
+            own = Samples(samples.signals, samples.t_ns, samples.order, samples.values[:, columns.source])
+            valid = np.abs(own.values) <= LARGEST_VALUE
+            if columns.ranges is not None:
+                valid &= (columns.ranges[0] <= own.values) & (own.values <= columns.ranges[1]) | (
+                    own.values == UNRECORDED
+                )
+            if np.count_nonzero(valid) < valid.size:
+                valid = np.all(valid, axis=1)
+                rejected.append(own.t_ns[~valid])
+                own = own[valid]
+            parts.append((columns, own))
+        if not parts:
+            return self._nothing
+        rejected_ns = np.sort(np.concatenate(rejected)) if rejected else NO_TIMES
+        columns, own = parts[0]
+        if len(columns.target) == len(self._held):
+            count = np.arange(1, len(own.t_ns) + 1)
+            return Arrivals(own.t_ns, own.t_ns + columns.timeout_ns, count, own.t_ns, own.values, rejected_ns)
+        return self._merge(parts, rejected_ns)
+
+    def _merge(self, parts: list[tuple[_Columns, Samples]], rejected_ns: Ints) -> Arrivals:
+        # Values from one row of a table have the same order. The leading message goes last, to see the others.
+        parts.sort(key=lambda part: part[0].leads)
+        t_ns = np.concatenate([samples.t_ns for _, samples in parts])
+        by_arrival = np.lexsort((np.concatenate([samples.order for _, samples in parts]), t_ns))
+        t_ns = t_ns[by_arrival]
+        origin = np.repeat(np.arange(len(parts)), [len(samples.t_ns) for _, samples in parts])[by_arrival]
+        leading = (origin == len(parts) - 1) & parts[-1][0].leads
+        rows = np.tile(self._held, (int(leading.sum()), 1))
+        quiet = np.delete(self._deadlines, np.concatenate([columns.target for columns, _ in parts]))
+        deadline_ns = np.full(len(t_ns), quiet.min(initial=2 * FOREVER))
+        for index, (columns, samples) in enumerate(parts):
+            latest = (origin == index).cumsum()  # 0 stands for what is held from earlier blocks
+            deadlines = np.concatenate((self._deadlines[columns.target[:1]], samples.t_ns + columns.timeout_ns))
+            values = np.concatenate((self._held[None, columns.target], samples.values))
+            deadline_ns = np.minimum(deadline_ns, deadlines[latest])
+            rows[:, columns.target] = values[latest[leading]]
+            self._deadlines[columns.target], self._held[columns.target] = deadlines[-1], values[-1]
+        makes_row = leading & (t_ns <= deadline_ns)
+        return Arrivals(t_ns, deadline_ns, makes_row.cumsum(), t_ns[makes_row], rows[makes_row[leading]], rejected_ns)
+
+    def _columns_of(self, signals: tuple[str, ...]) -> _Columns | None:
+        if signals not in self._columns:
+            feed, places = self._feed, {name: place for place, name in enumerate(signals)}
+            self._columns[signals] = None
+            if target := [index for index, name in enumerate(feed.signals) if name in places]:
+                whole = signals == feed.signals  # as for an array, whose one signal has many values
+                source = slice(None) if whole else np.array([places[feed.signals[index]] for index in target])
+                ranges = np.array(feed.ranges)[target].T if feed.ranges else None
+                timeout_ns = feed.timeouts_ns[target[0]]
+                self._columns[signals] = _Columns(source, np.array(target), timeout_ns, target[0] == 0, ranges)
+        return self._columns[signals]

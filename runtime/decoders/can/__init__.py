@@ -1,0 +1,1 @@
+"""CAN frames, decoded as a DBC describes them."""

@@ -1,0 +1,1 @@
+"""The built-in serial protocols. `protocols` lists them."""

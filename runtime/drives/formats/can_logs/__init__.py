@@ -1,0 +1,1 @@
+"""Logs of CAN frames. `readers` lists the formats."""

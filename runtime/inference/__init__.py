@@ -1,0 +1,1 @@
+"""From windows to predictions: the bundle, its back ends and its calibration."""

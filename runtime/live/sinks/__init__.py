@@ -1,0 +1,1 @@
+"""Where a run's predictions go."""

@@ -1,0 +1,1 @@
+"""What is done with drives: replay, inspection, labelling and datasets."""

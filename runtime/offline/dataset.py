@@ -1,0 +1,190 @@
+"""Labelled windows from drives, cut by the core exactly as a live run cuts them."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from tqdm import tqdm
+
+from limphome.runtime.common.types import Bools, Floats, Ints, PathLike
+from limphome.runtime.core.health.frozen import StillnessLearner
+from limphome.runtime.core.input_stats import SensorProfile, by_signal, profile_of
+from limphome.runtime.core.windows import Windows
+from limphome.runtime.drives.drive import Drive, open_drives
+from limphome.runtime.drives.groups import groups_of
+from limphome.runtime.errors import InputError
+from limphome.runtime.inference.fingerprints import MarkedDrive, Marker
+from limphome.runtime.rig.parse import as_rig
+from limphome.runtime.rig.spec import UNLABELLED, Rig
+from limphome.runtime.subsets import mask_of
+
+log = logging.getLogger(__name__)
+
+MAX_MB = 256
+SAMPLED_WINDOWS = 5000
+SAMPLED_VALUES = 4_000_000  # of each sensor
+
+
+def evenly(examples: Ints, most: int) -> Ints:
+    """Return at most this many of the examples, from all over them."""
+    return examples if len(examples) <= most else examples[np.arange(most) * len(examples) // most]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """One example for each labelled tick at which a sensor was present."""
+
+    rig: Rig
+    windows: Sequence[Windows]  # for each sensor
+    present: Bools  # [examples, sensors]
+    labels: Ints  # positions in the rig's classes
+    groups: Ints  # positions in `group_names`
+    group_names: Sequence[str]
+    drives: Sequence[MarkedDrive] = ()
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, examples: Ints | slice) -> list[Floats]:
+        """Return [examples, signals, rows] for each sensor. An absent sensor has a real window from elsewhere."""
+        return [each.take(examples) for each in self.windows]
+
+    def inputs(self, examples: Ints | slice) -> list[Floats]:
+        """As `take`, in the shapes that a model is given."""
+        taken = zip(self.take(examples), self.rig.sensors, strict=True)
+        return [windows.reshape(-1, *sensor.input_shape) for windows, sensor in taken]
+
+    def select(self, examples: Ints | Bools) -> "Dataset":
+        return dataclasses.replace(
+            self,
+            windows=[Windows(each.rows, each.starts[examples], each.length) for each in self.windows],
+            present=self.present[examples],
+            labels=self.labels[examples],
+            groups=self.groups[examples],
+        )
+
+    def of_sensor(self, index: int) -> "Dataset":
+        """Return the same examples, as a rig with that sensor alone would give them."""
+        rig = dataclasses.replace(self.rig, sensors=(self.rig.sensors[index],))
+        return dataclasses.replace(self, rig=rig, windows=[self.windows[index]], present=self.present[:, [index]])
+
+    def with_subset(self, subset: int) -> Ints:
+        """Return the examples in which all of a subset's sensors were present."""
+        return np.flatnonzero(self.present[:, mask_of(subset, len(self.windows))].all(axis=1))
+
+    def sample(self, sensor: int) -> Floats:
+        """Return real windows of one sensor, from all over the dataset."""
+        signals, rows = self.rig.sensors[sensor].shape
+        most = min(SAMPLED_WINDOWS, SAMPLED_VALUES // (signals * rows))
+        return self.windows[sensor].take(evenly(self.with_subset(1 << sensor), most))
+
+    @cached_property
+    def profiles(self) -> list[SensorProfile]:
+        return [profile_of(by_signal(self.sample(index), sensor)) for index, sensor in enumerate(self.rig.sensors)]
+
+    def groups_used(self) -> list[str]:
+        return [self.group_names[group] for group in np.unique(self.groups).tolist()]
+
+
+class _Collector:
+    """Keeps every example while they fit, and then every second, fourth and so on of each group and class."""
+
+    def __init__(self, max_bytes: float) -> None:
+        self.parts: list[tuple[Dataset, Ints]] = []  # with each example's number within its group and class
+        self.stride = 1
+        self._max_bytes, self._bytes = max_bytes, 0
+        self._counts: Counter[tuple[int, int]] = Counter()
+
+    def add(self, part: Dataset) -> None:
+        numbers = np.empty(len(part), np.int64)
+        for label in np.unique(part.labels).tolist():
+            kind, which = (int(part.groups[0]), label), np.flatnonzero(part.labels == label)
+            numbers[which] = self._counts[kind] + np.arange(len(which))
+            self._counts[kind] += len(which)
+        self._keep(part, numbers)
+        while self._bytes > self._max_bytes and self.stride < max(self._counts.values()):
+            parts, self.parts, self._bytes, self.stride = self.parts[::-1], [], 0, 2 * self.stride
+            while parts:
+                self._keep(*parts.pop())
+
+    def _keep(self, part: Dataset, numbers: Ints) -> None:
+        if (kept := numbers % self.stride == 0).any():
+            part = part.select(kept)
+            part = dataclasses.replace(part, windows=[each.compact() for each in part.windows])
+            self.parts.append((part, numbers[kept]))
+            self._bytes += sum(each.rows.nbytes + each.starts.nbytes for each in part.windows) + 3 * part.labels.nbytes
+
+
+def load_dataset(rig: Rig | PathLike, drives: Iterable[PathLike], *, max_mb: float = MAX_MB) -> Dataset:
+    """Read labelled drives. Where their windows would take more than `max_mb`, an even sample is kept.
+
+    The dataset's rig has the limits for frozen sensors that these drives suggest.
+    """
+    rig = as_rig(rig)
+    dataset = read_dataset(rig, open_drives(drives, rig), max_mb=max_mb)
+    for sensor, here in zip(rig.sensor_names, dataset.present.T, strict=True):
+        if not here.any():
+            raise InputError(f"{sensor} is never present at a labelled tick. `limphome inspect` shows why.")
+    return dataset
+
+
+def read_dataset(
+    rig: Rig, drives: Sequence[Drive], *, trained_on: Sequence[MarkedDrive] = (), max_mb: float = MAX_MB
+) -> Dataset:
+    """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in `trained_on` is refused."""
+    collector, marked, names = _Collector(max_mb * 2**20), list(trained_on), list[str]()
+    progress = tqdm(drives, desc="Reading", unit="drive", disable=None, leave=False)
+    learners = list(map(StillnessLearner, rig.sensors))
+    merged: dict[str, str] = {}
+    for drive, group in zip(progress, groups_of(drives), strict=True):
+        marker, labelled = Marker(rig, marked), False
+        names.append(group)
+        for step, labels in drive.labelled(*drive.steps()):
+            marker.add(step)
+            for learner, arrivals in zip(learners, step.arrivals, strict=True):
+                learner.add(arrivals.rows)
+            labelled |= bool((labels != UNLABELLED).any())
+            every_tick = Dataset(rig, step.windows, step.present, labels, np.full(len(labels), names.index(group)), ())
+            collector.add(every_tick.select((labels != UNLABELLED) & step.present.any(axis=1)))
+        if not labelled:
+            log.warning("%s has no labelled tick, so it counts for nothing here.", drive.folder)
+        if original := marker.original(trained_on):
+            raise InputError(f"{drive.folder} holds data that the model was trained on, as {original.name}.")
+        original = marker.original()
+        if original and (old := merged.get(group, group)) != (new := merged.get(original.group, original.group)):
+            log.warning("%s holds data of %s, so their groups count as one.", drive.folder, original.name)
+            merged = {name: new if into == old else into for name, into in {**merged, old: old}.items()}
+        marked.append(marker.marked(drive.name, group))
+    if not collector.parts:
+        raise InputError(
+            "No drive has a labelled tick with a sensor present. Labels go in labels.csv, on the drive's own "
+            "clock, or in drive.toml; `limphome inspect` shows whether the sensors are present."
+        )
+    if collector.stride > 1:
+        log.info("To stay within %g MB, one window in %d is used.", max_mb, collector.stride)
+    joined = _join([part for part, _ in collector.parts])
+    group_names, renumbered = np.unique([merged.get(name, name) for name in names], return_inverse=True)
+    if joined.present.any(axis=0).all():
+        rig = rig.with_stillness(map(StillnessLearner.stillness, learners, joined.profiles))
+    return dataclasses.replace(
+        joined,
+        rig=rig,
+        groups=renumbered[joined.groups],
+        group_names=group_names.tolist(),
+        drives=marked[len(trained_on) :],
+    )
+
+
+def _join(parts: Sequence[Dataset]) -> Dataset:
+    present, labels, groups = map(np.concatenate, zip(*((p.present, p.labels, p.groups) for p in parts), strict=True))
+    windows = []
+    for own, here in zip(zip(*(part.windows for part in parts), strict=True), present.T, strict=True):
+        offsets = np.cumsum([0, *(len(each.rows) for each in own)])
+        starts = np.concatenate([each.starts + offset for each, offset in zip(own, offsets, strict=False)])
+        starts[~here] = starts[here.argmax()]
+        windows.append(Windows(np.concatenate([each.rows for each in own]), starts, own[0].length))
+    return Dataset(parts[0].rig, windows, present, labels, groups, ())

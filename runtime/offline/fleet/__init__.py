@@ -1,0 +1,1 @@
+"""Work on many drives: in processes, on a cluster, and from a cache."""

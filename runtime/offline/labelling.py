@@ -1,0 +1,126 @@
+"""Saying what was true, during a drive or days later. The drive's data is never touched."""
+
+import contextlib
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import groupby
+from pathlib import Path
+
+from limphome.runtime.common.files import printable
+from limphome.runtime.common.types import FOREVER, SECOND, PathLike
+from limphome.runtime.drives.drive import Drive
+from limphome.runtime.drives.label_edits import EDITS_VERSION, MAX_TIME_S, Edit, append_edit
+from limphome.runtime.drives.label_times import smaller_unit
+from limphome.runtime.drives.labels import UNSAID, class_of
+from limphome.runtime.errors import InputError
+from limphome.runtime.recording.reader import Recording
+from limphome.runtime.recording.storage import numbered_in, segments_in
+from limphome.runtime.rig.parse import as_rig
+from limphome.runtime.rig.spec import UNLABELLED, Rig
+
+Time = float | str | None  # seconds on the drive's clock, or a date
+
+
+@dataclass(frozen=True)
+class LabelledSpan:
+    start_s: float
+    end_s: float | None  # None for the rest of the drive
+    label: str | None
+    tags: dict[str, str]
+
+
+def label(
+    drive: PathLike,
+    name: str | None,
+    *,
+    start: Time = None,
+    end: Time = None,
+    tags: Mapping[str, str] | None = None,
+    rig: Rig | PathLike | None = None,
+) -> list[LabelledSpan]:
+    """Give a stretch of a drive the class `name`, or no label. Return the drive's labels as they now stand.
+
+    With no `start`, that is now in a drive that is being recorded. With no `end`, it holds until the next label.
+    """
+    opened = _open(drive, rig)
+    if name is not None:
+        name = opened.rig.classes[class_of(name, opened.rig.classes, "The label")]
+    recording = opened.recording
+    if start is not None:
+        start_s = _seconds(start, opened)
+    elif recording and recording.is_under_way():
+        start_s = round((time.monotonic_ns() - recording.header.start_monotonic_ns) / SECOND, 3)
+    else:
+        raise InputError(f"{opened.folder} is not being recorded, so say from when the label holds, with --from.")
+    end_s = None if end is None else _seconds(end, opened)
+    if end_s is not None and end_s <= start_s:
+        raise InputError(f"A label must end after it starts, and this one runs from {start_s:g} to {end_s:g} s.")
+    if not (recording and recording.is_under_way()):
+        first_ns, blocks = opened.read()
+        _check_span(start_s, end_s, (first_ns, max((block.until_ns for block in blocks), default=first_ns)))
+    _spans(opened)  # nothing is added to labels that cannot be read
+    tags = {printable(tag): printable(value) for tag, value in (tags or {}).items()}
+    append_edit(opened.folder, Edit(EDITS_VERSION, start_s, end_s, name, tags))
+    return list_labels(opened.folder, rig=opened.rig)
+
+
+def _check_span(start_s: float, end_s: float | None, driven_ns: tuple[int, int]) -> None:
+    """Refuse a label that is in another unit than seconds, or misses the drive."""
+    first_s = driven_ns[0] / SECOND
+    last_s = driven_ns[1] / SECOND
+    extent = f"The drive runs from {first_s:.1f} to {last_s:.1f} s"
+    if end_s is not None and (unit := smaller_unit((start_s * SECOND, end_s * SECOND), driven_ns)):
+        raise InputError(f"{extent}, so {start_s:g} to {end_s:g} looks like {unit}. Give times in seconds.")
+    if start_s > last_s or (end_s is not None and end_s <= first_s):
+        raise InputError(f"{extent}, and a label from {start_s:.1f} s misses it.")
+
+
+def list_labels(drive: PathLike, *, rig: Rig | PathLike | None = None) -> list[LabelledSpan]:
+    return _spans(_open(drive, rig))
+
+
+def _open(drive: PathLike, rig: Rig | PathLike | None) -> Drive:
+    folder = Path(drive)
+    if not segments_in(folder) and (numbered := numbered_in(folder)) and segments_in(numbered[-1]):
+        folder = numbered[-1]  # of `run --under`
+    if rig is None and not segments_in(folder):
+        lack = "holds no recording, so name its classes with --rig" if folder.is_dir() else "is not a folder"
+        raise InputError(f"{folder} {lack}.")
+    return Drive(folder, Recording(folder).rig if rig is None else as_rig(rig))
+
+
+def _date(text: str) -> datetime:
+    text = text.strip().replace("/", "-").replace("T", " ")
+    for form in ("%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M:%S.%f"):
+        for zone in ("", "%z"):
+            with contextlib.suppress(ValueError):
+                return datetime.strptime(text, form + zone)
+    raise InputError(f"Write the time {text!r} in seconds, or like '2026-03-14 09:30:00'.")
+
+
+def _seconds(when: float | str, drive: Drive) -> float:
+    try:
+        seconds = float(when)
+    except ValueError:
+        date, zero = _date(str(when)), drive.zero
+        seconds = (date.replace(tzinfo=date.tzinfo or zero.tzinfo) - zero).total_seconds()
+    if not (math.isfinite(seconds) and abs(seconds) <= MAX_TIME_S):
+        raise InputError(f"{when} is no time on a drive's clock.")
+    return seconds
+
+
+def _spans(drive: Drive) -> list[LabelledSpan]:
+    labels, spans = drive.labels, []
+    edges_ns = labels.from_ns.tolist()
+    stretches = zip(edges_ns, [*edges_ns[1:], FOREVER], labels.classes.tolist(), labels.tags, strict=True)
+    for (index, tags), same in groupby(stretches, lambda stretch: stretch[2:]):
+        (start_ns, *_), (_, end_ns, *_) = (parts := list(same))[0], parts[-1]
+        if index != UNSAID and start_ns < FOREVER:
+            name = None if index == UNLABELLED else drive.rig.classes[index]
+            spans.append(
+                LabelledSpan(start_ns / SECOND, end_ns / SECOND if end_ns < FOREVER else None, name, dict(tags))
+            )
+    return spans

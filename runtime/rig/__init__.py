@@ -1,0 +1,1 @@
+"""The configuration: a rig as frozen data, and the reading of its file."""

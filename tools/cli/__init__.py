@@ -1,0 +1,1 @@
+"""The `limphome` command. Start at `main`."""
