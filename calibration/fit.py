@@ -12,9 +12,9 @@ from limphome.runtime.drives.drive import open_drives
 from limphome.runtime.drives.groups import groups_of, shares_group
 from limphome.runtime.errors import CheckError, InputError
 from limphome.runtime.inference.confidence import Calibration, SubsetFit
-from limphome.runtime.inference.fingerprints import MarkedDrive
+from limphome.runtime.inference.fingerprints import DriveFingerprint
 from limphome.runtime.offline.dataset import Dataset, evenly, read_dataset
-from limphome.runtime.offline.replay import as_driven
+from limphome.runtime.offline.replay import with_recorded_rig
 from limphome.runtime.rig.spec import Rig
 from limphome.runtime.subsets import names_of
 
@@ -76,11 +76,11 @@ def calibration_windows(
     rig: Rig,
     drives: Iterable[PathLike],
     training_groups: Sequence[str],
-    training_drives: Sequence[MarkedDrive],
+    training_drives: Sequence[DriveFingerprint],
     subsets: Sequence[int],
 ) -> Dataset:
     """Read drives to calibrate on. A model is too sure of itself on what it was trained on, so that is refused."""
-    opened = list(map(as_driven, open_drives(drives, rig)))
+    opened = list(map(with_recorded_rig, open_drives(drives, rig)))
     if seen := sorted({group for group in groups_of(opened) if shares_group(group, training_groups)}):
         raise InputError(
             f"The model was trained on {', '.join(seen[:10])}, so calibrating there would make it too sure of itself. "

@@ -16,7 +16,7 @@ from limphome.runtime.common.types import Bools, Floats, Ints, PathLike
 from limphome.runtime.common.versions import sha256
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.backends.selection import open_backend
-from limphome.runtime.inference.bundle import MANIFEST_FILE, Bundle, Seen, load_bundle, seen_file, version_for
+from limphome.runtime.inference.bundle import MANIFEST_FILE, Bundle, SeenDrives, load_bundle, seen_file, version_for
 from limphome.runtime.inference.confidence import Calibration, Confidence, SubsetFit, label_sets, warn_of_weak_subsets
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.subsets import key_subsets, ordered, subset_of, subsets_of
@@ -73,7 +73,7 @@ def calibrate(
         which = f"{'+'.join(kept[0])} to change its coverage" if refitted else "each subset to refit it"
         raise InputError(f"These drives have too little of {which}. The calibration is left as it was.")
     install_calibration(
-        bundle, new := Calibration(coverage, dataset.groups_used(), fits), Seen([], list(dataset.drives))
+        bundle, new := Calibration(coverage, dataset.groups_used(), fits), SeenDrives([], list(dataset.drives))
     )
     warn_of_weak_subsets(new, rig.accuracy_floor)
     return Refit(dataset.groups_used(), refitted, kept)
@@ -146,7 +146,7 @@ def _refit(old: SubsetFit, logits: Floats, labels: Ints, groups: Ints, coverage:
     return SubsetRefit(old.sensors, old, measure_old(every_window), before, judged(measure_old)[1])
 
 
-def install_calibration(bundle: Bundle, calibration: Calibration, seen: Seen) -> None:
+def install_calibration(bundle: Bundle, calibration: Calibration, seen: SeenDrives) -> None:
     """The manifest is replaced last, so a crash leaves a whole bundle with the old calibration or the new."""
     manifest = bundle.manifest
     name = next(name for n in itertools.count(2) if (name := f"calibration-{n}.json") not in manifest.files)

@@ -25,7 +25,7 @@ from limphome.export.graphs.contract import (
     logits_of,
 )
 from limphome.export.graphs.tensorrt_checks import check_graph
-from limphome.export.graphs.write_bundle import Contents, lowered, verify_against_pytorch, verify_baselines
+from limphome.export.graphs.write_bundle import BundleDraft, lowered, verify_against_pytorch, verify_baselines
 from limphome.export.reference.checkpoint import Checkpoint, HeldOut, load_checkpoint
 from limphome.runtime.common.files import new_folder, require_unused
 from limphome.runtime.common.types import PathLike
@@ -38,7 +38,7 @@ from limphome.runtime.inference.bundle import (
     ENCODERS_GRAPH,
     HEAD_GRAPH,
     Bundle,
-    Known,
+    KnownOutputs,
     Precision,
     load_bundle,
 )
@@ -102,8 +102,8 @@ def export_model(
     drives, checked = list(training.drives if training else ()), _checked(rig, own)
     dataset = calibration_windows(rig, calibration_drives, names, drives, checked)
     require_windows(dataset, checked)
-    limits = (sensor.stillness for sensor in (training or dataset).rig.sensors)
-    dataset = dataclasses.replace(dataset, rig=rig.with_stillness(limits))
+    limits = (sensor.frozen_limit for sensor in (training or dataset).rig.sensors)
+    dataset = dataclasses.replace(dataset, rig=rig.with_frozen_limits(limits))
     with evaluating_on_cpu(model):
         framed = Framed(model, rig)
         check_contract(framed, rig, known_windows(dataset), checked)
@@ -178,13 +178,13 @@ def _export(checkpoint: Checkpoint, out: Path, own: list[int] | None, precision:
     masked = subgraphs.masked_graph(traced)
     check_graph(masked)
     # The expected outputs come from the bare module on real windows, so they hold the guard to account too.
-    known = Known(
+    known = KnownOutputs(
         windows, np.array(checked), np.stack([logits_of(checkpoint.model, windows, each) for each in checked])
     )
     batched = dict(zip((ENCODERS_GRAPH, HEAD_GRAPH), subgraphs.split_at_presence(traced), strict=True))
     if checkpoint.baselines:
         batched[BASELINES_GRAPH] = subgraphs.trace_baselines(checkpoint.baselines, rig, windows)
-    contents = Contents(checkpoint, known, _tick_graphs(masked, rig, own), batched)
+    contents = BundleDraft(checkpoint, known, _tick_graphs(masked, rig, own), batched)
     with tempfile.TemporaryDirectory() as scratch:
         verify_against_pytorch(exact := contents.write(Path(scratch, "exact")))
         if checkpoint.baselines:

@@ -10,7 +10,7 @@ import pytest
 
 from limphome.calibration import audit
 from limphome.runtime import load_rig
-from limphome.runtime.drives.drive_toml import read_notes
+from limphome.runtime.drives.drive_toml import read_config
 from support.commands import limphome
 from support.pages import ROOT, examples
 
@@ -51,7 +51,7 @@ def test_the_example_rig_and_notes(material, tmp_path):
     (tmp_path / "drive.toml").write_text(examples("docs/drives.md", "toml")[0])
     for name in ("bus0.log.gz", "accel.csv", "gyro.csv"):
         (tmp_path / name).touch()
-    assert len(read_notes(tmp_path, load_rig(tmp_path / "rig.toml")).files["imu"]) == 2
+    assert len(read_config(tmp_path, load_rig(tmp_path / "rig.toml")).files["imu"]) == 2
 
 
 def test_links_lead_to_pages_that_exist():

@@ -9,10 +9,10 @@ from pathlib import Path
 from tqdm import tqdm
 
 from limphome.calibration.auditing.analyse import verdicts
-from limphome.calibration.auditing.analyse.merge import Survey
+from limphome.calibration.auditing.analyse.merge import AuditMerger
 from limphome.calibration.auditing.analyse.verdicts import Limits
-from limphome.calibration.auditing.collect.answers import Answerer
-from limphome.calibration.auditing.collect.drive_pass import CountSubsets, MakePass, Pass, Reading
+from limphome.calibration.auditing.collect.answers import SubsetScorer
+from limphome.calibration.auditing.collect.drive_pass import AuditDrive, CountSubsets, DriveResult, ReadOptions
 from limphome.calibration.auditing.collect.regimes import tags_of
 from limphome.calibration.auditing.report import wording
 from limphome.calibration.auditing.results import Audit
@@ -53,10 +53,10 @@ def audit(
     other = None if against is None else _comparable(as_bundle(against), bundle)
     if sweep_windows < 0:
         raise InputError(f"The number of windows to sweep on must be 0 or more, not {sweep_windows}.")
-    given, folders, fleet = bundle.fitting(rig), distinct_folders(drives), fleet or Fleet()
-    parsed, reading = (
+    given, folders, fleet = bundle.rig_for_run(rig), distinct_folders(drives), fleet or Fleet()
+    parsed, read_options = (
         parse_faults(faults, given, bundle.profiles),
-        Reading(None if rig is None else given.files, faults),
+        ReadOptions(None if rig is None else given.files, faults),
     )
     opened, tags, failed = _open(folders, given)
     groups = dict(zip(opened, groups_of(list(opened.values())), strict=True))
@@ -67,22 +67,22 @@ def audit(
 
             scratch, fleet = stack.enter_context(tick_rows.scratch_for(Path(rows))), replace(fleet, cache=False)
         backends = [stack.enter_context(open_backend(each, backend)) for each in (bundle, other) if each]
-        subsets = _subsets(reading, backends[0], given, list(opened), fleet)
-        survey = Survey(Answerer(backends[0], subsets), other, tags, parsed, sweep_windows)
+        subsets = _subsets(read_options, backends[0], given, list(opened), fleet)
+        merger = AuditMerger(SubsetScorer(backends[0], subsets), other, tags, parsed, sweep_windows)
         with tqdm(desc="Auditing", unit=" ticks", unit_scale=True, disable=None, leave=False) as progress:
-            work = MakePass(reading, subsets, sweep_windows, scratch)
-            outcomes = over_drives(work, Pass, backends, list(opened), fleet, progress.update, given)
+            work = AuditDrive(read_options, subsets, sweep_windows, scratch)
+            outcomes = over_drives(work, DriveResult, backends, list(opened), fleet, progress.update, given)
             for done, each in enumerate(outcomes, 1):
                 progress.set_postfix_str(f"{done} of {len(opened)} drives")
                 if each.result:
-                    survey.add(opened[each.drive], groups[each.drive], each.result)
+                    merger.add(opened[each.drive], groups[each.drive], each.result)
                 else:
                     failed[printable(each.drive)] = str(each.error)
-        if not survey.audited:
+        if not merger.audited:
             raise InputError(next(iter(failed.values()), "There is no drive to audit."))
-        found = replace(survey.figures(faults, given.accuracy_floor), failed=failed)
+        found = replace(merger.figures(faults, given.accuracy_floor), failed=failed)
         if rows is not None and scratch:
-            named = [(each.drive.folder, each.drive.name, each.group) for each in survey.audited]
+            named = [(each.drive.folder, each.drive.name, each.group) for each in merger.audited]
             tick_rows.write_rows(Path(rows), scratch, named)
     found = replace(found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits))
     return replace(found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions)
@@ -107,12 +107,12 @@ def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[st
     return opened, list(tags), failed
 
 
-def _subsets(reading: Reading, backend: Backend, rig: Rig, folders: Sequence[Path], fleet: Fleet) -> list[int]:
+def _subsets(read_options: ReadOptions, backend: Backend, rig: Rig, folders: Sequence[Path], fleet: Fleet) -> list[int]:
     """Return all subsets or, for many sensors, the singles, and the full and commonest sets with each left out."""
     if (count := len(backend.bundle.rig.sensors)) <= MAX_SENSORS_FOR_ALL_SUBSETS:
         return key_subsets(count)
     seen = Counter[int]()
-    for each in over_drives(CountSubsets(reading), dict[int, int], [backend], folders, fleet, rig=rig):
+    for each in over_drives(CountSubsets(read_options), dict[int, int], [backend], folders, fleet, rig=rig):
         seen.update(each.result or {})
     common = [subset for subset, _ in seen.most_common(MAX_SEEN_SUBSETS + 1) if subset][:MAX_SEEN_SUBSETS]
     singles, wholes = [1 << index for index in range(count)], [(1 << count) - 1, *common[:1]]

@@ -24,7 +24,15 @@ from limphome.runtime.errors import CheckError
 from limphome.runtime.inference import bundle as formats
 from limphome.runtime.inference.backends.base import Backend, hide_absent, logit_error
 from limphome.runtime.inference.backends.onnx_runtime import BaselinesGraph, OnnxRuntimeBackend
-from limphome.runtime.inference.bundle import Bundle, Known, Manifest, ModelPath, Precision, Seen, load_bundle
+from limphome.runtime.inference.bundle import (
+    Bundle,
+    KnownOutputs,
+    Manifest,
+    ModelPath,
+    Precision,
+    SeenDrives,
+    load_bundle,
+)
 from limphome.runtime.inference.confidence import Confidence
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.subsets import mask_of, names_of
@@ -37,16 +45,16 @@ RANGE_WINDOWS = 512  # for each graph, to find the ranges of its layers
 
 
 @dataclass(frozen=True)
-class Contents:
+class BundleDraft:
     checkpoint: Checkpoint
-    known: Known
+    known: KnownOutputs
     tick_graphs: Mapping[int | None, ModelProto]  # by subset, with the masked one under None
     batched_graphs: Mapping[str, ModelProto]  # by file
     precision: Precision = "fp32"
 
     def write(self, folder: Path) -> Bundle:
         checkpoint, rig, paths = self.checkpoint, self.checkpoint.rig, []
-        seen = Seen(checkpoint.training_drives, list(checkpoint.held_out.dataset.drives))
+        seen = SeenDrives(checkpoint.training_drives, list(checkpoint.held_out.dataset.drives))
         files = {
             **rig.files,
             formats.CALIBRATION_FILE: json_file(checkpoint.calibration),
@@ -72,7 +80,7 @@ class Contents:
         return load_bundle(folder)
 
 
-def _known_logits(backend: Backend, known: Known) -> Floats:
+def _known_logits(backend: Backend, known: KnownOutputs) -> Floats:
     """Return each subset's logits for the known windows, with NaN in the absent inputs."""
     cases = len(known.windows[0])
     return np.concatenate(
@@ -106,7 +114,7 @@ def verify_baselines(bundle: Bundle, expected: Floats) -> None:
         raise CheckError(f"The graph of the baselines differs from PyTorch by {error:.2g}.")
 
 
-def lowered(contents: Contents, exact: Bundle, precision: Precision, scratch: Path) -> Contents:
+def lowered(contents: BundleDraft, exact: Bundle, precision: Precision, scratch: Path) -> BundleDraft:
     """Return the contents in a lower precision, with the calibration and known outputs of the new graphs.
 
     Refuses a precision that costs a subset too much accuracy against the FP32 bundle `exact`.

@@ -23,7 +23,7 @@ from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.core.windows import Windows
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.confidence import Calibration, SubsetFit
-from limphome.runtime.inference.fingerprints import MarkedDrive
+from limphome.runtime.inference.fingerprints import DriveFingerprint
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.rig.parse import stored_rig
 from limphome.runtime.rig.spec import Rig
@@ -77,7 +77,7 @@ class Checkpoint:
     calibration: Calibration
     held_out: HeldOut
     training_groups: list[str]
-    training_drives: list[MarkedDrive]
+    training_drives: list[DriveFingerprint]
     profiles: list[SensorProfile]
     baselines: Baselines | None = None
     design: Design | None = None  # None for a user's own model
@@ -93,7 +93,7 @@ class _Metadata(Versioned, frozen=True):
     design: Design
     calibration: Calibration
     training_groups: list[str]
-    training_drives: list[MarkedDrive]
+    training_drives: list[DriveFingerprint]
     profiles: list[SensorProfile]
     group_names: list[str]
     subsets: list[int]

@@ -17,7 +17,7 @@ MAX_STRIDE = 3
 MIN_ROWS_AFTER_STRIDE = 16
 HIDDEN = 96
 
-Views = Sequence[tuple[Tensor, Tensor]]  # for each sensor, what `Statistics` returns
+Features = Sequence[tuple[Tensor, Tensor]]  # for each sensor, what `Statistics` returns
 
 
 class _Shapes(nn.Sequential):
@@ -57,7 +57,7 @@ class Learner(nn.Module):
         self.fusion = fusion = FUSIONS[design.absence](len(fronts), STATISTICS_WIDTH + SHAPE_WIDTH)
         self.head = nn.Sequential(nn.Linear(fusion.out_features, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, classes))
 
-    def encode(self, views: Views) -> tuple[Tensor, Tensor]:
+    def encode(self, views: Features) -> tuple[Tensor, Tensor]:
         """Return tokens [batch, sensors, width], and the sensors' own votes [batch, sensors, 2, classes]."""
         tokens, votes = zip(*(encoder(*view) for encoder, view in zip(self.encoders, views, strict=True)), strict=True)
         return torch.stack(tokens, dim=1), torch.stack(votes, dim=1)
@@ -67,7 +67,7 @@ class Learner(nn.Module):
         return vote
 
 
-class Trust(nn.Module):
+class VoteWeights(nn.Module):
     """How much each vote counts with these sensors present. It is fitted on groups that the voters never saw."""
 
     prior: Tensor
@@ -91,7 +91,7 @@ class FusionModel(nn.Module):
         fronts = fronts or list(map(Statistics, rig.sensors))
         self.fronts = nn.ModuleList(fronts)
         self.learner = Learner(fronts, len(rig.classes), design)
-        self.trust = Trust(len(fronts), len(rig.classes)) if design.votes else None
+        self.trust = VoteWeights(len(fronts), len(rig.classes)) if design.votes else None
 
     def forward(self, *inputs: Tensor) -> Tensor:
         *windows, present = inputs

@@ -15,7 +15,7 @@ from tqdm import trange
 from limphome.export.parts.augment import Spoiler, distillation_loss
 from limphome.export.parts.dropout import SubsetSampler
 from limphome.export.reference.features import Statistics
-from limphome.export.reference.model import Learner, Views
+from limphome.export.reference.model import Features, Learner
 from limphome.export.reference.recipe import Recipe
 from limphome.runtime.common.types import Bools, Doubles, Ints
 from limphome.runtime.offline.dataset import Dataset
@@ -31,7 +31,7 @@ BALANCE = 0.5  # a class is drawn in proportion to its size to the power of 1 le
 
 
 @dataclass(frozen=True)
-class Pupil:
+class TrainingJob:
     learner: Learner
     sensors: list[int]  # that it reads
     examples: Bools  # that it may learn from
@@ -43,8 +43,8 @@ def class_weights(dataset: Dataset) -> Doubles:
     return weights
 
 
-def teach(
-    pupils: Sequence[Pupil],
+def run_sgd(
+    jobs: Sequence[TrainingJob],
     fronts: Sequence[Statistics],
     dataset: Dataset,
     recipe: Recipe,
@@ -53,7 +53,7 @@ def teach(
 ) -> None:
     """No two pupils share a weight, so the order in which the `pool` takes them changes nothing."""
     steps = int(np.clip(math.ceil(EPOCHS * len(dataset) / BATCH), *STEP_RANGE))
-    parameters = [parameter for pupil in pupils for parameter in pupil.learner.parameters()]
+    parameters = [parameter for job in jobs for parameter in job.learner.parameters()]
     device = parameters[0].device
     optimiser = torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, LEARNING_RATE, total_steps=steps)
@@ -68,18 +68,18 @@ def teach(
         masks = torch.tensor(np.stack([present, sampler.draw(present, rng)]), dtype=torch.float32, device=device)
         labels = torch.tensor(dataset.labels[batch], device=device)
         optimiser.zero_grad()
-        list(pool.map(partial(_learn, batch=batch, views=views, masks=masks, labels=labels, recipe=recipe), pupils))
+        list(pool.map(partial(_learn, batch=batch, views=views, masks=masks, labels=labels, recipe=recipe), jobs))
         optimiser.step()
         schedule.step()
 
 
-def _learn(pupil: Pupil, batch: Ints, views: Views, masks: Tensor, labels: Tensor, recipe: Recipe) -> None:
-    if len(rows := torch.tensor(np.flatnonzero(pupil.examples[batch]), device=labels.device)):
-        own = [(views[sensor][0][rows], views[sensor][1][rows]) for sensor in pupil.sensors]
-        torch.autograd.backward(_loss(pupil.learner, own, masks[:, rows][:, :, pupil.sensors], labels[rows], recipe))
+def _learn(job: TrainingJob, batch: Ints, views: Features, masks: Tensor, labels: Tensor, recipe: Recipe) -> None:
+    if len(rows := torch.tensor(np.flatnonzero(job.examples[batch]), device=labels.device)):
+        own = [(views[sensor][0][rows], views[sensor][1][rows]) for sensor in job.sensors]
+        torch.autograd.backward(_loss(job.learner, own, masks[:, rows][:, :, job.sensors], labels[rows], recipe))
 
 
-def _loss(learner: Learner, views: Views, masks: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
+def _loss(learner: Learner, views: Features, masks: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
     present, kept = masks
     smoothing = LABEL_SMOOTHING if recipe.uses("smoothing") else 0.0
     tokens, own = learner.encode(views)

@@ -16,8 +16,8 @@ from limphome.export.reference.features import Statistics
 from limphome.export.reference.folds import NO_FOLD, deal_folds
 from limphome.export.reference.model import FusionModel, Learner
 from limphome.export.reference.recipe import Recipe
-from limphome.export.reference.sgd import Pupil, class_weights, teach
-from limphome.export.reference.vote_weights import fit_trust, held_out_votes
+from limphome.export.reference.sgd import TrainingJob, class_weights, run_sgd
+from limphome.export.reference.vote_weights import fit_vote_weights, held_out_votes
 from limphome.runtime.common.types import Ints, PathLike
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.confidence import Calibration, warn_of_weak_subsets
@@ -65,7 +65,7 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
             )
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     log.info("Training on %d windows from %d groups, on %s.", len(dataset), len(dataset.groups_used()), device.type)
-    if unwatched := [sensor.name for sensor in dataset.rig.sensors if not sensor.stillness]:
+    if unwatched := [sensor.name for sensor in dataset.rig.sensors if not sensor.frozen_limit]:
         log.info(
             "No freeze will be noticed in %s, which may stand still. frozen_s in the rig sets a limit.",
             ", ".join(unwatched),
@@ -77,10 +77,10 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
         fused = _CrossFit(dataset, list(sensors), fronts, folds, recipe)
         wanted = sensors if recipe.uses("baselines") and len(sensors) > 1 else ()
         singles = [_CrossFit(dataset.of_sensor(sensor), [sensor], fronts, folds, recipe) for sensor in wanted]
-        pupils = [pupil for each in (fused, *singles) for pupil in each.pupils.values()]
-        modules = torch.nn.ModuleList([*fronts, *(pupil.learner for pupil in pupils)]).to(device)
+        jobs = [job for each in (fused, *singles) for job in each.jobs.values()]
+        modules = torch.nn.ModuleList([*fronts, *(job.learner for job in jobs)]).to(device)
         with ThreadPoolExecutor(THREADS, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-            teach(pupils, fronts, dataset, recipe, rng, pool)
+            run_sgd(jobs, fronts, dataset, recipe, rng, pool)
         modules.cpu().eval()
         held_out, calibration = fused.calibrate(rng)
         baselines = Baselines([single.model for single in singles], len(dataset.rig.classes)) if singles else None
@@ -101,10 +101,10 @@ class _CrossFit:
         self.model = FusionModel(dataset.rig, recipe.design, fronts)
         usable = dataset.present.sum(axis=1) > 0
         self._folds = np.where(usable, folds, NO_FOLD)
-        self.pupils = {NO_FOLD: Pupil(self.model.learner, sensors, usable)}
+        self.jobs = {NO_FOLD: TrainingJob(self.model.learner, sensors, usable)}
         for fold in np.setdiff1d(self._folds, NO_FOLD).tolist():
             twin = Learner(fronts, len(dataset.rig.classes), recipe.design)
-            self.pupils[fold] = Pupil(twin, sensors, usable & (folds != fold))
+            self.jobs[fold] = TrainingJob(twin, sensors, usable & (folds != fold))
 
     def calibrate(self, rng: np.random.Generator) -> tuple[HeldOut, Calibration]:
         """Weigh the model's votes and fit its confidence, by what the twins say of the folds that they never saw."""
@@ -117,12 +117,12 @@ class _CrossFit:
                 log.warning("Too few drives have %s together, so that subset borrows a cautious confidence.", names)
         examples = windows_to_fit(self._dataset, subsets, self._folds != NO_FOLD)
         dataset = self._dataset.select(examples)
-        twins = {fold: pupil.learner for fold, pupil in self.pupils.items() if fold != NO_FOLD}
+        twins = {fold: job.learner for fold, job in self.jobs.items() if fold != NO_FOLD}
         votes = held_out_votes(self.model, twins, dataset, self._folds[examples], subsets)
         if trust := self.model.trust:
             lost = -np.log(class_weights(self._dataset))
             trust.prior.copy_(torch.tensor(lost - lost.mean()))
-            fit_trust(trust, votes, dataset, rng)
+            fit_vote_weights(trust, votes, dataset, rng)
         held_out = HeldOut(dataset, subsets, votes.logits(trust))
         return held_out, fit_calibration(dataset, subsets, held_out.logits_of, self._coverage)
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from limphome.export.reference.model import FusionModel, Learner, Trust
+from limphome.export.reference.model import FusionModel, Learner, VoteWeights
 from limphome.runtime.common.types import Floats, Ints
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.subsets import mask_of
@@ -27,7 +27,7 @@ class Votes:
     joint: Tensor  # [subsets, examples, classes]
     masks: Tensor  # [subsets, sensors]
 
-    def logits(self, trust: Trust | None) -> Floats:
+    def logits(self, trust: VoteWeights | None) -> Floats:
         """Return [subsets, examples, classes]."""
         with torch.no_grad():
             pairs = zip(self.joint, self.masks, strict=True)
@@ -54,7 +54,7 @@ def held_out_votes(
     return votes
 
 
-def fit_trust(trust: Trust, votes: Votes, dataset: Dataset, rng: np.random.Generator) -> None:
+def fit_vote_weights(trust: VoteWeights, votes: Votes, dataset: Dataset, rng: np.random.Generator) -> None:
     """Find the weights with the least cross-entropy, with every subset counting alike."""
     masks = votes.masks.numpy() > 0
     each = max(1, FITTED_VOTES // (len(masks) * (2 * masks.shape[1] + 2)))

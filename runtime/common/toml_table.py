@@ -19,14 +19,14 @@ MAX_NAMES = 2048
 
 
 @dataclass(frozen=True)
-class Section:
+class TomlTable:
     file: str
     values: dict[str, Any]
     prefix: str = ""
     ignored: list[str] = field(default_factory=list)  # of the whole file: a sentence on each key with no effect
 
     @classmethod
-    def parse(cls, file: str, content: bytes) -> Section:
+    def parse(cls, file: str, content: bytes) -> TomlTable:
         try:
             return cls(file, tomli.loads(content.decode("utf-8-sig")))
         except UnicodeDecodeError as error:
@@ -117,16 +117,16 @@ class Section:
             names += [f"{found[1]}{n}" for n in range(int(found[2]), int(found[3]) + 1)] if found else [name]
             if len(names) > MAX_NAMES:
                 self.fail(key, f"at most {MAX_NAMES} names may be listed.")
-        return Section(self.file, {key: names}, self.prefix).names(key)
+        return TomlTable(self.file, {key: names}, self.prefix).names(key)
 
-    def section(self, key: str) -> Section:
-        return Section(self.file, self.get(key, dict, {}), f"{self.prefix}{key}.", self.ignored)
+    def section(self, key: str) -> TomlTable:
+        return TomlTable(self.file, self.get(key, dict, {}), f"{self.prefix}{key}.", self.ignored)
 
-    def sections(self, key: str) -> dict[str, Section]:
+    def sections(self, key: str) -> dict[str, TomlTable]:
         parent = self.section(key)
         return {name: parent.section(name) for name in parent.values}
 
-    def listed(self, key: str) -> list[Section]:
+    def listed(self, key: str) -> list[TomlTable]:
         """Return the tables in a list."""
         by_place = {f"{key}[{place}]": each for place, each in enumerate(self.get(key, list, []))}
-        return list(map(Section(self.file, by_place, self.prefix, self.ignored).section, by_place))
+        return list(map(TomlTable(self.file, by_place, self.prefix, self.ignored).section, by_place))

@@ -150,7 +150,7 @@ class Injector:
         if fault.kind == "occlude":
             # The hidden span moves on from one window to the next, so the share holds however few rows there are.
             periods = age_ns[:, None] / to_ns(sensor.window_rows / sensor.rate_hz) + 1e-6
-            place = message.signals / sensor.width if sensor.frame else (periods + periods // 1 * GOLDEN_STEP) % 1
+            place = message.signals / sensor.width if sensor.row_shape else (periods + periods // 1 * GOLDEN_STEP) % 1
             return np.where(place < fault.amount, 0, values)
         size: Doubles = fault.amount * np.broadcast_to(fault.units or 1, sensor.width)[message.signals]
         if fault.kind == "noise":

@@ -14,11 +14,11 @@ from limphome.runtime.common.types import Bools, Ints
 from limphome.runtime.core.decoding import make_decoder
 from limphome.runtime.core.faults import Fault, Injector
 from limphome.runtime.core.health.machine import Health
-from limphome.runtime.core.health.stalls import doubt_backlogs, excuse_stalls
+from limphome.runtime.core.health.stalls import backdate_stalled_rows, drop_stall_transitions
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.plugin_decoder import Report, warn
 from limphome.runtime.core.regimes import BandFollower
-from limphome.runtime.core.rows import Arrivals, Rows
+from limphome.runtime.core.rows import Rows, SensorRows
 from limphome.runtime.core.windows import WindowCutter, Windows
 from limphome.runtime.rig.spec import UNLABELLED, Feed, PushLink, Rig
 
@@ -38,7 +38,7 @@ class Step:
     states: Ints  # [ticks, sensors], each a State
     bands: Ints  # [ticks, regimes]
     windows: Sequence[Windows]
-    arrivals: Sequence[Arrivals]
+    arrivals: Sequence[SensorRows]
     changes: Sequence[Change]
     reference: Ints | None  # the class that the rig's reference signal gives at each tick, if it has one
 
@@ -99,7 +99,7 @@ class Core:
             messages = messages_for(sensor)
             for injector in self._injectors[index]:
                 messages = injector.apply(messages, block.until_ns)
-            arrivals, made_ns = doubt_backlogs(sensor, self._rows[index].add(messages), block.stalls_ns)
+            arrivals, made_ns = backdate_stalled_rows(sensor, self._rows[index].add(messages), block.stalls_ns)
             windows, oldest_ns = self._cutters[index].add(arrivals, made_ns, ticks_ns)
             health = self._health[index]
             if before := health.state:
@@ -107,7 +107,7 @@ class Core:
             link_events = [event for event in block.link_events if event.link == sensor.link]
             change_ns, after = health.advance(arrivals, oldest_ns, link_events, block.until_ns)
             if len(change_ns):
-                change_ns, after = excuse_stalls(before, change_ns, after, block.stalls_ns)
+                change_ns, after = drop_stall_transitions(before, change_ns, after, block.stalls_ns)
                 states[:, index] = np.concatenate(([before], after))[change_ns.searchsorted(ticks_ns, "right")]
                 changes += [Change(int(t), sensor.name, State(s)) for t, s in zip(change_ns, after, strict=True)]
             all_windows.append(windows)

@@ -14,7 +14,7 @@ LARGEST_VALUE = float(np.finfo(np.float32).max)
 
 
 @dataclass(slots=True)
-class Arrivals:
+class SensorRows:
     """One block's valid samples for one sensor, from all of its messages, and the rows that they made."""
 
     t_ns: Ints
@@ -47,9 +47,9 @@ class Rows:
         self._columns: dict[tuple[str, ...], _Columns | None] = {}
         self._held = np.full(len(feed.signals), np.nan)
         self._deadlines = np.full(len(feed.signals), NEVER)
-        self._nothing = Arrivals(NO_TIMES, NO_TIMES, NO_TIMES, NO_TIMES, np.empty((0, feed.width)), NO_TIMES)
+        self._nothing = SensorRows(NO_TIMES, NO_TIMES, NO_TIMES, NO_TIMES, np.empty((0, feed.width)), NO_TIMES)
 
-    def add(self, messages: Sequence[Samples]) -> Arrivals:
+    def add(self, messages: Sequence[Samples]) -> SensorRows:
         parts: list[tuple[_Columns, Samples]] = []
         rejected = []
         for samples in messages:
@@ -73,10 +73,10 @@ class Rows:
         columns, own = parts[0]
         if len(columns.target) == len(self._held):
             count = np.arange(1, len(own.t_ns) + 1)
-            return Arrivals(own.t_ns, own.t_ns + columns.timeout_ns, count, own.t_ns, own.values, rejected_ns)
+            return SensorRows(own.t_ns, own.t_ns + columns.timeout_ns, count, own.t_ns, own.values, rejected_ns)
         return self._merge(parts, rejected_ns)
 
-    def _merge(self, parts: list[tuple[_Columns, Samples]], rejected_ns: Ints) -> Arrivals:
+    def _merge(self, parts: list[tuple[_Columns, Samples]], rejected_ns: Ints) -> SensorRows:
         # Values from one row of a table have the same order. The leading message goes last, to see the others.
         parts.sort(key=lambda part: part[0].leads)
         t_ns = np.concatenate([samples.t_ns for _, samples in parts])
@@ -95,7 +95,7 @@ class Rows:
             rows[:, columns.target] = values[latest[leading]]
             self._deadlines[columns.target], self._held[columns.target] = deadlines[-1], values[-1]
         makes_row = leading & (t_ns <= deadline_ns)
-        return Arrivals(t_ns, deadline_ns, makes_row.cumsum(), t_ns[makes_row], rows[makes_row[leading]], rejected_ns)
+        return SensorRows(t_ns, deadline_ns, makes_row.cumsum(), t_ns[makes_row], rows[makes_row[leading]], rejected_ns)
 
     def _columns_of(self, signals: tuple[str, ...]) -> _Columns | None:
         if signals not in self._columns:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from limphome.runtime.common.types import NEVER, NO_TIMES, Bools, Floats, Ints
-from limphome.runtime.core.rows import Arrivals
+from limphome.runtime.core.rows import SensorRows
 from limphome.runtime.rig.spec import Sensor
 
 
@@ -46,7 +46,7 @@ class WindowCutter:
         self._rows = np.full((self._length, sensor.width), np.nan, np.float32)
         self._row_ns = np.full(self._length, NEVER)
 
-    def add(self, arrivals: Arrivals, made_ns: Ints, ticks_ns: Ints) -> tuple[Windows, Ints]:
+    def add(self, arrivals: SensorRows, made_ns: Ints, ticks_ns: Ints) -> tuple[Windows, Ints]:
         """Return the window at each tick, and the time of the window's oldest row after each arrival."""
         if not len(arrivals.t_ns):
             return Windows(self._rows, np.zeros(len(ticks_ns), np.int64), self._length), NO_TIMES

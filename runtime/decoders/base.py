@@ -9,7 +9,7 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from limphome.runtime.blocks import Packets, Samples
-from limphome.runtime.common.toml_table import Section
+from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.errors import InputError
 
 Signals = tuple[str, ...]
@@ -34,7 +34,7 @@ class SerialProtocol(ABC):
     KEYS: ClassVar[Signals] = ()  # that it takes from the link's table
     messages: Mapping[str, Signals]  # the signals of each
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: TomlTable) -> None:
         self.section = section
 
     @abstractmethod

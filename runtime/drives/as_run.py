@@ -13,14 +13,14 @@ import numpy as np
 from limphome.runtime.blocks import Block
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.pipeline import Change, Core, Step
-from limphome.runtime.recording.reader import Recording, Stretch
+from limphome.runtime.recording.reader import RecordedSpan, Recording
 from limphome.runtime.recording.records import HEALTH_TOPIC, SensorHealth
 from limphome.runtime.rig.spec import Rig
 
 Timeline = list[tuple[int, State]]  # each state, with the time from which it holds
 
 
-def lost_ns_of(stretch: Stretch) -> int:
+def lost_ns_of(stretch: RecordedSpan) -> int:
     """Return how much time at the start of a stretch has left nothing at all, not even its ticks."""
     first_known_ns = stretch.ticks[0].since_ns if stretch.ticks else stretch.until_ns
     return first_known_ns - stretch.since_ns
@@ -30,7 +30,7 @@ def _state_at(timeline: Timeline, t_ns: int) -> State:
     return timeline[bisect_right(timeline, t_ns, key=lambda entry: entry[0]) - 1][1]
 
 
-def _first_health(stretch: Stretch) -> dict[str, State]:
+def _first_health(stretch: RecordedSpan) -> dict[str, State]:
     for message in stretch.messages.get(HEALTH_TOPIC, ()):
         report = msgspec.json.decode(message, type=dict[str, SensorHealth])
         states = {sensor: State.of_word(health.state) for sensor, health in report.items()}
@@ -56,12 +56,12 @@ class RunReplay:
         for sensor in self._latest.keys() - (recording.rig.sensor_names if recording else ()):
             self._latest[sensor].recorded = State.UNRECORDED
 
-    def step(self, block: Block, stretch: Stretch | None) -> tuple[Step, Step]:
+    def step(self, block: Block, stretch: RecordedSpan | None) -> tuple[Step, Step]:
         """Return the core's step, and the same with the run's own states in place of `unrecorded`."""
         replayed = self._core.step(block)
         return replayed, self._fill_in(replayed, stretch) if stretch else replayed
 
-    def _fill_in(self, step: Step, stretch: Stretch) -> Step:
+    def _fill_in(self, step: Step, stretch: RecordedSpan) -> Step:
         states = step.states.copy()
         changes = []
         recorded = self._recorded_timelines(stretch)
@@ -82,7 +82,7 @@ class RunReplay:
         changes.sort(key=lambda change: change.t_ns)
         return dataclasses.replace(step, states=states, changes=changes)
 
-    def _recorded_timelines(self, stretch: Stretch) -> dict[str, Timeline]:
+    def _recorded_timelines(self, stretch: RecordedSpan) -> dict[str, Timeline]:
         timelines = {sensor: [(stretch.since_ns, latest.recorded)] for sensor, latest in self._latest.items()}
         if lost_ns_of(stretch):
             timelines = {sensor: [(stretch.since_ns, State.UNRECORDED)] for sensor in timelines}

@@ -16,12 +16,12 @@ from limphome.runtime.common.types import SECOND, Ints, PathLike, to_ns
 from limphome.runtime.core.faults import Fault
 from limphome.runtime.core.pipeline import Core, Step
 from limphome.runtime.drives.as_run import lost_ns_of
-from limphome.runtime.drives.drive_toml import EPOCH, NOTES_FILE, file_named, read_notes
+from limphome.runtime.drives.drive_toml import CONFIG_FILE, EPOCH, file_named, read_config
 from limphome.runtime.drives.label_edits import EDITS_FILE
 from limphome.runtime.drives.label_times import check_label_times
 from limphome.runtime.drives.labels import LABELS_FILE, Labels, class_of, read_labels
 from limphome.runtime.errors import InputError
-from limphome.runtime.recording.reader import Recording, Stretch
+from limphome.runtime.recording.reader import RecordedSpan, Recording
 from limphome.runtime.recording.storage import segments_in
 from limphome.runtime.rig.spec import UNLABELLED, PushLink, Rig
 
@@ -45,11 +45,11 @@ class Drive:
             lack = "it is a file, and a drive is a folder" if self.folder.exists() else "there is no such folder"
             raise InputError(f"{self.folder} is not a drive: {lack}.")
         self.rig = rig
-        self.notes = read_notes(self.folder, rig)
+        self.config = read_config(self.folder, rig)
         self.recording = Recording(self.folder) if segments_in(self.folder) else None
-        if self.recording and self.notes.files:
+        if self.recording and self.config.files:
             raise InputError(
-                f"{self.folder} holds a recording, which cannot be mixed with the [files] of its {NOTES_FILE}. "
+                f"{self.folder} holds a recording, which cannot be mixed with the [files] of its {CONFIG_FILE}. "
                 "Remove that table, or move those files to a drive of their own."
             )
 
@@ -61,7 +61,7 @@ class Drive:
         recording = self.recording
         if not (recording and recording.header.model) or self.rig.model_difference(recording.rig):
             return self.rig
-        if self.notes.decode_with != "rig":
+        if self.config.decode_with != "rig":
             return recording.rig
         links = {name: self.rig.links.get(name, link) for name, link in recording.rig.links.items()}
         for feed in recording.rig.feeds:
@@ -71,7 +71,7 @@ class Drive:
 
     def decoding_rig(self) -> Rig:
         """If the rig has moved a signal since the recording, only the user knows which layout is right."""
-        if self.recording is None or self.notes.decode_with == "rig":
+        if self.recording is None or self.config.decode_with == "rig":
             return self.rig
         links = dict(self.rig.links)
         for name, then in self.recording.rig.links.items():
@@ -79,7 +79,7 @@ class Drive:
             moved = [
                 each for each in used if each in then.signals and then.place_of(each) != links[name].place_of(each)
             ]
-            if moved and (self.notes.decode_with is None or not set(used) <= set(then.signals)):
+            if moved and (self.config.decode_with is None or not set(used) <= set(then.signals)):
                 raise InputError(
                     f"{self.folder} was recorded with another layout of {moved[0]} on link {name} than the rig has. "
                     'In its drive.toml, set decode_with = "rig" if the rig corrects a mistake, '
@@ -95,8 +95,8 @@ class Drive:
 
     @cached_property
     def labels(self) -> Labels:
-        name, classes = self.notes.label, self.rig.classes
-        otherwise = UNLABELLED if name is None else class_of(name, classes, f"{self.folder / NOTES_FILE}: label")
+        name, classes = self.config.label, self.rig.classes
+        otherwise = UNLABELLED if name is None else class_of(name, classes, f"{self.folder / CONFIG_FILE}: label")
         return read_labels(self.folder, otherwise, classes, self.zero)
 
     @property
@@ -107,20 +107,20 @@ class Drive:
     @property
     def named_group(self) -> str | None:
         """The group, unless all that is known is the folder."""
-        if self.notes.group or not self.recording:
-            return self.notes.group
+        if self.config.group or not self.recording:
+            return self.config.group
         header = self.recording.header
         return header.group or f"{header.device} {header.started[:10]}"
 
     def files(self) -> list[Path]:
         """Return every file that reading this drive opens."""
-        found = [file_named(self.folder, name) for name in (NOTES_FILE, LABELS_FILE, EDITS_FILE)]
+        found = [file_named(self.folder, name) for name in (CONFIG_FILE, LABELS_FILE, EDITS_FILE)]
         if self.recording:
             found += segments_in(self.folder)
         else:
             from limphome.runtime.drives.sources import SourceFinder
 
-            for source in SourceFinder(self.folder, self.rig, self.notes, all_frames=False).sources():
+            for source in SourceFinder(self.folder, self.rig, self.config, all_frames=False).sources():
                 for path in source.files:
                     found += path.iterdir() if path.is_dir() else [path]  # a bag may be a folder
         return [path for path in found if path and path.is_file()]
@@ -131,19 +131,19 @@ class Drive:
             return 0, (block for block, _ in self._stretches(self.recording, gap_ticks=False))
         from limphome.runtime.drives.logs import Logs
 
-        if self.notes.decode_with:
+        if self.config.decode_with:
             log.warning("%s holds no recording, so its decode_with does nothing.", self.folder)
-        logs = Logs(self.folder, self.rig, self.notes, all_frames=all_frames)
+        logs = Logs(self.folder, self.rig, self.config, all_frames=all_frames)
         return logs.start_ns, logs.blocks(block_ns(self.rig))
 
-    def read_with_records(self) -> tuple[int, Iterator[tuple[Block, Stretch | None]]]:
+    def read_with_records(self) -> tuple[int, Iterator[tuple[Block, RecordedSpan | None]]]:
         """As `read`, with what a run recorded beside each block. A gap keeps the ticks that were recorded in it."""
         if self.recording:
             return 0, self._stretches(self.recording, gap_ticks=True)
         start_ns, blocks = self.read()
         return start_ns, ((block, None) for block in blocks)
 
-    def _stretches(self, recording: Recording, *, gap_ticks: bool) -> Iterator[tuple[Block, Stretch]]:
+    def _stretches(self, recording: Recording, *, gap_ticks: bool) -> Iterator[tuple[Block, RecordedSpan]]:
         for sensor in self.rig.sensors:
             if type(recording.rig.links.get(sensor.link)) is not type(self.rig.links[sensor.link]):
                 log.warning("%s has no link %s, so %s is absent throughout.", self.folder, sensor.link, sensor.name)
@@ -161,7 +161,7 @@ class Drive:
                 block.ticks_ns = self._ticks_in(stretch, recording.rig.tick_hz)
             yield block, stretch
 
-    def _ticks_in(self, stretch: Stretch, recorded_tick_hz: float) -> Ints:
+    def _ticks_in(self, stretch: RecordedSpan, recorded_tick_hz: float) -> Ints:
         if self.rig.tick_hz == recorded_tick_hz:
             return np.array([tick.t_ns for tick in stretch.ticks if tick.tick is not None], np.int64)
         return ticks_between(stretch.since_ns + lost_ns_of(stretch), stretch.until_ns, 0, self.rig.tick_hz)

@@ -6,12 +6,12 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from limphome.runtime.common.files import read_bounded
-from limphome.runtime.common.toml_table import Section
+from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.rig.spec import Rig
 
 NOTES_VERSION = 1
-NOTES_FILE = "drive.toml"
+CONFIG_FILE = "drive.toml"
 MAX_NOTES_MB = 1
 EPOCH = datetime.fromtimestamp(0, timezone.utc)  # where dates count from, in a drive of logs
 
@@ -31,7 +31,7 @@ class LogFile:
         for key, value in given.items():
             if value and key not in keys:
                 raise InputError(
-                    f"{self.path} is {kind}, to which `{key}` does not apply. Remove it from {NOTES_FILE}."
+                    f"{self.path} is {kind}, to which `{key}` does not apply. Remove it from {CONFIG_FILE}."
                 )
 
     def _key_for(self, signal: str) -> str:
@@ -47,12 +47,12 @@ class LogFile:
         if unused:
             raise InputError(
                 f"{self.path} is read for {', '.join(signals)}, so `columns.{unused[0]}` has no effect. "
-                f"Remove it from {NOTES_FILE}, or move it to the entry that feeds it."
+                f"Remove it from {CONFIG_FILE}, or move it to the entry that feeds it."
             )
 
 
 @dataclass(frozen=True)
-class Notes:
+class DriveConfig:
     group: str | None = None
     label: str | None = None
     tags: Mapping[str, str] = field(default_factory=dict)
@@ -72,18 +72,18 @@ def file_named(folder: Path, name: str) -> Path | None:
     return found[0] if found else None
 
 
-def read_notes(folder: Path, rig: Rig) -> Notes:
-    path = file_named(folder, NOTES_FILE)
+def read_config(folder: Path, rig: Rig) -> DriveConfig:
+    path = file_named(folder, CONFIG_FILE)
     if path is None:
-        return Notes()
-    top = Section.parse(str(path), read_bounded(path, MAX_NOTES_MB))
+        return DriveConfig()
+    top = TomlTable.parse(str(path), read_bounded(path, MAX_NOTES_MB))
     top.allow("version", "group", "label", "tags", "files", "decode_with")
     check_version(top.file, int(top.number("version", 1, 1e6, NOTES_VERSION)), NOTES_VERSION)
     files = top.section("files")
     files.allow(*rig.links, *(feed.name for feed in rig.feeds))
     # TOML reads an unquoted 2026-03-14 as a date and 3 as a number. Both are good names.
     group, label = (str(top.values[key]) if key in top else None for key in ("group", "label"))
-    return Notes(
+    return DriveConfig(
         group,
         label,
         {name: str(value) for name, value in top.section("tags").values.items()},
@@ -97,9 +97,9 @@ def read_notes(folder: Path, rig: Rig) -> Notes:
     )
 
 
-def _log_file(folder: Path, files: Section, name: str, entry: object, rig: Rig) -> LogFile:
+def _log_file(folder: Path, files: TomlTable, name: str, entry: object, rig: Rig) -> LogFile:
     values = entry if isinstance(entry, dict) else {"file": entry}
-    section = Section(files.file, values, f"{files.prefix}{name}.")
+    section = TomlTable(files.file, values, f"{files.prefix}{name}.")
     section.allow("file", "time", "time_unit", "offset_s", "topic", "columns")
     path = folder / section.get("file", str)
     if not path.exists():
@@ -122,7 +122,7 @@ def _log_file(folder: Path, files: Section, name: str, entry: object, rig: Rig) 
     )
 
 
-def _name(section: Section, key: str) -> str:
+def _name(section: TomlTable, key: str) -> str:
     name = section.get(key, str)
     if not name:
         raise InputError(f"{section.file}: {section.prefix}{key} is empty. Give a name, or remove the key.")

@@ -8,7 +8,7 @@ from pathlib import Path
 from limphome.runtime.blocks import Block, Packets, Samples
 from limphome.runtime.common.ticks import ticks_between
 from limphome.runtime.common.types import FOREVER, NEVER, SECOND, Ints
-from limphome.runtime.drives.drive_toml import Notes
+from limphome.runtime.drives.drive_toml import DriveConfig
 from limphome.runtime.drives.formats.clocks import LastSecond, SensorClock
 from limphome.runtime.drives.formats.reading import forget_warnings
 from limphome.runtime.drives.sources import Source, SourceFinder
@@ -84,10 +84,10 @@ class _Cursor:
 
 
 class Logs:
-    def __init__(self, folder: Path, rig: Rig, notes: Notes, *, all_frames: bool = False) -> None:
+    def __init__(self, folder: Path, rig: Rig, config: DriveConfig, *, all_frames: bool = False) -> None:
         forget_warnings()
         self._rig = rig
-        self._sources = SourceFinder(folder, rig, notes, all_frames).sources()
+        self._sources = SourceFinder(folder, rig, config, all_frames).sources()
         self._first_pass: list[_Cursor] | None = self._open()
         if not self._first_pass:
             names = ", ".join(f"{name}.csv" for name in rig.sensor_names)

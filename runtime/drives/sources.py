@@ -8,7 +8,7 @@ from pathlib import Path
 from limphome.runtime.blocks import Packets, Samples
 from limphome.runtime.common.types import to_ns
 from limphome.runtime.decoders.array import Array
-from limphome.runtime.drives.drive_toml import NOTES_FILE, LogFile, Notes, file_named, suffix_of
+from limphome.runtime.drives.drive_toml import CONFIG_FILE, DriveConfig, LogFile, file_named, suffix_of
 from limphome.runtime.drives.formats import table
 from limphome.runtime.drives.formats.can_logs import readers
 from limphome.runtime.drives.formats.npz import read_arrays
@@ -68,10 +68,10 @@ def _field_paths(
 class SourceFinder:
     """Gives each sensor and regime its own table if there is one, and otherwise its link's file."""
 
-    def __init__(self, folder: Path, rig: Rig, notes: Notes, all_frames: bool) -> None:
+    def __init__(self, folder: Path, rig: Rig, config: DriveConfig, all_frames: bool) -> None:
         self._folder = folder
         self._rig = rig
-        self._notes = notes
+        self._config = config
         self._all_frames = all_frames
 
     def sources(self) -> list[Source]:
@@ -89,16 +89,16 @@ class SourceFinder:
                 sources += tables
             if link_files and rest:
                 sources += self._sources(link_files, rest, needed=[])
-            elif self._notes.files.get(link):
+            elif self._config.files.get(link):
                 raise InputError(
-                    f"{self._folder / NOTES_FILE}: nothing reads files.{link}, since no sensor or regime of that link "
+                    f"{self._folder / CONFIG_FILE}: nothing reads files.{link}, since no sensor or regime of that link "
                     "is without a file of its own. Remove the entry, or those files."
                 )
         return sources
 
     def _files(self, name: str) -> list[LogFile]:
-        if name in self._notes.files:
-            return self._notes.files[name]
+        if name in self._config.files:
+            return self._config.files[name]
         suffixes = [each for each in SUFFIXES if each != ".txt" or name in self._rig.links]  # else it is a note
         found = [file_named(self._folder, name.lower() + suffix) for suffix in suffixes]
         if len(paths := list(filter(None, found))) > 1:
@@ -148,7 +148,7 @@ class SourceFinder:
         for file, kind in zip(files, kinds, strict=True):
             if kind not in (None, first):
                 raise InputError(
-                    f"{self._folder / NOTES_FILE} lists {files[0].path.name}, which is {first}, with {file.path.name}, "
+                    f"{self._folder / CONFIG_FILE} lists {files[0].path.name}, which is {first}, with {file.path.name}, "
                     f"which is {kind}. The files of one entry must be of one kind."
                 )
 
@@ -168,7 +168,7 @@ class SourceFinder:
         for topic, own in by_topic.items():
             if len(by_topic) > 1 and not own[0].columns:
                 raise InputError(
-                    f"{own[0].path}: {topic} is one of several topics in its entry of {NOTES_FILE}, "
+                    f"{own[0].path}: {topic} is one of several topics in its entry of {CONFIG_FILE}, "
                     "so its `columns` must say which signals it holds."
                 )
         return [source for feed in feeds for source in self._topics_of(feed, by_topic)]
@@ -187,7 +187,7 @@ class SourceFinder:
         for signal in feed.signals if held else ():
             if held.count(signal) != 1:
                 raise InputError(
-                    f"{self._folder / NOTES_FILE}: of the topics that feed {feed.name}, "
+                    f"{self._folder / CONFIG_FILE}: of the topics that feed {feed.name}, "
                     f"{'more than one' if signal in held else 'none'} has {signal} in its `columns`."
                 )
         return [

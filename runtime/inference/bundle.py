@@ -15,7 +15,7 @@ from limphome.runtime.common.versions import Versioned, decode_versioned, sha256
 from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.confidence import Calibration
-from limphome.runtime.inference.fingerprints import MarkedDrive
+from limphome.runtime.inference.fingerprints import DriveFingerprint
 from limphome.runtime.rig.parse import as_rig, stored_rig
 from limphome.runtime.rig.spec import RIG_FILE, Rig, Sensor
 from limphome.runtime.subsets import subset_of
@@ -60,11 +60,11 @@ class Manifest(Versioned, frozen=True):
     files: dict[FileName, str]  # SHA-256
 
 
-class Seen(msgspec.Struct, frozen=True):
+class SeenDrives(msgspec.Struct, frozen=True):
     """The drives behind one calibration, by which an audit knows them again."""
 
-    trained_on: list[MarkedDrive]
-    calibrated_on: list[MarkedDrive]
+    trained_on: list[DriveFingerprint]
+    calibrated_on: list[DriveFingerprint]
 
 
 def version_for(calibrations: Iterable[Calibration]) -> int:
@@ -77,7 +77,7 @@ def seen_file(calibration_file: str) -> str:
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownOutputs:
     """Real windows, and their logits with each of some subsets: from PyTorch or, below FP32, from the graphs."""
 
     windows: list[Floats]  # for each sensor: [cases, signals, rows]
@@ -95,7 +95,7 @@ class Bundle:
     manifest: Manifest
     rig: Rig
     calibration: Calibration
-    known: Known
+    known: KnownOutputs
     paths: Mapping[int | None, ModelPath]  # by subset, with the masked path under None
 
     @property
@@ -107,12 +107,12 @@ class Bundle:
         hashes = sorted(digest for name, digest in self.manifest.files.items() if name.endswith(".onnx"))
         return sha256("".join(hashes).encode())
 
-    def fitting(self, rig: Rig | PathLike | None) -> Rig:
+    def rig_for_run(self, rig: Rig | PathLike | None) -> Rig:
         """Return the rig to run with: the bundle's own, or another that the model fits."""
         other = self.rig if rig is None else as_rig(rig)
         if difference := self.rig.model_difference(other):
             raise InputError(f"The rig does not fit the bundle {self.folder}: {difference}.")
-        return other if rig is None else other.with_stillness(sensor.stillness for sensor in self.rig.sensors)
+        return other if rig is None else other.with_frozen_limits(sensor.frozen_limit for sensor in self.rig.sensors)
 
     def path_for(self, subset: int) -> ModelPath:
         return self.paths.get(subset) or self.paths[None]
@@ -129,9 +129,9 @@ class Bundle:
         return self.read(PROFILES_FILE, list[SensorProfile])
 
     @cached_property
-    def seen(self) -> Seen:
-        parts = [self.read(seen_file(name), Seen) for name in self.manifest.calibrations]
-        return Seen(parts[0].trained_on, [drive for part in parts for drive in part.calibrated_on])
+    def seen(self) -> SeenDrives:
+        parts = [self.read(seen_file(name), SeenDrives) for name in self.manifest.calibrations]
+        return SeenDrives(parts[0].trained_on, [drive for part in parts for drive in part.calibrated_on])
 
 
 def load_bundle(folder: PathLike) -> Bundle:
@@ -154,7 +154,9 @@ def load_bundle(folder: PathLike) -> Bundle:
     try:
         calibration = msgspec.json.decode(files[manifest.calibrations[-1]], type=Calibration)
         arrays = safetensors.numpy.load(files[KNOWN_FILE])
-        known = Known([arrays[input_name(each)] for each in rig.sensors], arrays["subsets"], arrays[LOGITS_OUTPUT])
+        known = KnownOutputs(
+            [arrays[input_name(each)] for each in rig.sensors], arrays["subsets"], arrays[LOGITS_OUTPUT]
+        )
         paths = {
             None if path.sensors is None else subset_of(path.sensors, rig.sensor_names): path for path in manifest.paths
         }

@@ -23,7 +23,7 @@ _MARK = np.dtype("<u8")
 _NONE: Hashes = np.empty(0, np.uint64)
 
 
-class MarkedDrive(msgspec.Struct, frozen=True):
+class DriveFingerprint(msgspec.Struct, frozen=True):
     name: str
     group: str
     marks: dict[str, bytes]  # by sensor
@@ -45,10 +45,10 @@ def _lively_runs(rows: Doubles) -> Hashes:
     return _hash(runs[distinct >= MIN_DISTINCT_ROWS])
 
 
-class Marker:
+class Fingerprinter:
     """Follows one drive: takes its marks, and looks for those of known drives."""
 
-    def __init__(self, rig: Rig, known: Sequence[MarkedDrive] = (), count: int = MARKS) -> None:
+    def __init__(self, rig: Rig, known: Sequence[DriveFingerprint] = (), count: int = MARKS) -> None:
         self._known, self._count = known, count
         self._smallest = dict.fromkeys(rig.sensor_names, _NONE)
         self.values: Counter[str] = Counter()
@@ -67,11 +67,11 @@ class Marker:
                 for owner in owners[runs.take(runs.searchsorted(marks), mode="clip") == marks].tolist():
                     self._found.setdefault(owner, set()).add(sensor)
 
-    def marked(self, name: str, group: str) -> MarkedDrive:
+    def marked(self, name: str, group: str) -> DriveFingerprint:
         marks = {sensor: each.astype(_MARK).tobytes() for sensor, each in self._smallest.items()}
-        return MarkedDrive(name, group, marks)
+        return DriveFingerprint(name, group, marks)
 
-    def original(self, among: Sequence[MarkedDrive] | None = None) -> MarkedDrive | None:
+    def original(self, among: Sequence[DriveFingerprint] | None = None) -> DriveFingerprint | None:
         """Return a known drive that shares rows with this one."""
         for owner, sensors in self._found.items():
             if holds_most(sensors, self.values) and (among is None or self._known[owner] in among):

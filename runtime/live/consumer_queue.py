@@ -11,7 +11,7 @@ T = TypeVar("T")
 PATIENCE_S = 2.0  # at the end of a run, for what still waits
 
 
-class Outlet(Generic[T]):
+class ConsumerQueue(Generic[T]):
     """Calls `consume` on a thread of its own, in order. When `room` items wait, the oldest gives way."""
 
     def __init__(self, name: str, consume: Callable[[T], object], room: int) -> None:

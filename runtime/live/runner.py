@@ -27,7 +27,7 @@ from limphome.runtime.live.session import Hooks, Model, Session
 from limphome.runtime.live.sinks.can import dbc_of
 from limphome.runtime.live.timer import Timer
 from limphome.runtime.recording.records import RECORDING_VERSION, Header, ModelFacts
-from limphome.runtime.recording.storage import DISK_FAULTS, Claim, Storage
+from limphome.runtime.recording.storage import DISK_FAULTS, FolderLock, Storage
 from limphome.runtime.recording.writer import Recorder
 from limphome.runtime.rig.parse import as_rig
 from limphome.runtime.rig.spec import PushLink, Rig
@@ -62,7 +62,7 @@ def run(
     """
     plan = _Plan(_storage(out), duration_ns(duration_s), group, stop, inlet, Hooks(on_prediction, on_status, heartbeat))
     bundle = as_bundle(bundle)
-    live_rig = bundle.fitting(rig)
+    live_rig = bundle.rig_for_run(rig)
     check_links(live_rig)  # before engines are built, which can take long
     with open_for_run(bundle, backend) as opened:
         if on_ready:
@@ -178,10 +178,10 @@ class _Plan:
                     raise InputError(links.unopened)
         return session.result()
 
-    def _claim(self, *, needed: bool) -> Claim | None:
+    def _claim(self, *, needed: bool) -> FolderLock | None:
         """A model goes on answering with a disk that is full or read-only."""
         try:
-            return Claim(self.storage)
+            return FolderLock(self.storage)
         except OSError as error:
             if needed or error.errno not in DISK_FAULTS:
                 raise InputError(f"Cannot record to {self.storage.folder}: {error.strerror}.") from error

@@ -16,7 +16,7 @@ from limphome.runtime.core.pipeline import Core, Step
 from limphome.runtime.errors import CheckError
 from limphome.runtime.inference.backends.fallback import Fallback
 from limphome.runtime.inference.predictor import Prediction, Predictor
-from limphome.runtime.live.consumer_queue import Outlet
+from limphome.runtime.live.consumer_queue import ConsumerQueue
 from limphome.runtime.live.host import HostWatch
 from limphome.runtime.live.monitor import Monitor, RunSummary, Status
 from limphome.runtime.live.sinks.can import encode_output
@@ -68,7 +68,7 @@ class Session(contextlib.ExitStack):
             "the watch on the host": (HostWatch.look, 1),
         }
         self._outlets = {
-            name: self.enter_context(contextlib.closing(Outlet(name, consume, room)))
+            name: self.enter_context(contextlib.closing(ConsumerQueue(name, consume, room)))
             for name, (consume, room) in consumers.items()
             if consume
         }

@@ -11,13 +11,13 @@ import numpy as np
 from tqdm import tqdm
 
 from limphome.runtime.common.types import Bools, Floats, Ints, PathLike
-from limphome.runtime.core.health.frozen import StillnessLearner
+from limphome.runtime.core.health.frozen import FrozenLimitLearner
 from limphome.runtime.core.input_stats import SensorProfile, by_signal, profile_of
 from limphome.runtime.core.windows import Windows
 from limphome.runtime.drives.drive import Drive, open_drives
 from limphome.runtime.drives.groups import groups_of
 from limphome.runtime.errors import InputError
-from limphome.runtime.inference.fingerprints import MarkedDrive, Marker
+from limphome.runtime.inference.fingerprints import DriveFingerprint, Fingerprinter
 from limphome.runtime.rig.parse import as_rig
 from limphome.runtime.rig.spec import UNLABELLED, Rig
 from limphome.runtime.subsets import mask_of
@@ -44,7 +44,7 @@ class Dataset:
     labels: Ints  # positions in the rig's classes
     groups: Ints  # positions in `group_names`
     group_names: Sequence[str]
-    drives: Sequence[MarkedDrive] = ()
+    drives: Sequence[DriveFingerprint] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -133,18 +133,18 @@ def load_dataset(rig: Rig | PathLike, drives: Iterable[PathLike], *, max_mb: flo
 
 
 def read_dataset(
-    rig: Rig, drives: Sequence[Drive], *, trained_on: Sequence[MarkedDrive] = (), max_mb: float = MAX_MB
+    rig: Rig, drives: Sequence[Drive], *, trained_on: Sequence[DriveFingerprint] = (), max_mb: float = MAX_MB
 ) -> Dataset:
     """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in `trained_on` is refused."""
     collector, marked, names = _Collector(max_mb * 2**20), list(trained_on), list[str]()
     progress = tqdm(drives, desc="Reading", unit="drive", disable=None, leave=False)
-    learners = list(map(StillnessLearner, rig.sensors))
+    learners = list(map(FrozenLimitLearner, rig.sensors))
     merged: dict[str, str] = {}
     for drive, group in zip(progress, groups_of(drives), strict=True):
-        marker, labelled = Marker(rig, marked), False
+        fingerprinter, labelled = Fingerprinter(rig, marked), False
         names.append(group)
         for step, labels in drive.labelled(*drive.steps()):
-            marker.add(step)
+            fingerprinter.add(step)
             for learner, arrivals in zip(learners, step.arrivals, strict=True):
                 learner.add(arrivals.rows)
             labelled |= bool((labels != UNLABELLED).any())
@@ -152,13 +152,13 @@ def read_dataset(
             collector.add(every_tick.select((labels != UNLABELLED) & step.present.any(axis=1)))
         if not labelled:
             log.warning("%s has no labelled tick, so it counts for nothing here.", drive.folder)
-        if original := marker.original(trained_on):
+        if original := fingerprinter.original(trained_on):
             raise InputError(f"{drive.folder} holds data that the model was trained on, as {original.name}.")
-        original = marker.original()
+        original = fingerprinter.original()
         if original and (old := merged.get(group, group)) != (new := merged.get(original.group, original.group)):
             log.warning("%s holds data of %s, so their groups count as one.", drive.folder, original.name)
             merged = {name: new if into == old else into for name, into in {**merged, old: old}.items()}
-        marked.append(marker.marked(drive.name, group))
+        marked.append(fingerprinter.marked(drive.name, group))
     if not collector.parts:
         raise InputError(
             "No drive has a labelled tick with a sensor present. Labels go in labels.csv, on the drive's own "
@@ -169,7 +169,7 @@ def read_dataset(
     joined = _join([part for part, _ in collector.parts])
     group_names, renumbered = np.unique([merged.get(name, name) for name in names], return_inverse=True)
     if joined.present.any(axis=0).all():
-        rig = rig.with_stillness(map(StillnessLearner.stillness, learners, joined.profiles))
+        rig = rig.with_frozen_limits(map(FrozenLimitLearner.frozen_limit, learners, joined.profiles))
     return dataclasses.replace(
         joined,
         rig=rig,

@@ -14,7 +14,7 @@ from limphome.runtime.common.types import NO_TIMES, SECOND, PathLike
 from limphome.runtime.core.faults import parse_faults
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.pipeline import Change
-from limphome.runtime.core.rows import Arrivals
+from limphome.runtime.core.rows import SensorRows
 from limphome.runtime.drives.as_run import RunReplay
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.recording.reader import Gap
@@ -71,7 +71,7 @@ class _Tally:
         self._latest_ns = NO_TIMES
         self._gaps = np.zeros((2, len(GAP_EDGES_NS) + 1))  # by their length: how many, and their sum
 
-    def add(self, arrivals: Arrivals, *, gap: bool) -> None:
+    def add(self, arrivals: SensorRows, *, gap: bool) -> None:
         self._rows += len(arrivals.row_ns)
         self._rejected += len(arrivals.rejected_ns)
         row_ns = NO_TIMES if gap else np.concatenate((self._latest_ns, arrivals.row_ns))
@@ -149,7 +149,7 @@ def outages_of(sensor: str, changes: Sequence[Change], end_ns: int) -> list[tupl
     return [*spans, (left.t_ns, end_ns, left.state)] if left else spans
 
 
-def _append_rows(path: Path, sensor: Sensor, arrivals: Arrivals) -> None:
+def _append_rows(path: Path, sensor: Sensor, arrivals: SensorRows) -> None:
     import polars as pl
 
     with path.open("a", encoding="utf-8", newline="") as file:

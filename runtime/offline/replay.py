@@ -1,5 +1,6 @@
 """The runtime on log time."""
 
+import copy
 from collections.abc import Iterable, Iterator
 
 from limphome.runtime.common.types import PathLike
@@ -11,10 +12,11 @@ from limphome.runtime.inference.bundle import Bundle, as_bundle
 from limphome.runtime.inference.predictor import Prediction, Predictor
 
 
-def as_driven(drive: Drive) -> Drive:
-    """A recording of a run is read with the rig that ran, if the model fits it: its timeouts may differ."""
-    drive.rig = drive.rig_that_ran()
-    return drive
+def with_recorded_rig(drive: Drive) -> Drive:
+    """Return the drive as read with the rig that ran, whose timeouts may differ, if the model fits that rig."""
+    as_run = copy.copy(drive)
+    as_run.rig = drive.rig_that_ran()
+    return as_run
 
 
 def replay(
@@ -28,6 +30,6 @@ def replay(
 
 def replay_on(runner: Backend, drive: PathLike, faults: Iterable[str]) -> Iterator[list[Prediction]]:
     bundle = runner.bundle
-    opened = as_driven(Drive(drive, bundle.rig))
+    opened = with_recorded_rig(Drive(drive, bundle.rig))
     _, steps = opened.steps(parse_faults(faults, bundle.rig, bundle.profiles))
     return map(Predictor(opened.rig, runner, bundle.calibration, batched=True).predict, steps)

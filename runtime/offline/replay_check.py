@@ -140,7 +140,7 @@ def check_on(runner: Backend, drive: PathLike) -> ReplayCheck:
         raise InputError(f"{drive} holds no predictions to compare with: only `limphome run` records them.")
     if facts.graphs_hash != bundle.graphs_hash or bundle.rig.model_difference(recording.rig):
         raise InputError(f"{drive} was recorded with another model than {bundle.folder}.")
-    if opened.notes.decode_with == "rig":
+    if opened.config.decode_with == "rig":
         log.warning("%s is checked as it ran, so its decode_with does not apply to the check.", drive)
     core = Core(recording.rig)
     predictor = Predictor(recording.rig, runner, facts.calibration)

@@ -43,7 +43,7 @@ class Gap:
 
 
 @dataclass
-class Stretch:
+class RecordedSpan:
     """The messages of some blocks that follow one another. In a gap, they lack their raw data or are lost."""
 
     since_ns: int
@@ -108,7 +108,7 @@ class Recording:
     def is_under_way(self) -> bool:
         return is_under_way(self._folder)
 
-    def stretches(self, span_ns: int) -> Iterator[tuple[Block, Stretch]]:
+    def stretches(self, span_ns: int) -> Iterator[tuple[Block, RecordedSpan]]:
         """Yield the recording in parts of about this length."""
         self.gaps, finished = [], False
         try:
@@ -142,20 +142,20 @@ class Recording:
         elif not finished:
             log.warning("%s was not closed, so it is read up to its last whole tick.", self._folder)
 
-    def _stretches(self, span_ns: int) -> Iterator[Stretch]:
-        stretch = Stretch(0, 0)
+    def _stretches(self, span_ns: int) -> Iterator[RecordedSpan]:
+        stretch = RecordedSpan(0, 0)
         for tick, messages, size, whole in self._blocks():
             if tick.since_ns < stretch.until_ns or tick.t_ns < tick.since_ns:  # a copy of a segment
                 continue
             if tick.since_ns > stretch.until_ns:
                 yield from [stretch] if stretch.ticks else ()
-                stretch = Stretch(stretch.until_ns, tick.since_ns, self._cause_of_loss(stretch.until_ns, tick))
+                stretch = RecordedSpan(stretch.until_ns, tick.since_ns, self._cause_of_loss(stretch.until_ns, tick))
             # A gap lasts until there is raw data again.
             gap = "" if whole and (tick.consumed or not stretch.gap or not tick.gap) else tick.gap or DAMAGE
             stretch.down = tick.down
             if gap != stretch.gap or stretch.until_ns - stretch.since_ns >= span_ns or stretch.size > MAX_STRETCH_BYTES:
                 yield from [stretch] if stretch.ticks or stretch.gap else ()
-                stretch = Stretch(tick.since_ns, tick.since_ns, gap)
+                stretch = RecordedSpan(tick.since_ns, tick.since_ns, gap)
             stretch.add(tick, messages, size)
         yield from [stretch] if stretch.ticks else ()
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from limphome.runtime.common.types import SECOND
-from limphome.runtime.recording.storage import Claim, is_under_way, numbered_in, segments_in
+from limphome.runtime.recording.storage import FolderLock, is_under_way, numbered_in, segments_in
 
 MB = 2**20
 BLOCK_BYTES = 512  # the unit of st_blocks
@@ -24,7 +24,7 @@ class RoomMaker:
         self._paused_until_ns = 0
 
     def make_room(
-        self, claim: Claim, goals_mb: Sequence[float], writing: Path | None, coming_mb: float, now_ns: int
+        self, claim: FolderLock, goals_mb: Sequence[float], writing: Path | None, coming_mb: float, now_ns: int
     ) -> list[Path]:
         """Reach the first of these amounts of free space that can be reached. Return what was deleted for it.
 
@@ -76,7 +76,7 @@ def _first(sizes_mb: dict[Path, float], wanted_mb: float) -> dict[Path, float]:
     return chosen
 
 
-def _deletable(claim: Claim, writing: Path | None) -> Iterator[tuple[Path, float]]:
+def _deletable(claim: FolderLock, writing: Path | None) -> Iterator[tuple[Path, float]]:
     """Yield the segments that may go, oldest first, each with the MB that it would free."""
     device = claim.folder.stat().st_dev
     for folder in numbered_in(claim.folder.parent):

@@ -78,7 +78,7 @@ def sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-class Claim:
+class FolderLock:
     """A drive's folder, held by this run until it is released."""
 
     def __init__(self, storage: Storage) -> None:

@@ -19,7 +19,7 @@ from limphome.runtime.recording.backlog import EVERYTHING, KEEPS, NO_RAW_DATA, N
 from limphome.runtime.recording.records import Event, Header, TickRecord
 from limphome.runtime.recording.room import MB, RoomMaker
 from limphome.runtime.recording.segment import Segment
-from limphome.runtime.recording.storage import Claim, Storage, segment_name
+from limphome.runtime.recording.storage import FolderLock, Storage, segment_name
 from limphome.runtime.rig.spec import Rig
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class DiskState:
 class _Disk:
     """The thread's side. After a fault it begins a new segment, as soon as it can."""
 
-    def __init__(self, storage: Storage, claim: Claim | None, rig: Rig, header: Header) -> None:
+    def __init__(self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header) -> None:
         self._storage, self._rig, self._header = storage, rig, header
         self.claim = claim
         self._segment: Segment | None = None
@@ -96,7 +96,7 @@ class _Disk:
         self._written_ns = entry.tick.t_ns
 
     def _make_room(self, coming_mb: float, now_ns: int) -> None:
-        self.claim = self.claim or Claim(self._storage)
+        self.claim = self.claim or FolderLock(self._storage)
         if self._storage.delete_old:
             floor_mb = self._storage.min_free_mb
             goals_mb = [RAW_FLOOR * floor_mb + self._headroom_mb, floor_mb + self._headroom_mb]
@@ -125,7 +125,7 @@ class _Disk:
 class Recorder:
     """Nothing here but `close` waits for the disk. With no claim, it goes on trying to make one."""
 
-    def __init__(self, storage: Storage, claim: Claim | None, rig: Rig, header: Header) -> None:
+    def __init__(self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header) -> None:
         self._storage, self._run = storage, header.start_monotonic_ns
         self._budget, self._backlog, self._disk = Budget(rig), Backlog(), _Disk(storage, claim, rig, header)
         self._since_ns = self._woken_ns = 0

@@ -11,7 +11,7 @@ import numpy as np
 import tomli_w
 
 from limphome.runtime.common.files import read_bounded
-from limphome.runtime.common.toml_table import Section
+from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.common.types import FOREVER, SECOND, PathLike
 from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.rig.parse_links import (
@@ -29,6 +29,7 @@ from limphome.runtime.rig.spec import (
     OUTPUT_MESSAGE,
     RIG_FILE,
     CanLink,
+    FrozenLimit,
     Link,
     Output,
     PushLink,
@@ -36,7 +37,6 @@ from limphome.runtime.rig.spec import (
     Regime,
     Rig,
     Sensor,
-    Stillness,
 )
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 def load_rig(path: PathLike) -> Rig:
     """Read a rig file and the DBCs that it names, and warn of each key that has no effect."""
     path = Path(path)
-    top = Section.parse(str(path), read_bounded(path, MAX_RIG_MB))
+    top = TomlTable.parse(str(path), read_bounded(path, MAX_RIG_MB))
     rig = _Parser(top, lambda name: read_bounded(path.parent / name, MAX_DBC_MB)).rig()
     _note_unused_messages(top, rig)
     for sentence in top.ignored:
@@ -68,7 +68,7 @@ def load_rig(path: PathLike) -> Rig:
     return rig
 
 
-def _note_unused_messages(top: Section, rig: Rig) -> None:
+def _note_unused_messages(top: TomlTable, rig: Rig) -> None:
     for name, link in top.sections("links").items():
         used = {signal.rpartition(".")[0] for signal in rig.signals_on(name)}
         messages = link.section("messages")
@@ -89,11 +89,11 @@ def stored_rig(files: Mapping[str, bytes], where: str) -> Rig:
             raise InputError(f"{where} is damaged: it lacks {name}.")
         return files[name]
 
-    return _Parser(Section.parse(f"{where}: {RIG_FILE}", read(RIG_FILE)), read).rig()
+    return _Parser(TomlTable.parse(f"{where}: {RIG_FILE}", read(RIG_FILE)), read).rig()
 
 
 class _Parser:
-    def __init__(self, top: Section, read: Callable[[str], bytes]) -> None:
+    def __init__(self, top: TomlTable, read: Callable[[str], bytes]) -> None:
         self._top = top
         self._links: dict[str, Link] = {}
         self._link_parser = LinkParser(read, top.sections("sensors"))
@@ -123,7 +123,7 @@ class _Parser:
         output = self._output(top.section("output"), classes) if "output" in top else None
         return Rig(classes, tick_hz, self._links, sensors, regimes, files, floor, reference, played, output)
 
-    def _output(self, section: Section, classes: tuple[str, ...]) -> Output:
+    def _output(self, section: TomlTable, classes: tuple[str, ...]) -> Output:
         section.allow("link", "id")
         link, frame_id = self._links[section.choice("link", self._links)], frame_id_in(section)
         if not isinstance(link, CanLink) or link.listen_only:
@@ -135,7 +135,7 @@ class _Parser:
                 section.fail("id", f"the vehicle would take it for {message.name}, which has this ID in the DBC.")
         return Output(link.name, frame_id)
 
-    def _named(self, key: str) -> dict[str, Section]:
+    def _named(self, key: str) -> dict[str, TomlTable]:
         sections = self._top.sections(key)
         folded = [name.casefold() for name in sections]
         for name in sections:
@@ -145,7 +145,7 @@ class _Parser:
                 self._top.fail(f"{key}.{name}", "another name differs from this only in letter case.")
         return sections
 
-    def _sensor(self, name: str, section: Section, window_s: float) -> Sensor:
+    def _sensor(self, name: str, section: TomlTable, window_s: float) -> Sensor:
         link, frame = self._links[section.choice("link", self._links)], frame_of(section)
         pushed = isinstance(link, PushLink)
         section.allow(*SENSOR_KEYS, *(ARRAY_KEYS if pushed else ()))
@@ -165,20 +165,20 @@ class _Parser:
             section.ignore("timeout_s", f"each of its messages has a timeout under links.{link.name}.messages.")
         if timeouts[0] == FOREVER:
             section.fail("signals", f"the first signal sets the pace of rows, so {signals[0]} cannot be an event.")
-        stillness = None
+        frozen_limit = None
         if "frozen_s" in section or "frozen_at_zero" in section:
             at_zero = section.get("frozen_at_zero", bool, True)
-            stillness = Stillness(section.number("frozen_s", SPAN_RANGE_S[0], math.inf), at_zero)
-            if stillness.seconds == math.inf:
+            frozen_limit = FrozenLimit(section.number("frozen_s", SPAN_RANGE_S[0], math.inf), at_zero)
+            if frozen_limit.seconds == math.inf:
                 section.ignore("frozen_at_zero", "with frozen_s = inf the sensor never counts as frozen.")
         ranges = _ranges(section.section("ranges"), signals)
-        return Sensor(name, link.name, signals, timeouts, rate_hz, rows, frame, stillness, ranges=ranges)
+        return Sensor(name, link.name, signals, timeouts, rate_hz, rows, frame, frozen_limit, ranges=ranges)
 
-    def _regime(self, name: str, section: Section, sensors: tuple[Sensor, ...]) -> Regime:
+    def _regime(self, name: str, section: TomlTable, sensors: tuple[Sensor, ...]) -> Regime:
         section.allow(*WATCHED_KEYS, "edges", "names")
         return Regime(name, *self._watched(section, sensors), *_bands(section, section.names("names")))
 
-    def _reference(self, section: Section, sensors: tuple[Sensor, ...], classes: tuple[str, ...]) -> Reference:
+    def _reference(self, section: TomlTable, sensors: tuple[Sensor, ...], classes: tuple[str, ...]) -> Reference:
         section.allow(*WATCHED_KEYS, *(["values"] if "values" in section else ["edges", "names"]))
         if "edges" in section:
             edges, bands = _bands(section, tuple(map(str, section.get("names", list))))
@@ -188,7 +188,7 @@ class _Parser:
             edges, bands = _coded_bands(section, classes)
         return Reference("reference", *self._watched(section, sensors), edges, bands)
 
-    def _watched(self, section: Section, sensors: tuple[Sensor, ...]) -> tuple[str, tuple[str], tuple[int]]:
+    def _watched(self, section: TomlTable, sensors: tuple[Sensor, ...]) -> tuple[str, tuple[str], tuple[int]]:
         """Return the link, signal and timeout of a signal that the model need not see."""
         link = self._links[section.choice("link", self._links)]
         signal = section.get("signal", str)
@@ -207,7 +207,7 @@ class _Parser:
         return link.name, (signal,), (timeout,)
 
 
-def _bands(section: Section, names: tuple[str, ...]) -> tuple[tuple[float, ...], tuple[str, ...]]:
+def _bands(section: TomlTable, names: tuple[str, ...]) -> tuple[tuple[float, ...], tuple[str, ...]]:
     edges = section.get("edges", list)
     if not all(type(edge) in (int, float) for edge in edges) or not all(
         low < high for low, high in pairwise([-math.inf, *edges])
@@ -218,7 +218,7 @@ def _bands(section: Section, names: tuple[str, ...]) -> tuple[tuple[float, ...],
     return tuple(map(float, edges)), names
 
 
-def _coded_bands(section: Section, classes: tuple[str, ...]) -> tuple[tuple[float, ...], tuple[str, ...]]:
+def _coded_bands(section: TomlTable, classes: tuple[str, ...]) -> tuple[tuple[float, ...], tuple[str, ...]]:
     """Return a band around each whole number that stands for a class, and empty ones between them."""
     codes: dict[int, str] = {}
     for name, listed in section.get("values", dict).items():
@@ -230,7 +230,7 @@ def _coded_bands(section: Section, classes: tuple[str, ...]) -> tuple[tuple[floa
     return edges, ("", *(name for code in sorted(codes) for name in (codes[code], "")))
 
 
-def _ranges(section: Section, signals: tuple[str, ...]) -> tuple[tuple[float, float], ...]:
+def _ranges(section: TomlTable, signals: tuple[str, ...]) -> tuple[tuple[float, float], ...]:
     """A signal is named in full, or by the part after its dot."""
     names = [signal if signal in section else signal.rpartition(".")[2] for signal in signals]
     section.allow(*names)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from limphome.runtime.blocks import EXTENDED_FLAG, ID_MASK
 from limphome.runtime.common import plugins
-from limphome.runtime.common.toml_table import Section
+from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.common.types import FOREVER, MILLISECOND, to_ns
 from limphome.runtime.decoders.array import Array
 from limphome.runtime.decoders.base import SerialProtocol
@@ -33,25 +33,25 @@ def default_timeout_ns(rate_hz: float) -> int:
     return max(to_ns(TIMEOUT_PERIODS / rate_hz), MIN_TIMEOUT_NS)
 
 
-def timeout_ns(section: Section) -> int:
+def timeout_ns(section: TomlTable) -> int:
     if "timeout_s" in section:
         return to_ns(section.number("timeout_s", *SPAN_RANGE_S))
     return default_timeout_ns(section.number("rate_hz", *RATE_RANGE_HZ))
 
 
-def optional_timeout_ns(section: Section) -> int | None:
+def optional_timeout_ns(section: TomlTable) -> int | None:
     """Return the timeout of a table in which a rate serves only to give one."""
     if "timeout_s" in section:
         section.ignore("rate_hz", "timeout_s is given too, and a rate only sets the timeout.")
     return timeout_ns(section) if "timeout_s" in section or "rate_hz" in section else None
 
 
-def frame_id_in(section: Section) -> int:
+def frame_id_in(section: TomlTable) -> int:
     number = section.whole("id", 0, ID_MASK)
     return number | EXTENDED_FLAG * (number > MAX_STANDARD_ID)
 
 
-def frame_of(section: Section) -> tuple[int, ...]:
+def frame_of(section: TomlTable) -> tuple[int, ...]:
     frame = section.get("shape", list, [])
     if not all(type(size) is int and size > 0 for size in frame):
         section.fail("shape", f"expected a list of sizes, such as [3, 240, 320], found {frame!r}.")
@@ -59,19 +59,19 @@ def frame_of(section: Section) -> tuple[int, ...]:
 
 
 class LinkParser:
-    def __init__(self, read: Callable[[str], bytes], sensors: Mapping[str, Section]) -> None:
+    def __init__(self, read: Callable[[str], bytes], sensors: Mapping[str, TomlTable]) -> None:
         self._read, self._sensors = read, sensors
         self.files: dict[str, bytes] = {}  # the DBCs, by the names that they are stored under
         self._timeouts_ns: dict[tuple[str, str], int] = {}  # by link and message name
 
-    def link(self, name: str, section: Section) -> Link:
+    def link(self, name: str, section: TomlTable) -> Link:
         parse = {"serial": self._serial, "can": self._can, "push": self._push}
         return parse[section.choice("type", parse)](name, section)
 
     def own_timeout_ns(self, link: Link, signal: str) -> int | None:
         return self._timeouts_ns.get((link.name, signal.rpartition(".")[0]))
 
-    def check_signal(self, section: Section, key: str, link: Link, signal: str) -> None:
+    def check_signal(self, section: TomlTable, key: str, link: Link, signal: str) -> None:
         section.one_of(key, signal, link.signals, f"signal on link {link.name} named")
         if isinstance(link, CanLink):
             found = link.signals[signal]
@@ -79,7 +79,7 @@ class LinkParser:
             if found.message.j1939 and found.message.length > 8 and not link.data_bitrate:
                 section.fail(key, f"{found.message.name} spans several frames, and J1939's transport is not read.")
 
-    def _messages(self, name: str, section: Section, known: set[str], *keys: str) -> dict[str, Section]:
+    def _messages(self, name: str, section: TomlTable, known: set[str], *keys: str) -> dict[str, TomlTable]:
         messages = section.sections("messages")
         for message, own in messages.items():
             section.one_of("messages", message, known, "message")
@@ -92,7 +92,7 @@ class LinkParser:
                 self._timeouts_ns[name, message] = timeout
         return messages
 
-    def _serial(self, name: str, section: Section) -> Link:
+    def _serial(self, name: str, section: TomlTable) -> Link:
         if (chosen := section.get("protocol", str, "lines")).casefold() in SERIAL_PROTOCOLS:
             kind = SERIAL_PROTOCOLS[chosen.casefold()]
         else:
@@ -116,7 +116,7 @@ class LinkParser:
         self._messages(name, section, {signal.rpartition(".")[0] for signal in signals})
         return SerialLink(name, section.get("port", str), baud, protocol, signals, startup)
 
-    def _push(self, name: str, section: Section) -> Link:
+    def _push(self, name: str, section: TomlTable) -> Link:
         section.allow("type", "source", "options", "topic")
         arrays, signals = [], dict[str, str]()
         for sensor, own in self._sensors.items():
@@ -140,7 +140,7 @@ class LinkParser:
             section.ignore("options", "they are for a source, and the link names none.")
         return PushLink(name, tuple(arrays), signals, source, section.get("options", dict, {}), topic)
 
-    def _can(self, name: str, section: Section) -> Link:
+    def _can(self, name: str, section: TomlTable) -> Link:
         section.allow(
             *("type", "interface", "channel", "dbc", "j1939", "bitrate", "data_bitrate", "listen_only"),
             *("log_channel", "messages", "requests"),
@@ -178,7 +178,7 @@ class LinkParser:
             requests,
         )
 
-    def _dbcs(self, name: str, section: Section) -> dict[str, Signal]:
+    def _dbcs(self, name: str, section: TomlTable) -> dict[str, Signal]:
         several = isinstance(section.values.get("dbc"), list)
         j1939 = section.get("j1939", bool) if "j1939" in section else None
         signals, stored = dict[str, Signal](), list[str]()
@@ -197,7 +197,7 @@ class LinkParser:
         return signals
 
 
-def _check_fields(section: Section, key: str, name: str, signal: Signal) -> None:
+def _check_fields(section: TomlTable, key: str, name: str, signal: Signal) -> None:
     if signal.flaw:
         section.fail(key, f"the DBC leaves {name} in doubt: {signal.flaw}.")
     for field in (signal.field, *(selector.field for selector in signal.message.selectors)):
@@ -206,7 +206,7 @@ def _check_fields(section: Section, key: str, name: str, signal: Signal) -> None
             section.fail(key, f"the DBC gives {name} a size or place that no number can have.")
 
 
-def _checks(section: Section, signals: Mapping[str, Signal]) -> Checks:
+def _checks(section: TomlTable, signals: Mapping[str, Signal]) -> Checks:
     def field(key: str, name: str) -> Field:
         signal = signals[section.one_of(key, name, signals, "signal in this message named")]
         _check_fields(section, key, name, signal)
@@ -233,7 +233,7 @@ def _checks(section: Section, signals: Mapping[str, Signal]) -> Checks:
     return Checks(raw("counter") if "counter" in section else None, checksum, tuple(flags))
 
 
-def _request(section: Section) -> Request:
+def _request(section: TomlTable) -> Request:
     section.allow("id", "data", "rate_hz")
     frame_id, data = frame_id_in(section), section.hexadecimal("data")
     if len(data) > 8:
@@ -242,7 +242,7 @@ def _request(section: Section) -> Request:
     return Request(frame_id, data, period_ns)
 
 
-def _interface(section: Section) -> str:
+def _interface(section: TomlTable) -> str:
     """python-can takes long to import, and with asammdf installed 100 MB, so it is left alone unless needed."""
     if (name := section.get("interface", str, "socketcan").casefold()) in ("socketcan", "slcan"):
         return name
@@ -251,6 +251,6 @@ def _interface(section: Section) -> str:
     return section.choice("interface", sorted(VALID_INTERFACES))
 
 
-def _channel(section: Section, key: str) -> str:
+def _channel(section: TomlTable, key: str) -> str:
     value = section.values.get(key)
     return str(value) if type(value) is int else section.get(key, str)

@@ -109,7 +109,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Stillness:
+class FrozenLimit:
     """How long a sensor may repeat one row before it counts as frozen."""
 
     seconds: float
@@ -120,12 +120,12 @@ class Stillness:
 class Sensor(Feed):
     rate_hz: float
     window_rows: int
-    frame: tuple[int, ...] = ()  # how the signals of a row are laid out, for a camera and the like
-    stillness: Stillness | None = None  # None until the rig sets it, or it is learned
+    row_shape: tuple[int, ...] = ()  # how the signals of a row are laid out, for a camera and the like
+    frozen_limit: FrozenLimit | None = None  # None until the rig sets it, or it is learned
 
     @property
     def width(self) -> int:
-        return math.prod(self.frame) if self.frame else len(self.signals)
+        return math.prod(self.row_shape) if self.row_shape else len(self.signals)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -135,9 +135,9 @@ class Sensor(Feed):
     @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape in which a model is given one window."""
-        if not self.frame:
+        if not self.row_shape:
             return self.shape
-        return self.frame if self.window_rows == 1 else (*self.frame, self.window_rows)
+        return self.row_shape if self.window_rows == 1 else (*self.row_shape, self.window_rows)
 
 
 @dataclass(frozen=True)
@@ -200,13 +200,13 @@ class Rig:
             grouped[message] = (*grouped.get(message, ()), signal)
         return grouped
 
-    def with_stillness(self, limits: Iterable[Stillness | None]) -> Rig:
+    def with_frozen_limits(self, limits: Iterable[FrozenLimit | None]) -> Rig:
         """Return the rig with these limits for the sensors that have none, also in the file that gets stored."""
         document, sensors = tomli.loads(self.files[RIG_FILE].decode()), []
         for sensor, limit in zip(self.sensors, limits, strict=True):
-            if limit and not sensor.stillness:
+            if limit and not sensor.frozen_limit:
                 document["sensors"][sensor.name] |= {"frozen_s": limit.seconds, "frozen_at_zero": limit.at_zero}
-            sensors.append(dataclasses.replace(sensor, stillness=sensor.stillness or limit))
+            sensors.append(dataclasses.replace(sensor, frozen_limit=sensor.frozen_limit or limit))
         files = {**self.files, RIG_FILE: tomli_w.dumps(document).encode()}
         return dataclasses.replace(self, sensors=tuple(sensors), files=files)
 
@@ -224,7 +224,7 @@ class Rig:
             facts[f"sensors.{sensor.name}.signals"] = list(sensor.signals)
             facts[f"sensors.{sensor.name}.rate_hz"] = sensor.rate_hz
             facts[f"the window of {sensor.name}"] = f"{sensor.window_rows} rows"
-            facts[f"sensors.{sensor.name}.shape"] = list(sensor.frame)
+            facts[f"sensors.{sensor.name}.shape"] = list(sensor.row_shape)
         return facts
 
 

@@ -13,7 +13,7 @@ from limphome.runtime.live.session import Hooks, Model, Session
 from limphome.runtime.recording import writer
 from limphome.runtime.recording.reader import Recording
 from limphome.runtime.recording.records import RECORDING_VERSION, Header, ModelFacts
-from limphome.runtime.recording.storage import Claim, segments_in
+from limphome.runtime.recording.storage import FolderLock, segments_in
 from support.rigs import MS
 
 LEFT_OUT = dict.fromkeys(("label", "confidence", "probs", "no_answer", "truth")) | {"label_set": [], "regimes": {}}
@@ -96,7 +96,7 @@ def simulated_run(bundle, out, seconds, each_tick=lambda t_s: None, *, patient=l
     with open_for_run(bundle, "onnxruntime") as backend:
         facts = ModelFacts(bundle.graphs_hash, backend.name, backend.description, bundle.calibration)
         header = Header(RECORDING_VERSION, "bench", "2027-01-04T10:00:00+00:00", time.monotonic_ns(), None, facts)
-        recorder = writer.Recorder(storage, Claim(storage), bundle.rig, header)
+        recorder = writer.Recorder(storage, FolderLock(storage), bundle.rig, header)
         model = Model(backend, lambda: tick.block.until_ns, None)
         with Session(bundle.rig, recorder, model, Hooks()) as session:
             for number in range(1, 10 * seconds + 1):

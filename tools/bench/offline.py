@@ -13,7 +13,7 @@ import can
 import numpy as np
 import torch
 
-from limphome.calibration.auditing.collect.answers import Answerer
+from limphome.calibration.auditing.collect.answers import SubsetScorer
 from limphome.runtime.blocks import Samples
 from limphome.runtime.core.decoding import make_decoder
 from limphome.runtime.core.health.states import State
@@ -104,7 +104,7 @@ def _minute(case: Case) -> Step:
 def audit_table(case: Case) -> Iterator[Row]:
     step, subsets = _minute(case), key_subsets(count := len(case.traffic.sensors))
     with open_backend(case.bundle, "onnxruntime") as backend:
-        answerer, whole = Answerer(backend, subsets), step.present.all(axis=1)
+        answerer, whole = SubsetScorer(backend, subsets), step.present.all(axis=1)
         windows = [Windows(each.rows, each.starts[whole], each.length) for each in step.windows]
         times, (theirs, ours) = race(
             lambda: [answerer.of_choices(np.full((1, whole.sum()), each), windows)[0] for each in subsets],

@@ -88,7 +88,7 @@ def _label(trial: Path, played: Drive, shift_ns: int) -> None:
         for start, end, label in zip(edges_s, [*edges_s[1:], TRIAL_S + 1], labels, strict=True):
             if start < end and label != UNLABELLED:
                 rows.writerow([f"{start:.3f}", f"{end:.3f}", played.rig.classes[label]])
-    (trial / "drive.toml").write_text(tomli_w.dumps({"group": groups_of([played])[0], "tags": played.notes.tags}))
+    (trial / "drive.toml").write_text(tomli_w.dumps({"group": groups_of([played])[0], "tags": played.config.tags}))
 
 
 def review_trial(bundle: Bundle, trial: Path, predictions: list[Prediction]) -> None:

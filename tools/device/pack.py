@@ -25,7 +25,7 @@ def pack(bundle: Bundle | PathLike, out: PathLike, *, jetpack: int, rig: Rig | P
     if jetpack not in wheels.JETPACKS:
         raise InputError(f"JetPack {jetpack} is not supported. Choose from {', '.join(map(str, wheels.JETPACKS))}.")
     bundle = as_bundle(bundle)
-    live_rig = bundle.fitting(rig)
+    live_rig = bundle.rig_for_run(rig)
     check_links(live_rig)
     target = wheels.JETPACKS[jetpack]
     contents = setup_files(live_rig, target)

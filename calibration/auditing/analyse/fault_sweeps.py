@@ -9,7 +9,7 @@ import numpy as np
 from tqdm import tqdm
 
 from limphome.calibration.auditing.analyse.bootstrap import Estimate, mean_by_unit
-from limphome.calibration.auditing.collect.answers import Answerer
+from limphome.calibration.auditing.collect.answers import SubsetScorer
 from limphome.calibration.auditing.collect.sweep_sample import Clips
 from limphome.calibration.metrics import Answers, scores_of, summed, sums_of
 from limphome.runtime.blocks import Block, Samples
@@ -65,15 +65,15 @@ class Sweeps:
 
 
 class _Sweeper:
-    def __init__(self, answerer: Answerer, clips: Clips, units: Ints, fullest: int) -> None:
-        self._answerer, self._truth, self._units, self._fullest = answerer, clips.truth, units, fullest
-        self._rig, self._count = answerer.bundle.rig, len(units)
+    def __init__(self, scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> None:
+        self._scorer, self._truth, self._units, self._fullest = scorer, clips.truth, units, fullest
+        self._rig, self._count = scorer.bundle.rig, len(units)
         self._streams = list(map(Windows.of, clips.rows))
         self._clean = [Windows(each.rows, each.starts + each.length // 2, each.length // 2) for each in self._streams]
         self._chance = np.bincount(self._truth).max() / self._count  # of always naming the commonest class
 
     def _answers(self, windows: Sequence[Windows], *choices: Ints | int) -> list[Answers]:
-        return self._answerer.of_choices(np.stack([np.broadcast_to(each, self._count) for each in choices]), windows)
+        return self._scorer.of_choices(np.stack([np.broadcast_to(each, self._count) for each in choices]), windows)
 
     def _mean(self, values: Doubles) -> Estimate:
         count = int(self._units.max()) + 1
@@ -104,7 +104,7 @@ class _Sweeper:
         t_ns = np.rint((order + 1) * SECOND / sensor.rate_hz).astype(np.int64)
         ticks_ns = t_ns[stream.starts + stream.length - 1] + t_ns[0] // 2
         scale = {"drift": SECOND / t_ns[-1], "delay": sensor.window_rows / sensor.rate_hz}.get(kind, 1)
-        units = self._answerer.bundle.profiles[index].deviation if kind in ADDED else ()
+        units = self._scorer.bundle.profiles[index].deviation if kind in ADDED else ()
         alone = dataclasses.replace(self._rig, sensors=(sensor,), regimes=(), reference=None)
         samples = Samples(sensor.signals, t_ns, order, stream.rows.astype(np.float64))
         step = Core(alone, 0, [Fault(sensor.name, kind, amount=level * scale, units=units)]).step(
@@ -139,7 +139,7 @@ class _Sweeper:
 
     def of_dropout(self) -> Curve:
         present = np.tile(mask_of(self._fullest, len(self._clean)), (self._count, 1))
-        right = self._answerer.of_singles(present, self._clean).argmax(axis=2) == self._truth
+        right = self._scorer.of_singles(present, self._clean).argmax(axis=2) == self._truth
         luck, points, losses = np.random.default_rng(0).random(present.shape), [], []
         for chance in DROP_CHANCES:
             kept = present & (luck >= chance)
@@ -151,8 +151,8 @@ class _Sweeper:
         return Curve(None, "dropout", "chance for each sensor", points, None, self._verdict(losses[1:]))
 
 
-def sweep(answerer: Answerer, clips: Clips, units: Ints, fullest: int) -> Sweeps:
-    sweeper, sensors = _Sweeper(answerer, clips, units, fullest), answerer.bundle.rig.sensor_names
+def sweep(scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> Sweeps:
+    sweeper, sensors = _Sweeper(scorer, clips, units, fullest), scorer.bundle.rig.sensor_names
     curves, stale_gain = [sweeper.of_dropout()], {}
     total = fullest.bit_count() * sum(len(levels) for _, levels in LEVELS.values())
     with tqdm(total=total, desc="Sweeping", unit="fault", disable=None, leave=False) as progress:

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from limphome.calibration import metrics
 from limphome.calibration.auditing.analyse.fault_sweeps import Sweeps, sweep
-from limphome.calibration.auditing.analyse.query import Table, Units, query_of
+from limphome.calibration.auditing.analyse.query import BootstrapUnits, SumsQuery, query_of
 from limphome.calibration.auditing.analyse.subset_scores import comparisons, degradation, fullest_subset, uses
-from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, Answerer
+from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, SubsetScorer
 from limphome.calibration.auditing.collect.drift import DriftWatch
-from limphome.calibration.auditing.collect.drive_pass import Pass
+from limphome.calibration.auditing.collect.drive_pass import DriveResult
 from limphome.calibration.auditing.collect.outages import DriveOutage, Unnoticed
 from limphome.calibration.auditing.collect.recorded_answers import Basis
 from limphome.calibration.auditing.collect.regimes import Regimes
-from limphome.calibration.auditing.collect.seen_drives import Family, seen_as
+from limphome.calibration.auditing.collect.seen_drives import DuplicateDrives, seen_as
 from limphome.calibration.auditing.collect.sums import ALL_CONFIDENCE, ANSWERED, LABELLED, OVERALL, Ledger
 from limphome.calibration.auditing.collect.sweep_sample import ClipSampler
 from limphome.calibration.auditing.collect.tick_timing import TimingWatch
@@ -37,38 +37,47 @@ class _Audited:
     timeline: Timeline
 
 
-class Survey:
+class AuditMerger:
     def __init__(
-        self, ours: Answerer, theirs: Bundle | None, tags: Sequence[str], faults: Sequence[Fault], sweep_windows: int
+        self,
+        ours: SubsetScorer,
+        theirs: Bundle | None,
+        tags: Sequence[str],
+        faults: Sequence[Fault],
+        sweep_windows: int,
     ) -> None:
         """`tags` are those of all the drives."""
         self._ours, self._theirs, self._tags, self._faults = ours, theirs, tags, faults
         self._rig = rig = ours.bundle.rig
         self._ledger, self._regimes, self._clips = Ledger(rig), Regimes(), ClipSampler(rig, sweep_windows)
-        self._timing, self._drift, self._family = TimingWatch(), DriftWatch(rig, ours.bundle.profiles), Family()
+        self._timing, self._drift, self._duplicates = (
+            TimingWatch(),
+            DriftWatch(rig, ours.bundle.profiles),
+            DuplicateDrives(),
+        )
         self._outages: list[DriveOutage] = []
         self._unnoticed: dict[tuple[str, bool], Unnoticed] = {}
         self._ticks, self._floor = 0, 0.0
         self.audited: list[_Audited] = []
 
-    def add(self, drive: Drive, group: str, found: Pass) -> None:
+    def add(self, drive: Drive, group: str, found: DriveResult) -> None:
         index, bundles = len(self.audited), filter(None, (self._ours.bundle, self._theirs))
         self._ledger.merge(index, found.cells, self._regimes.adopt(found.regimes, self._tags))
         self._clips.merge(index, found.clips)
         self._drift.merge(found.drift)
         self._timing.merge(found.timing)
-        self._family.add(drive.name, group, found.kin)
+        self._duplicates.add(drive.name, group, found.seen)
         self._outages += [dataclasses.replace(outage, drive=drive.name) for outage in found.outages]
         for cost in found.unnoticed:
             self._unnoticed.setdefault(key := (cost.sensor, cost.injected), Unnoticed(*key)).merge(cost)
         self._floor = max(self._floor, found.accuracy_floor)
-        seen = [seen_as(*pair, group) for pair in zip(bundles, found.kin.originals, strict=True)]
+        seen = [seen_as(*pair, group) for pair in zip(bundles, found.seen.originals, strict=True)]
         self.audited.append(_Audited(drive, group, seen, found.length_ns, found.lost_s, found.timeline))
 
     def figures(self, faults: list[str], accuracy_floor: float) -> Audit:
         """Return the audit, as yet without verdicts."""
         bundle, ours = self._ours.bundle, self._ours
-        all_cells, units = query_of(self._ledger, self._family.drives)
+        all_cells, units = query_of(self._ledger, self._duplicates.drives)
         table = all_cells.where(all_cells.regime == OVERALL)
         fullest, self._ticks = fullest_subset(table), table.count()
         known = table.where(table.basis != Basis.UNSCORED)
@@ -123,20 +132,22 @@ class Survey:
             found.append(f"The recordings lack {lost_s:.1f} s in gaps. What happened then is not known.")
         if played := dict.fromkeys(fault for each in recordings for fault in each.rig.played_faults):
             found.append(f"Some recordings are of a bench test, with these faults injected: {', '.join(played)}.")
-        if count := sum(kin.group != own.group for kin, own in zip(self._family.drives, self.audited, strict=True)):
+        if count := sum(
+            seen.group != own.group for seen, own in zip(self._duplicates.drives, self.audited, strict=True)
+        ):
             found.append(f"{count} of these drives hold the data of another, so they do not narrow the intervals.")
         longest_ns = max(each.length_ns for each in self.audited)
         if any(fault.from_ns > longest_ns for fault in self._faults):
             found.append("A fault begins after every drive has ended, so it does nothing.")
         return found
 
-    def _drive(self, index: int, table: Table) -> DriveAudit:
+    def _drive(self, index: int, table: SumsQuery) -> DriveAudit:
         own, sensors = self.audited[index], self._rig.sensor_names
         return DriveAudit(
             own.drive.name,
             own.group,
             own.seen_as[0],
-            dict(own.drive.notes.tags),
+            dict(own.drive.config.tags),
             own.length_ns / SECOND - own.lost_s,
             table.count(),
             table.count(LABELLED),
@@ -148,7 +159,7 @@ class Survey:
             own.timeline,
         )
 
-    def _by_regime(self, table: Table, fullest: int) -> list[RegimeAudit]:
+    def _by_regime(self, table: SumsQuery, fullest: int) -> list[RegimeAudit]:
         found = []
         for number, (regime, value) in enumerate(self._regimes.names):
             cells = table.where(table.regime == number)
@@ -161,7 +172,7 @@ class Survey:
                 found.append((2 if scored.accuracy is None else scored.accuracy, audit))
         return [audit for _, audit in sorted(found, key=lambda pair: pair[0])]
 
-    def _sweeps(self, fullest: int, units: Units) -> Sweeps | None:
+    def _sweeps(self, fullest: int, units: BootstrapUnits) -> Sweeps | None:
         if not fullest or (clips := self._clips.clips(fullest)) is None:
             return None
         return sweep(self._ours, clips, units.at(clips.drives, clips.elapsed_ns), fullest)

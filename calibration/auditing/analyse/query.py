@@ -22,11 +22,11 @@ from limphome.calibration.auditing.collect.sums import (
 )
 from limphome.calibration.metrics import RIGHT, WINDOWS, Scores, scores_of, summed
 from limphome.runtime.common.types import Bools, Doubles, Floats, Ints
-from limphome.runtime.inference.fingerprints import MarkedDrive
+from limphome.runtime.inference.fingerprints import DriveFingerprint
 
 
 @dataclass(frozen=True)
-class Units:
+class BootstrapUnits:
     """What a bootstrap draws: the groups if enough have labels, or else each drive's blocks of time."""
 
     owners: Ints  # for each drive, the number of its group or of itself
@@ -40,7 +40,7 @@ class Units:
 
 
 @dataclass(frozen=True)
-class Table:
+class SumsQuery:
     """Some cells of a ledger."""
 
     columns: Mapping[Column, Ints]  # each cell's row in the sums, where the first is all zeros
@@ -73,7 +73,7 @@ class Table:
     def unit_count(self) -> int:
         return len(self._by_unit(PATH))
 
-    def where(self, cells: Bools) -> "Table":
+    def where(self, cells: Bools) -> "SumsQuery":
         return dataclasses.replace(self, _cells=self._cells[cells])
 
     def _of(self, column: Column) -> Doubles:
@@ -114,14 +114,14 @@ class Table:
         return mean_by_unit(summed(units, count, more_right), summed(units, count, windows))
 
 
-def query_of(ledger: Ledger, drives: Sequence[MarkedDrive]) -> tuple[Table, Units]:
+def query_of(ledger: Ledger, drives: Sequence[DriveFingerprint]) -> tuple[SumsQuery, BootstrapUnits]:
     """Close the ledger. A copy among the drives has the name and group of its original."""
     columns, sums, keys = ledger.close()
     groups = np.unique([drive.group for drive in drives], return_inverse=True)[1]
-    units = Units(groups, None)
+    units = BootstrapUnits(groups, None)
     scored = sums[columns[PATH], WINDOWS].any(axis=1)
     if len(np.unique(groups[keys[scored, DRIVE_KEY]])) < MIN_UNITS:
         names = [f"{drive.group}/{drive.name}" for drive in drives]
-        units = Units(np.unique(names, return_inverse=True)[1], ledger.block_ns)
+        units = BootstrapUnits(np.unique(names, return_inverse=True)[1], ledger.block_ns)
     numbers = units.at(keys[:, DRIVE_KEY], keys[:, BLOCK_KEY] * ledger.block_ns)
-    return Table(columns, sums, np.arange(len(keys)), keys, numbers), units
+    return SumsQuery(columns, sums, np.arange(len(keys)), keys, numbers), units

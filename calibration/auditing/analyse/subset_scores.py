@@ -6,8 +6,8 @@ import numpy as np
 
 from limphome.calibration import metrics
 from limphome.calibration.auditing.analyse.bootstrap import Estimate
-from limphome.calibration.auditing.analyse.query import Table
-from limphome.calibration.auditing.collect.answers import AVERAGE, DRIVEN, ORACLE, Answerer, Column
+from limphome.calibration.auditing.analyse.query import SumsQuery
+from limphome.calibration.auditing.collect.answers import AVERAGE, DRIVEN, ORACLE, Column, SubsetScorer
 from limphome.calibration.auditing.collect.recorded_answers import Basis
 from limphome.calibration.auditing.collect.sums import AGREED, ALL_CONFIDENCE, LABELLED, TICKS
 from limphome.calibration.metrics import Bin, Scores
@@ -58,7 +58,7 @@ class Degradation:
     fusion: Fusion | None
 
 
-def fullest_subset(table: Table) -> int:
+def fullest_subset(table: SumsQuery) -> int:
     """Return the largest subset that was in use for a fair share of the labelled time, or else of all the time."""
     place = LABELLED if table.where(table.present > 0).count(LABELLED) else TICKS
     used = [subset for subset in ordered(table.present.tolist()) if ("subset", subset) in table.columns]
@@ -67,13 +67,13 @@ def fullest_subset(table: Table) -> int:
     return max((each for each in used if ticks[each] >= enough), key=lambda s: (s.bit_count(), ticks[s]), default=0)
 
 
-def degradation(table: Table, answerer: Answerer, fullest: int) -> Degradation:
-    sensors = answerer.bundle.rig.sensor_names
-    subsets = [_subset(table, answerer, subset, fullest) for subset in answerer.subsets]
+def degradation(table: SumsQuery, scorer: SubsetScorer, fullest: int) -> Degradation:
+    sensors = scorer.bundle.rig.sensor_names
+    subsets = [_subset(table, scorer, subset, fullest) for subset in scorer.subsets]
     least_gains, leave_one_out = [], []
     for index, sensor in enumerate(sensors):
         found = {}
-        for subset in answerer.subsets:
+        for subset in scorer.subsets:
             others: Column = ("subset", subset & ~(1 << index))
             if subset >> index & 1 and others in table.columns and (gain := table.gain(("subset", subset), others)):
                 found[subset] = Difference(sensor, names_of(others[1], sensors), gain)
@@ -91,7 +91,7 @@ def degradation(table: Table, answerer: Answerer, fullest: int) -> Degradation:
     )
 
 
-def _subset(table: Table, answerer: Answerer, subset: int, fullest: int) -> SubsetAudit:
+def _subset(table: SumsQuery, scorer: SubsetScorer, subset: int, fullest: int) -> SubsetAudit:
     column: Column = ("subset", subset)
     intervals = {
         "accuracy": table.estimate(column, metrics.accuracy_of),
@@ -101,8 +101,8 @@ def _subset(table: Table, answerer: Answerer, subset: int, fullest: int) -> Subs
     }
     return SubsetAudit(
         **vars(table.scores(column)),
-        sensors=names_of(subset, answerer.bundle.rig.sensor_names),
-        expected_accuracy=answerer.confidence.of(subset).accuracy,
+        sensors=names_of(subset, scorer.bundle.rig.sensor_names),
+        expected_accuracy=scorer.confidence.of(subset).accuracy,
         ticks_in_use=table.where(table.present == subset).count(),
         intervals={name: each for name, each in intervals.items() if each},
         reliability=metrics.reliability_of(table.total(column)),
@@ -111,7 +111,7 @@ def _subset(table: Table, answerer: Answerer, subset: int, fullest: int) -> Subs
     )
 
 
-def _fusion(table: Table, sensors: tuple[str, ...], fullest: int) -> Fusion | None:
+def _fusion(table: SumsQuery, sensors: tuple[str, ...], fullest: int) -> Fusion | None:
     full: Column = ("subset", fullest)
     if fullest.bit_count() < 2 or not (fused := table.estimate(full, metrics.accuracy_of)):
         return None
@@ -138,8 +138,8 @@ class Use(Scores):
     accuracy_interval: Estimate | None
 
 
-def uses(table: Table, answerer: Answerer) -> list[Use]:
-    rig, found = answerer.bundle.rig, []
+def uses(table: SumsQuery, scorer: SubsetScorer) -> list[Use]:
+    rig, found = scorer.bundle.rig, []
     for injected in np.unique(table.injected).tolist():
         alike = table.where(table.injected == injected)
         for subset in ordered(alike.present.tolist()):
@@ -151,7 +151,7 @@ def uses(table: Table, answerer: Answerer) -> list[Use]:
                     injected=bool(injected),
                     seconds=cells.count() / rig.tick_hz,
                     unscored_seconds=cells.where(cells.basis == Basis.UNSCORED).count() / rig.tick_hz,
-                    expected_accuracy=answerer.confidence.of(subset).accuracy if subset else None,
+                    expected_accuracy=scorer.confidence.of(subset).accuracy if subset else None,
                     mean_confidence=cells.mean(DRIVEN, ALL_CONFIDENCE),
                     accuracy_interval=cells.estimate(DRIVEN, metrics.accuracy_of),
                 )
@@ -169,13 +169,13 @@ class Comparison:
     gain: Estimate | None
 
 
-def comparisons(table: Table, answerer: Answerer) -> list[Comparison]:
+def comparisons(table: SumsQuery, scorer: SubsetScorer) -> list[Comparison]:
     return [
         Comparison(
-            names_of(subset, answerer.bundle.rig.sensor_names),
+            names_of(subset, scorer.bundle.rig.sensor_names),
             table.scores(("ours", subset)),
             table.scores(("theirs", subset)),
             table.gain(("ours", subset), ("theirs", subset)),
         )
-        for subset in answerer.subsets
+        for subset in scorer.subsets
     ]

@@ -21,7 +21,7 @@ AVERAGE: Column = ("average", 0)
 ORACLE: Column = ("oracle", 0)
 
 
-class Answerer:
+class SubsetScorer:
     def __init__(self, backend: Backend, subsets: Sequence[int]) -> None:
         self.bundle = bundle = backend.bundle
         self.subsets = subsets

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from limphome.calibration.auditing.collect.answers import DRIVEN, Answerer, Column
+from limphome.calibration.auditing.collect.answers import DRIVEN, Column, SubsetScorer
 from limphome.calibration.auditing.collect.drift import DriftCounts, DriftWatch
 from limphome.calibration.auditing.collect.outages import DriveOutage, OutageWatch, Unnoticed
 from limphome.calibration.auditing.collect.recorded_answers import Basis, RecordedAnswers, with_recorded_regimes
 from limphome.calibration.auditing.collect.regimes import Regimes, regimes_at, tags_of
-from limphome.calibration.auditing.collect.seen_drives import Kin, Kinship
-from limphome.calibration.auditing.collect.sums import Cells, Conditions, Ledger
+from limphome.calibration.auditing.collect.seen_drives import SeenCollector, SeenResult
+from limphome.calibration.auditing.collect.sums import Conditions, DriveSums, Ledger
 from limphome.calibration.auditing.collect.sweep_sample import ClipSample, ClipSampler
 from limphome.calibration.auditing.collect.tick_timing import TimingWatch
 from limphome.calibration.auditing.collect.timeline import Timeline, TimelineWatch
@@ -31,8 +31,8 @@ from limphome.runtime.drives.as_run import RunReplay, lost_ns_of
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.backends.base import Backend
-from limphome.runtime.offline.replay import as_driven
-from limphome.runtime.recording.reader import Stretch
+from limphome.runtime.offline.replay import with_recorded_rig
+from limphome.runtime.recording.reader import RecordedSpan
 from limphome.runtime.rig.parse import stored_rig
 from limphome.runtime.rig.spec import Rig
 from limphome.runtime.subsets import subsets_of
@@ -42,11 +42,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Pass:
+class DriveResult:
     length_ns: int
     lost_s: float  # of which the recording has nothing at all
     accuracy_floor: float
-    cells: Cells
+    cells: DriveSums
     regimes: list[tuple[str, str]]  # by their numbers in the cells
     clips: ClipSample
     drift: DriftCounts
@@ -54,11 +54,11 @@ class Pass:
     outages: list[DriveOutage]
     unnoticed: list[Unnoticed]
     timeline: Timeline
-    kin: Kin
+    seen: SeenResult
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How drives are read: with a rig that the user gave, or else the bundle's or the one that ran."""
 
     rig_files: Mapping[str, bytes] | None
@@ -67,29 +67,29 @@ class Reading:
     def open(self, backend: Backend, folder: Path) -> tuple[Drive, list[Fault]]:
         bundle = backend.bundle
         rig = stored_rig(self.rig_files, "the rig") if self.rig_files else bundle.rig
-        drive = Drive(folder, rig) if self.rig_files else as_driven(Drive(folder, rig))
+        drive = Drive(folder, rig) if self.rig_files else with_recorded_rig(Drive(folder, rig))
         return drive, list(parse_faults(self.faults, rig, bundle.profiles))
 
 
 @dataclass(frozen=True)
 class CountSubsets:
-    reading: Reading
+    read_options: ReadOptions
 
     def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> dict[int, int]:
-        opened, faults = self.reading.open(backends[0], drive)
+        opened, faults = self.read_options.open(backends[0], drive)
         return dict(Counter(each for step in opened.steps(faults)[1] for each in subsets_of(step.present).tolist()))
 
 
 @dataclass(frozen=True)
-class MakePass:
-    reading: Reading
+class AuditDrive:
+    read_options: ReadOptions
     subsets: list[int]
     sweep_windows: int
     rows: Path | None  # a folder for the rows of each tick
 
-    def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> Pass:
-        opened, faults = self.reading.open(backends[0], drive)
-        ours, *theirs = (Answerer(backend, self.subsets) for backend in backends)
+    def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> DriveResult:
+        opened, faults = self.read_options.open(backends[0], drive)
+        ours, *theirs = (SubsetScorer(backend, self.subsets) for backend in backends)
         rig = opened.rig
         start_ns, parts = _parts_of(opened, faults)
         ledger = Ledger(rig)
@@ -99,7 +99,7 @@ class MakePass:
         timing = TimingWatch()
         outages = OutageWatch(opened, start_ns, faults)
         drift = DriftWatch(rig, ours.bundle.profiles)
-        kinship = Kinship([backend.bundle for backend in backends])
+        seen_collector = SeenCollector([backend.bundle for backend in backends])
         recorded = RecordedAnswers(opened, ours, faults) if opened.recording else None
         rows = self._tick_rows(rig, drive)
         tags = tags_of(opened)
@@ -120,7 +120,7 @@ class MakePass:
                 answers |= _compared(theirs[0], answers, replayed, other or replayed)
             injected = outages.add(step, part.faultless, answers, truth)
             clips.add(elapsed_ns, replayed, truth)
-            kinship.add(part.faultless)  # a fault would hide the marks
+            seen_collector.add(part.faultless)  # a fault would hide the marks
             if len(truth):
                 found = regimes_at(opened, tags, step)
                 numbers = regimes.numbered(found, len(truth))
@@ -137,7 +137,7 @@ class MakePass:
             lack = "has no tick that was recorded" if lost_ns else "is too short to hold a tick"
             raise InputError(f"{drive} {lack}.")
         opened.check_label_times(start_ns, outages.end_ns)
-        return Pass(
+        return DriveResult(
             outages.end_ns - start_ns,
             lost_ns / SECOND,
             rig.accuracy_floor,
@@ -149,7 +149,7 @@ class MakePass:
             outages.outages(),
             list(outages.costs.values()),
             timeline.timeline(),
-            kinship.kin(),
+            seen_collector.seen(),
         )
 
     def _tick_rows(self, rig: Rig, drive: Path) -> "TickRows | None":
@@ -167,7 +167,7 @@ class _Part:
     replayed: Step  # with the audit's faults
     as_run: Step  # the same, with the run's own states where the recording lacks a sensor's data
     faultless: Step  # as run, and without the audit's faults
-    stretch: Stretch | None  # of a recording
+    stretch: RecordedSpan | None  # of a recording
 
 
 def _parts_of(drive: Drive, faults: Sequence[Fault]) -> tuple[int, Iterator[_Part]]:
@@ -176,7 +176,7 @@ def _parts_of(drive: Drive, faults: Sequence[Fault]) -> tuple[int, Iterator[_Par
     faulty_run = RunReplay(drive.core(start_ns, faults), drive.rig, drive.recording)
     faultless_run = RunReplay(drive.core(start_ns), drive.rig, drive.recording)
 
-    def part_of(block: Block, stretch: Stretch | None) -> _Part:
+    def part_of(block: Block, stretch: RecordedSpan | None) -> _Part:
         replayed, as_run = faulty_run.step(block, stretch)
         if block.gap and stretch and drive.recording:
             as_run = with_recorded_regimes(as_run, stretch, drive.rig, drive.recording.rig)
@@ -186,7 +186,9 @@ def _parts_of(drive: Drive, faults: Sequence[Fault]) -> tuple[int, Iterator[_Par
     return start_ns, itertools.starmap(part_of, blocks)
 
 
-def _their_steps(ours: Answerer, theirs: list[Answerer], drive: Drive, faults: list[Fault]) -> Iterator[Step | None]:
+def _their_steps(
+    ours: SubsetScorer, theirs: list[SubsetScorer], drive: Drive, faults: list[Fault]
+) -> Iterator[Step | None]:
     """The other bundle reads the drive for itself only if its windows differ."""
     if theirs and ours.bundle.rig.model_difference(rig := theirs[0].bundle.rig):
         parts = _parts_of(Drive(drive.folder, rig), faults)[1]
@@ -194,7 +196,7 @@ def _their_steps(ours: Answerer, theirs: list[Answerer], drive: Drive, faults: l
     return itertools.repeat(None)
 
 
-def _compared(theirs: Answerer, answers: dict[Column, Answers], step: Step, other: Step) -> dict[Column, Answers]:
+def _compared(theirs: SubsetScorer, answers: dict[Column, Answers], step: Step, other: Step) -> dict[Column, Answers]:
     if not np.array_equal(step.block.ticks_ns, other.block.ticks_ns):
         raise InputError(f"{theirs.bundle.folder} cannot be compared: its rig gives other ticks.")
     found: dict[Column, Answers] = {}

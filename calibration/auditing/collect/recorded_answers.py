@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, Answerer, Column
+from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, Column, SubsetScorer
 from limphome.calibration.metrics import Answers
 from limphome.runtime.common.types import SECOND, Bools, Ints
 from limphome.runtime.core.faults import Fault
@@ -17,7 +17,7 @@ from limphome.runtime.core.regimes import UNKNOWN_BAND
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.inference.confidence import Confidence
 from limphome.runtime.inference.predictor import Prediction
-from limphome.runtime.recording.reader import Stretch
+from limphome.runtime.recording.reader import RecordedSpan
 from limphome.runtime.rig.spec import UNLABELLED, Rig
 from limphome.runtime.subsets import names_of, subsets_of
 
@@ -30,12 +30,12 @@ class Basis(IntEnum):
     UNSCORED = 2
 
 
-def _predictions_at(ticks_ns: Ints, stretch: Stretch) -> list[Prediction | None]:
+def _predictions_at(ticks_ns: Ints, stretch: RecordedSpan) -> list[Prediction | None]:
     by_time = {prediction.t: prediction for prediction in stretch.predictions()}
     return [by_time.get(t_ns / SECOND) for t_ns in ticks_ns.tolist()]
 
 
-def with_recorded_regimes(step: Step, stretch: Stretch, rig: Rig, recorded_rig: Rig) -> Step:
+def with_recorded_regimes(step: Step, stretch: RecordedSpan, rig: Rig, recorded_rig: Rig) -> Step:
     """Return the step of a gap with the bands and the truth that the run noted, where the rigs agree on them."""
     bands = step.bands.copy()
     reference = None if step.reference is None else step.reference.copy()
@@ -77,14 +77,14 @@ def _merged(answers: Answers, others: Answers) -> Answers:
 class RecordedAnswers:
     """A run's answer counts only if the audit would have given it too: the same model, on the same data."""
 
-    def __init__(self, drive: Drive, answerer: Answerer, faults: Sequence[Fault]) -> None:
+    def __init__(self, drive: Drive, scorer: SubsetScorer, faults: Sequence[Fault]) -> None:
         assert drive.recording is not None
         self._rig = drive.rig
-        self._confidence = answerer.confidence
+        self._confidence = scorer.confidence
         self._recorded_rig = drive.recording.rig
         self._recorded_confidence: Confidence | None = None  # None unless this model ran, on the same decoding
         ran = drive.recording.header.model
-        same_model = ran and ran.graphs_hash == answerer.bundle.graphs_hash
+        same_model = ran and ran.graphs_hash == scorer.bundle.graphs_hash
         same_inputs = not self._rig.model_difference(self._recorded_rig)
         if ran and same_model and same_inputs and _same_decoding(drive.decoding_rig(), self._recorded_rig):
             self._recorded_confidence = Confidence(ran.calibration, self._rig.sensor_names)
@@ -93,7 +93,7 @@ class RecordedAnswers:
         self._faults = [dataclasses.replace(fault, to_ns=fault.to_ns + recoveries_ns[fault.sensor]) for fault in faults]
 
     def fill_in(
-        self, columns: Mapping[Column, Answers], replayed: Step, as_run: Step, stretch: Stretch
+        self, columns: Mapping[Column, Answers], replayed: Step, as_run: Step, stretch: RecordedSpan
     ) -> tuple[dict[Column, Answers], Ints]:
         """Return the columns with the run's answers where a sensor is unrecorded, and each tick's `Basis`."""
         redone = (replayed.states != State.UNRECORDED).all(axis=1)
@@ -114,7 +114,9 @@ class RecordedAnswers:
                 filled[column] = answers.only(redone)
         return filled, np.select([redone, usable], [Basis.REDONE, Basis.RECORDED], Basis.UNSCORED)
 
-    def _recorded(self, as_run: Step, stretch: Stretch, wanted: Bools, below_floor: Bools) -> tuple[Answers, Bools]:
+    def _recorded(
+        self, as_run: Step, stretch: RecordedSpan, wanted: Bools, below_floor: Bools
+    ) -> tuple[Answers, Bools]:
         """Return the run's answers at the `wanted` ticks, and at which of them what it said can be used."""
         ticks_ns = as_run.block.ticks_ns
         classes = self._rig.classes

@@ -20,13 +20,13 @@ def _folded(tags: Mapping[str, str]) -> dict[str, str]:
 
 
 def tags_of(drive: Drive) -> list[str]:
-    return list(dict.fromkeys(name for each in (drive.notes.tags, *drive.labels.tags) for name in _folded(each)))
+    return list(dict.fromkeys(name for each in (drive.config.tags, *drive.labels.tags) for name in _folded(each)))
 
 
 def regimes_at(drive: Drive, names: Sequence[str], step: Step) -> dict[str, tuple[list[str], Ints]]:
     """Return, for each way of dividing the ticks, some values and which of them each tick has."""
     stretches, of_tick = np.unique(drive.labels.stretch_at(step.block.ticks_ns), return_inverse=True)
-    tags = [_folded(drive.notes.tags) | _folded(drive.labels.tags[stretch]) for stretch in stretches.tolist()]
+    tags = [_folded(drive.config.tags) | _folded(drive.labels.tags[stretch]) for stretch in stretches.tolist()]
     found = {name: ([each.get(name, UNKNOWN_REGIME) for each in tags], of_tick) for name in names}
     for regime, bands in zip(drive.rig.regimes, step.bands.T, strict=True):
         found[regime.name] = [*regime.bands, UNKNOWN_REGIME], bands

@@ -25,7 +25,7 @@ DRIVE_KEY, BLOCK_KEY, REGIME_KEY, PRESENT_KEY, INJECTED_KEY, BASIS_KEY, REPLAYAB
 
 
 @dataclass(frozen=True)
-class Cells:
+class DriveSums:
     """One drive's."""
 
     block_ns: int
@@ -73,10 +73,10 @@ class Ledger:
             self._put(tuple(key), kept, cell[kept])
         self._bound()
 
-    def cells(self) -> Cells:
-        return Cells(self.block_ns, self._columns, [(key, *cell) for key, cell in self._cells.items()])
+    def cells(self) -> DriveSums:
+        return DriveSums(self.block_ns, self._columns, [(key, *cell) for key, cell in self._cells.items()])
 
-    def merge(self, drive: int, found: Cells, regimes: Sequence[Sequence[int]]) -> None:
+    def merge(self, drive: int, found: DriveSums, regimes: Sequence[Sequence[int]]) -> None:
         """Add a drive's cells. Each of its own regimes counts as the ones that are listed for it."""
         self._columns = found.columns
         while self.block_ns < found.block_ns:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from limphome.runtime.common.types import SECOND
-from limphome.runtime.recording.reader import Stretch
+from limphome.runtime.recording.reader import RecordedSpan
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class TimingWatch:
     hottest_c: list[float] = field(default_factory=list)
     throttled: list[bool] = field(default_factory=list)
 
-    def add(self, stretch: Stretch) -> None:
+    def add(self, stretch: RecordedSpan) -> None:
         hosts, latencies_ms = stretch.host_states(), (each.latency_ms for each in stretch.predictions())
         self.merge(
             TimingWatch(

@@ -15,7 +15,7 @@ class ContentJudge:
     """Tells whether a window is unfit by what its rows hold: it is frozen or has been, or it was not recorded."""
 
     def __init__(self, sensor: Sensor, *, pushed: bool, after_gap: bool) -> None:
-        still, self._pushed, self._window_rows = sensor.stillness, pushed, sensor.window_rows
+        still, self._pushed, self._window_rows = sensor.frozen_limit, pushed, sensor.window_rows
         limited = still is not None and math.isfinite(still.seconds)
         self._repeats = Repeats(at_zero=still.at_zero) if still and limited else None
         self._limit = max(2, round(still.seconds * sensor.rate_hz)) if still and limited else 0

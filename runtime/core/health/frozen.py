@@ -7,7 +7,7 @@ import numpy as np
 from limphome.runtime.blocks import UNRECORDED
 from limphome.runtime.common.types import Bools, Doubles, Ints
 from limphome.runtime.core.input_stats import SensorProfile
-from limphome.runtime.rig.spec import Sensor, Stillness
+from limphome.runtime.rig.spec import FrozenLimit, Sensor
 
 MIN_ROWS_TO_LEARN = 200
 # A sensor that has repeated itself for longer than both of these may well stand still for good reason.
@@ -58,7 +58,7 @@ class Repeats:
         return runs
 
 
-class StillnessLearner:
+class FrozenLimitLearner:
     def __init__(self, sensor: Sensor) -> None:
         self._sensor = sensor
         self._repeats = {at_zero: Repeats(at_zero=at_zero) for at_zero in (True, False)}
@@ -70,14 +70,14 @@ class StillnessLearner:
             if (runs := repeats.of(rows)) is not None:
                 self._longest[at_zero] = max(self._longest[at_zero], int(runs.max()))
 
-    def stillness(self, profile: SensorProfile) -> Stillness | None:
+    def frozen_limit(self, profile: SensorProfile) -> FrozenLimit | None:
         """Return a limit for a sensor that never stood still, other than at zero."""
         sensor, at_zero = self._sensor, _feels_gravity(profile) or self._sensor.width > len(self._sensor.signals)
         longest = self._longest[at_zero]
         lively = longest <= max(MAX_LIVELY_RUN, MAX_LIVELY_S * sensor.rate_hz)
         if self._rows < MIN_ROWS_TO_LEARN or not lively or all(map(POSITION.match, sensor.signals)):
             return None
-        return Stillness(max(MIN_FROZEN_S, max(MIN_FROZEN_ROWS, MARGIN * longest) / sensor.rate_hz), at_zero)
+        return FrozenLimit(max(MIN_FROZEN_S, max(MIN_FROZEN_ROWS, MARGIN * longest) / sensor.rate_hz), at_zero)
 
 
 def _feels_gravity(profile: SensorProfile) -> bool:

@@ -14,7 +14,7 @@ from limphome.runtime.common.types import FOREVER, NEVER, NO_TIMES, SECOND, Bool
 from limphome.runtime.core.health.content import ContentJudge
 from limphome.runtime.core.health.rate import LEAVE_FACTOR, RETURN_FACTOR, RateJudge, oldest_row_age_ns
 from limphome.runtime.core.health.states import State
-from limphome.runtime.core.rows import Arrivals
+from limphome.runtime.core.rows import SensorRows
 from limphome.runtime.rig.spec import Sensor
 
 # A sensor that has sent nothing yet is `starting` for this long, or for as long as its window may take.
@@ -51,15 +51,17 @@ class Health:
         self._link_up = True
 
     def advance(
-        self, arrivals: Arrivals, oldest_ns: Ints, link_events: Sequence[LinkEvent], until_ns: int
+        self, arrivals: SensorRows, oldest_ns: Ints, link_events: Sequence[LinkEvent], until_ns: int
     ) -> tuple[Ints, Ints]:
         """Return the times up to `until_ns` at which the state changes, and the state from each on."""
-        too_fast, bars = self._rate.too_fast(arrivals.row_ns), self._content.verdicts(arrivals.rows)
-        if too_fast is not None and too_fast.any():  # `bars` is why its rows alone keep it out, or 0
-            bars = np.where(too_fast, State.RATE.value, 0 if bars is None else bars)
+        too_fast = self._rate.too_fast(arrivals.row_ns)
+        # After each row, the state that the rows themselves force on the sensor, or 0 if they force none.
+        blocking_states = self._content.verdicts(arrivals.rows)
+        if too_fast is not None and too_fast.any():
+            blocking_states = np.where(too_fast, State.RATE.value, 0 if blocking_states is None else blocking_states)
         changes = NO_TIMES, NO_TIMES
-        if bars is not None or not self._stays(arrivals, link_events, until_ns):
-            changes = self._changes(arrivals, oldest_ns, bars, link_events, until_ns)
+        if blocking_states is not None or not self._stays(arrivals, link_events, until_ns):
+            changes = self._changes(arrivals, oldest_ns, blocking_states, link_events, until_ns)
         if len(oldest_ns):
             self._arrival_ns, self._deadline_ns = arrivals.t_ns.item(-1), arrivals.deadline_ns.item(-1)
             self._oldest_ns = oldest_ns.item(-1)
@@ -70,7 +72,7 @@ class Health:
         self._until_ns = until_ns
         return changes
 
-    def _stays(self, arrivals: Arrivals, link_events: Sequence[LinkEvent], until_ns: int) -> bool:
+    def _stays(self, arrivals: SensorRows, link_events: Sequence[LinkEvent], until_ns: int) -> bool:
         """Tell whether the state plainly cannot change, as in most of a live run's blocks."""
         expiry_ns = min(self._deadline_ns, self._oldest_ns + self._leave_age_ns + 1)
         if not self.state:  # arrivals only put its leaving off
@@ -80,20 +82,29 @@ class Health:
         return not eventful and not any(self._until_ns < each <= until_ns for each in moments_ns)
 
     def _changes(
-        self, arrivals: Arrivals, oldest_ns: Ints, bars: Ints | None, link_events: Sequence[LinkEvent], until_ns: int
+        self,
+        arrivals: SensorRows,
+        oldest_ns: Ints,
+        blocking_states: Ints | None,
+        link_events: Sequence[LinkEvent],
+        until_ns: int,
     ) -> tuple[Ints, Ints]:
         t_ns = np.concatenate(([self._arrival_ns], arrivals.t_ns))
         deadline_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
         oldest_ns = np.concatenate(([self._oldest_ns], oldest_ns))
         expiry_ns = np.minimum(deadline_ns, oldest_ns + (self._leave_age_ns + 1))
         unbroken = self.state == State.PRESENT and until_ns < expiry_ns[-1] and not (t_ns[1:] > expiry_ns[:-1]).any()
-        if unbroken and (bars is None or not bars.any()):
+        if unbroken and (blocking_states is None or not blocking_states.any()):
             return NO_TIMES, NO_TIMES
         line = _Timeline(t_ns, deadline_ns, oldest_ns, expiry_ns)
         at_ns = self._moments(line, arrivals.rejected_ns, link_events, until_ns)
         silence = self._cause_of_silence(at_ns, arrivals.rejected_ns, link_events)
-        bars = np.zeros_like(t_ns) if bars is None else bars[np.concatenate(([0], arrivals.row_count))]
-        states = self._states(line, bars, at_ns, silence)
+        blocking_states = (
+            np.zeros_like(t_ns)
+            if blocking_states is None
+            else blocking_states[np.concatenate(([0], arrivals.row_count))]
+        )
+        states = self._states(line, blocking_states, at_ns, silence)
         changed = states != np.concatenate(([self.state], states))[:-1]
         if len(states):
             self.state = State(states[-1])
@@ -128,17 +139,17 @@ class Health:
         link_up = np.array([self._link_up, *(event.up for event in link_events)])[_latest(link_ns, at_ns)]
         return np.where(link_up, np.where(garbled, State.INVALID, State.TIMEOUT), State.LINK_DOWN)
 
-    def _states(self, line: _Timeline, bars: Ints, at_ns: Ints, silence: Ints) -> Ints:
-        arrived_ns, barred = line.t_ns[1:], bars > 0
-        fresh = (line.t_ns - line.oldest_ns <= self._return_age_ns) & (line.t_ns < line.deadline_ns) & ~barred
-        admitted = _latch(self._admitted, fresh[1:], (arrived_ns > line.expiry_ns[:-1]) | barred[1:])
+    def _states(self, line: _Timeline, blocking_states: Ints, at_ns: Ints, silence: Ints) -> Ints:
+        arrived_ns, blocked = line.t_ns[1:], blocking_states > 0
+        fresh = (line.t_ns - line.oldest_ns <= self._return_age_ns) & (line.t_ns < line.deadline_ns) & ~blocked
+        admitted = _latch(self._admitted, fresh[1:], (arrived_ns > line.expiry_ns[:-1]) | blocked[1:])
         ends_gap = np.where(arrived_ns > line.deadline_ns[:-1], arrived_ns, NEVER)
         resumed_ns = np.maximum.accumulate(np.concatenate(([self._resumed_ns], ends_gap)))
         self._admitted, self._resumed_ns = admitted[-1], resumed_ns[-1]
 
         i = _latest(line.t_ns, at_ns)
         gap_in_window = resumed_ns[i] > line.oldest_ns[i]
-        states = np.where(barred[i], bars[i], np.where(gap_in_window, State.REFILLING, State.RATE))
+        states = np.where(blocked[i], blocking_states[i], np.where(gap_in_window, State.REFILLING, State.RATE))
         states = np.where(at_ns >= line.deadline_ns[i], silence, states)
         states[admitted[i] & (at_ns < line.expiry_ns[i])] = State.PRESENT
         if self._awaiting:

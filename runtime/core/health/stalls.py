@@ -8,11 +8,13 @@ import numpy as np
 from limphome.runtime.common.types import SECOND, Ints
 from limphome.runtime.core.health.rate import LEAVE_FACTOR
 from limphome.runtime.core.health.states import State
-from limphome.runtime.core.rows import Arrivals
+from limphome.runtime.core.rows import SensorRows
 from limphome.runtime.rig.spec import Sensor
 
 
-def doubt_backlogs(sensor: Sensor, arrivals: Arrivals, stalls_ns: Sequence[tuple[int, int]]) -> tuple[Arrivals, Ints]:
+def backdate_stalled_rows(
+    sensor: Sensor, arrivals: SensorRows, stalls_ns: Sequence[tuple[int, int]]
+) -> tuple[SensorRows, Ints]:
     """Return the arrivals, and the time from which each row's age counts.
 
     What waited during a stall of the host is stamped with the stall's end. If that is too few rows to fill the
@@ -29,7 +31,9 @@ def doubt_backlogs(sensor: Sensor, arrivals: Arrivals, stalls_ns: Sequence[tuple
     return arrivals, made_ns
 
 
-def excuse_stalls(before: State, at_ns: Ints, states: Ints, stalls_ns: Sequence[tuple[int, int]]) -> tuple[Ints, Ints]:
+def drop_stall_transitions(
+    before: State, at_ns: Ints, states: Ints, stalls_ns: Sequence[tuple[int, int]]
+) -> tuple[Ints, Ints]:
     """Drop the changes within each stall that a sensor leaves as it entered it, or present: its data was waiting."""
     kept, held = np.ones(len(at_ns), bool), np.concatenate(([before], states))
     for span_ns in stalls_ns:

@@ -5,7 +5,7 @@ import struct
 from collections.abc import Hashable, Mapping
 from importlib.resources import files
 
-from limphome.runtime.common.toml_table import Section
+from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.decoders.base import Reader, Signals, StreamProtocol
 from limphome.runtime.decoders.checksums import CHECKSUMS
 from limphome.runtime.decoders.serial.framing import ByteOrder, FrameReader, Framing, Kind, Word
@@ -18,11 +18,11 @@ ORDERS = ("little", "big")
 class Binary(StreamProtocol):
     KEYS = ("preset", "frames")
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: TomlTable) -> None:
         super().__init__(section)
         declared = section.sections("frames")
         if "preset" in section:
-            presets = Section.parse("presets", files(__package__).joinpath("presets.toml").read_bytes())
+            presets = TomlTable.parse("presets", files(__package__).joinpath("presets.toml").read_bytes())
             declared = presets.sections(section.choice("preset", presets.values)) | declared
         if not declared:
             section.fail("frames", "a binary link needs a preset, or a table for each kind of frame.")
@@ -53,11 +53,11 @@ class Binary(StreamProtocol):
         return framing.seal(bytes(body))
 
 
-def _order(section: Section, key: str, default: str) -> ByteOrder:
+def _order(section: TomlTable, key: str, default: str) -> ByteOrder:
     return "big" if section.choice(key, ORDERS, default) == "big" else "little"
 
 
-def _frame(name: str, section: Section) -> tuple[Framing, dict[str, Word]]:
+def _frame(name: str, section: TomlTable) -> tuple[Framing, dict[str, Word]]:
     section.allow("sync", "length", "byte_order", "checksum", "checksum_from", "checksum_order", "fields")
     sync, checksum = section.hexadecimal("sync"), CHECKSUMS[section.choice("checksum", CHECKSUMS)]
     length, order = (

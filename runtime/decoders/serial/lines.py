@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 import numpy as np
 
 from limphome.runtime.blocks import Packets, Samples
-from limphome.runtime.common.toml_table import Section
+from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.common.types import MILLISECOND, NEVER, SECOND, Doubles, Ints
 from limphome.runtime.decoders.base import Decoder, SerialProtocol, Signals
 
@@ -27,7 +27,7 @@ SEPARATORS = (b";", b",", b"|")  # the first that a line has is its separator; w
 class Lines(SerialProtocol):
     KEYS = ("fields", "separator", "prefix")
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: TomlTable) -> None:
         super().__init__(section)
         self.fields = section.numbered_names("fields")
         self.separator, self.prefix = (section.get(key, str, "").encode() for key in ("separator", "prefix"))

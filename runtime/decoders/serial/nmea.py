@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from limphome.runtime.common.toml_table import Section
+from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.decoders.base import Reader, Reading, Signals, StreamProtocol
 from limphome.runtime.decoders.checksums import xor8
 
@@ -95,7 +95,7 @@ SENTENCES = {
 class Nmea(StreamProtocol):
     KEYS = ("talker", "sentences")
 
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: TomlTable) -> None:
         super().__init__(section)
         self._talker, declared = section.get("talker", str, "").upper(), section.section("sentences")
         if not re.fullmatch(f"({ANY_TALKER})?", self._talker):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
-from limphome.runtime.common.toml_table import Section
+from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.decoders.base import Reader, Signals, StreamProtocol
 from limphome.runtime.decoders.checksums import CHECKSUMS
 from limphome.runtime.decoders.serial.framing import FrameReader, Framing, Kind, Rows, Word
@@ -101,7 +101,7 @@ def _measured_rows(messages: Collection[Signals], frame: bytes) -> Rows:
 
 
 class Ubx(StreamProtocol):
-    def __init__(self, section: Section) -> None:
+    def __init__(self, section: TomlTable) -> None:
         super().__init__(section)
         named = {name: fixed.words for name, fixed in FIXED.items()} | LISTED
         self.messages = {key: tuple(f"{key.partition('.')[0]}.{name}" for name in each) for key, each in named.items()}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from limphome.runtime.common.ticks import Tick
 from limphome.runtime.common.types import SECOND
 from limphome.runtime.inference.predictor import Prediction
-from limphome.runtime.live.consumer_queue import Outlet
+from limphome.runtime.live.consumer_queue import ConsumerQueue
 from limphome.runtime.live.monitor import Status
 from limphome.runtime.live.sinks.scoreboard import Scoreboard
 from limphome.runtime.recording.array_budget import SOME_ARRAYS
@@ -49,7 +49,7 @@ def answer_line(prediction: Prediction) -> str:
 
 class Journal:
     def __init__(self) -> None:
-        self._outlet = Outlet[tuple[int, str]]("log", lambda line: log.log(*line), MAX_WAITING_LINES)
+        self._outlet = ConsumerQueue[tuple[int, str]]("log", lambda line: log.log(*line), MAX_WAITING_LINES)
         self._scoreboard = Scoreboard()
         # What may happen at every tick is added up, and told now and then.
         self._counts, self._counts_due_ns = Counter[str](), 0

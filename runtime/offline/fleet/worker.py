@@ -59,7 +59,7 @@ class Work(Protocol[T_co]):
     def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> T_co: ...
 
 
-class Parcel(msgspec.Struct, Generic[T]):
+class WorkResult(msgspec.Struct, Generic[T]):
     messages: list[tuple[int, str]]
     error: str | None = None
     result: T | None = None
@@ -79,8 +79,8 @@ def pack(value: object) -> bytes:
     return msgspec.msgpack.encode(value, enc_hook=_to_plain)
 
 
-def unpack(content: bytes, kind: type[T]) -> Parcel[T]:
-    return msgspec.msgpack.decode(content, type=Parcel[kind], dec_hook=_to_array)  # type: ignore[valid-type]
+def unpack(content: bytes, kind: type[T]) -> WorkResult[T]:
+    return msgspec.msgpack.decode(content, type=WorkResult[kind], dec_hook=_to_array)  # type: ignore[valid-type]
 
 
 def _marked(message: str, drive: Path) -> str:
@@ -110,9 +110,9 @@ def _listening(drive: Path) -> Iterator[list[tuple[int, str]]]:
 def attempt(work: Work[T], backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> bytes:
     with _listening(drive) as messages:
         try:
-            return pack(Parcel(messages, None, work(backends, drive, progress)))
+            return pack(WorkResult(messages, None, work(backends, drive, progress)))
         except (InputError, OSError) as error:
-            return pack(Parcel(messages, _marked(problem_of(error), drive)))
+            return pack(WorkResult(messages, _marked(problem_of(error), drive)))
 
 
 def end_with_parent(parent: int) -> None:

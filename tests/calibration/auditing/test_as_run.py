@@ -28,7 +28,7 @@ def runs(masked_bundle, tmp_path_factory):
     free = {"mb": 1000}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(segment, "SEGMENT_NS", 10**9)
-        patch.setattr(storage.Claim, "free_mb", lambda _: free["mb"])
+        patch.setattr(storage.FolderLock, "free_mb", lambda _: free["mb"])
         whole = simulated_run(masked_bundle, folder / "whole", SECONDS).folder
         short_of_room = Storage(folder / "partial", min_free_mb=100)
         partial = simulated_run(
@@ -131,7 +131,7 @@ def run_with_changed_rig(bundle, folder, change):
     shutil.copy(bundle / "chassis.dbc", folder)
     (folder / "rig.toml").write_text(tomli_w.dumps(document))
     with pytest.MonkeyPatch.context() as patch:
-        changed = dataclasses.replace(loaded, rig=loaded.fitting(folder / "rig.toml"))
+        changed = dataclasses.replace(loaded, rig=loaded.rig_for_run(folder / "rig.toml"))
         patch.setattr("support.recordings.load_bundle", lambda _: changed)
         return simulated_run(bundle, folder / "drive", 8).folder
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from limphome.runtime import inspect, load_bundle, load_dataset, load_rig, replay
-from limphome.runtime.core.health.frozen import StillnessLearner
+from limphome.runtime.core.health.frozen import FrozenLimitLearner
 from limphome.runtime.core.input_stats import profile_of
-from limphome.runtime.rig.spec import Sensor, Stillness
+from limphome.runtime.rig.spec import FrozenLimit, Sensor
 from support.rigs import MS, changes_ms, run_core, serial_rig
 
 
@@ -26,7 +26,7 @@ def reasons(bundle, drive, faults=()):
 def test_a_frozen_or_zeroed_imu_is_caught_by_default_also_with_another_rig(bundle, material):
     for fault in ("imu:freeze@10-20", "imu:occlude=1@10-20"):
         assert reasons(bundle, material.held_out[0], [fault]) == {(("imu", "frozen"),)}
-    rig = load_bundle(bundle).fitting(material.rig)
+    rig = load_bundle(bundle).rig_for_run(material.rig)
     (outage,) = inspect(rig, material.held_out[0], faults=["imu:freeze@10-20"]).sensors["imu"].outages
     assert (outage.start_s, outage.end_s, outage.reason) == (10.08, 20.49, "frozen")
     assert b"frozen_s = 0.1" in rig.files["rig.toml"]
@@ -39,17 +39,17 @@ def test_a_parked_vehicle_raises_no_alarm_though_training_never_stopped(bundle, 
 @pytest.mark.parametrize(
     ("signals", "means", "expected"),
     [
-        (["ax", "ay", "az"], [0, 0, 9.8], Stillness(0.4, at_zero=True)),
-        (["vx", "vy", "wz"], [1, 0, 0], Stillness(0.4, at_zero=False)),
+        (["ax", "ay", "az"], [0, 0, 9.8], FrozenLimit(0.4, at_zero=True)),
+        (["vx", "vy", "wz"], [1, 0, 0], FrozenLimit(0.4, at_zero=False)),
         (["RMC.lat", "RMC.lon", "GGA.altitude"], [48, 11, 500], None),
     ],
 )
 def test_a_hiccup_and_doubled_rows_leave_a_limit_and_only_gravity_makes_zeros_frozen(signals, means, expected):
     rows = np.random.default_rng(0).normal(means, 0.1, (500, 3)).repeat(2, axis=0)
     rows[100:110] = rows[100]
-    learner = StillnessLearner(Sensor("s", "link", tuple(signals), (), 100, 50))
+    learner = FrozenLimitLearner(Sensor("s", "link", tuple(signals), (), 100, 50))
     learner.add(rows)
-    assert learner.stillness(profile_of(rows.reshape(-1, 50, 3).transpose(0, 2, 1))) == expected
+    assert learner.frozen_limit(profile_of(rows.reshape(-1, 50, 3).transpose(0, 2, 1))) == expected
 
 
 def test_a_sensor_that_stood_still_in_training_gets_no_limit_and_the_rig_has_the_last_word(material, copy, tmp_path):
@@ -62,7 +62,7 @@ def test_a_sensor_that_stood_still_in_training_gets_no_limit_and_the_rig_has_the
         material.rig.read_text().replace("rate_hz = 100", "rate_hz = 100\nfrozen_s = inf")
     )
     learned = load_dataset(load_rig(tmp_path / "rig.toml"), [drive]).rig
-    assert [each.stillness for each in learned.sensors] == [Stillness(np.inf), None, Stillness(1, at_zero=False)]
+    assert [each.frozen_limit for each in learned.sensors] == [FrozenLimit(np.inf), None, FrozenLimit(1, at_zero=False)]
 
 
 def test_on_borealtc_the_imu_gets_a_limit_and_the_wheels_and_motors_none(data, tmp_path):
@@ -70,6 +70,6 @@ def test_on_borealtc_the_imu_gets_a_limit_and_the_wheels_and_motors_none(data, t
 
     made = copy_runs(find_runs(data / "borealtc"), tmp_path)
     learned = load_dataset(made.rig, made.training[::2]).rig
-    assert [each.stillness for each in learned.sensors] == [Stillness(0.1, at_zero=True), None, None]
+    assert [each.frozen_limit for each in learned.sensors] == [FrozenLimit(0.1, at_zero=True), None, None]
     outages = [o for drive in made.held_out for each in inspect(learned, drive).sensors.values() for o in each.outages]
     assert "frozen" not in {outage.reason for outage in outages}

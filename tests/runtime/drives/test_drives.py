@@ -142,9 +142,9 @@ def test_a_sensor_with_no_file_is_absent_and_a_regime_finds_its_signal_in_a_sens
 
 
 def test_drive_toml_maps_files_and_columns_side_by_side_and_end_to_end(write):
-    notes = '[files]\ns = ["a.csv", "b.csv", {file = "c.csv", time = "when", columns = {y = "other"}}]'
+    config = '[files]\ns = ["a.csv", "b.csv", {file = "c.csv", time = "when", columns = {y = "other"}}]'
     folder = write(
-        drive__toml=notes, a__csv="t,x\n0,1\n0.01,2\n", b__csv="t,x\n0.02,3\n", c__csv="when,other\n0,7\n0.015,8\n"
+        drive__toml=config, a__csv="t,x\n0,1\n0.01,2\n", b__csv="t,x\n0.02,3\n", c__csv="when,other\n0,7\n0.015,8\n"
     )
     assert rows_of(folder) == ([0, 10 * MS, 20 * MS], [[1, 7], [2, 7], [3, 8]])
 

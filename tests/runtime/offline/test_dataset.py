@@ -3,7 +3,7 @@ import pytest
 
 from limphome.runtime import load_dataset, load_rig
 from limphome.runtime.drives.drive import Drive
-from limphome.runtime.inference.fingerprints import Marker
+from limphome.runtime.inference.fingerprints import Fingerprinter
 
 
 def test_a_drive_that_lacks_a_sensor_is_still_of_use(material, copy):
@@ -24,10 +24,10 @@ def test_past_its_memory_a_dataset_is_an_even_sample_of_every_group_and_class(ma
 
 
 def original_of(folder, rig, known):
-    marker = Marker(rig, known)
+    fingerprinter = Fingerprinter(rig, known)
     for step in Drive(folder, rig).steps()[1]:
-        marker.add(step)
-    return marker.original() and marker.original().name
+        fingerprinter.add(step)
+    return fingerprinter.original() and fingerprinter.original().name
 
 
 @pytest.mark.parametrize("keep", [slice(None), slice(1000, 1900)])

@@ -17,7 +17,7 @@ from rosbags.rosbag2 import Writer
 from rosbags.typesys import Stores, get_typestore
 
 from limphome.calibration import Limits, audit
-from limphome.calibration.auditing.collect.drive_pass import MakePass
+from limphome.calibration.auditing.collect.drive_pass import AuditDrive
 from limphome.runtime import Fleet, InputError, load_bundle, load_rig, replay, replay_drives
 from limphome.runtime.common.files import json_file
 from limphome.runtime.inference.backends.selection import open_backend
@@ -42,8 +42,8 @@ def figures(bundle, drives, fleet=None, **options):
 @pytest.fixture
 def passes(monkeypatch):
     """The drives that this process has worked on."""
-    made, call = [], MakePass.__call__
-    monkeypatch.setattr(MakePass, "__call__", lambda *given: (made.append(given[2].name), call(*given))[1])
+    made, call = [], AuditDrive.__call__
+    monkeypatch.setattr(AuditDrive, "__call__", lambda *given: (made.append(given[2].name), call(*given))[1])
     monkeypatch.setattr(cache_module, "MIN_FREE_MB", 0)
     return made
 

@@ -13,7 +13,7 @@ from limphome.runtime.common.ticks import Tick
 from limphome.runtime.decoders.push import packet_id
 from limphome.runtime.live.session import Hooks, Session
 from limphome.runtime.recording.records import RECORDING_VERSION, Header
-from limphome.runtime.recording.storage import Claim
+from limphome.runtime.recording.storage import FolderLock
 from limphome.runtime.recording.writer import Recorder
 from support.commands import limphome
 from support.recordings import topics
@@ -47,7 +47,7 @@ def simulate(rig, out, ticks):
     """Push a frame of 1 kB in each tick, on a simulated clock."""
     storage = Storage(out)
     header = Header(RECORDING_VERSION, "bench", "2027-01-04T10:00:00+00:00", 1, None, None)
-    recorder = Recorder(storage, Claim(storage), rig, header)
+    recorder = Recorder(storage, FolderLock(storage), rig, header)
     rng = np.random.default_rng(0)
     with Session(rig, recorder, None, Hooks()) as session:
         for number in range(1, ticks + 1):

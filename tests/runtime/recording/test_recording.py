@@ -24,7 +24,7 @@ from limphome.runtime import InputError, Storage, check_replay, inspect, load_bu
 from limphome.runtime.recording import backlog, segment
 from limphome.runtime.recording.reader import Recording
 from limphome.runtime.recording.records import decode_packets
-from limphome.runtime.recording.storage import Claim, segments_in
+from limphome.runtime.recording.storage import FolderLock, segments_in
 from support.commands import limphome, refusal
 from support.recordings import chunks_of, gaps_in, read, simulated_run, topics
 from support.system import resident_mb
@@ -99,7 +99,7 @@ def test_a_segment_cut_at_any_byte_or_ending_in_zeros_gives_its_whole_chunks_and
 def test_damage_costs_its_chunk_only_and_is_a_gap_and_no_outage(drive, masked_bundle, copy, caplog):
     folder, whole, rng = copy(drive), read(drive), random.Random(0)
     rig, outages = load_bundle(masked_bundle).rig, {"imu": set(), "current": {"link_down"}}
-    settling_s = max(each.window_rows / each.rate_hz + each.stillness.seconds for each in rig.sensors)
+    settling_s = max(each.window_rows / each.rate_hz + each.frozen_limit.seconds for each in rig.sensors)
     for path in segments_in(folder)[:2]:
         content = path.read_bytes()
         for start, end, times in chunks_of(path)[:: 1 if SOAK else 3]:
@@ -214,7 +214,7 @@ def test_behind_a_stuck_disk_raw_data_goes_first_and_then_the_rest(masked_bundle
 
 def test_a_filling_disk_keeps_its_floor_and_recording_resumes(masked_bundle, tmp_path, monkeypatch):
     free, plan = [1000], {2: 400, 4: 200, 6: 1000, 9: 100}
-    monkeypatch.setattr(Claim, "free_mb", lambda _: free[0])
+    monkeypatch.setattr(FolderLock, "free_mb", lambda _: free[0])
     ran = simulated_run(masked_bundle, tmp_path / "out", 10, lambda t: free.insert(0, plan.get(t, free[0])))
     gaps, answered = gaps_in(ran.folder)
     raw, everything = (f"under {limit} MB of the disk is free" for limit in (512, 256))
@@ -276,11 +276,11 @@ def test_a_fault_in_the_recorder_is_told(masked_bundle, tmp_path, monkeypatch, c
 
 def test_two_runs_cannot_take_one_folder(tmp_path):
     storage = Storage(tmp_path / "drive")
-    first = Claim(storage)
+    first = FolderLock(storage)
     with pytest.raises(InputError, match="in use by another run"):
-        Claim(storage)
+        FolderLock(storage)
     first.release()
-    assert [Claim(Storage(tmp_path, numbered=True)).folder.name for _ in range(2)] == ["00001", "00002"]
+    assert [FolderLock(Storage(tmp_path, numbered=True)).folder.name for _ in range(2)] == ["00001", "00002"]
 
 
 def test_the_can_data_exports_as_a_log_that_python_can_reads(drive, material):

@@ -9,7 +9,7 @@ import pytest
 from limphome.runtime import Storage, check_replay, inspect, load_bundle, replay
 from limphome.runtime.recording import segment
 from limphome.runtime.recording.reader import Gap, Recording
-from limphome.runtime.recording.storage import Claim, numbered_in, segments_in
+from limphome.runtime.recording.storage import FolderLock, numbered_in, segments_in
 from support.recordings import gaps_in, simulated_run, topics
 
 pytestmark = pytest.mark.field
@@ -83,7 +83,7 @@ def test_drives_that_are_labelled_under_way_or_would_free_nothing_are_spared(dis
     for path in segments_in(disk.folder / "00003"):
         os.link(path, tmp_path / path.name)
     shutil.move(disk.folder / "00004", tmp_path / "aside")
-    other_run = Claim(Storage(disk.folder / "00004"))
+    other_run = FolderLock(Storage(disk.folder / "00004"))
     shutil.copytree(tmp_path / "aside", other_run.folder, dirs_exist_ok=True)
     shutil.copytree(tmp_path / "aside", disk.folder / "mine")
     disk.leave_free(510.5)
@@ -107,7 +107,7 @@ def test_room_is_made_once_that_program_has_stopped(disk, masked_bundle):
 
 
 def test_deleting_pauses_when_it_frees_nothing(disk, masked_bundle, monkeypatch):
-    monkeypatch.setattr(Claim, "free_mb", lambda _: 510.5)
+    monkeypatch.setattr(FolderLock, "free_mb", lambda _: 510.5)
     disk.run(masked_bundle, 3)
     assert disk.segments_left() == dict.fromkeys(range(2, 11), 2)
 
@@ -156,5 +156,5 @@ def test_no_number_is_used_twice_in_a_folder(masked_bundle, tmp_path):
 
 
 def test_a_run_that_is_refused_leaves_no_new_folder(tmp_path):
-    Claim(Storage(tmp_path / "new/drives", numbered=True)).release(discard=True)
+    FolderLock(Storage(tmp_path / "new/drives", numbered=True)).release(discard=True)
     assert not list(tmp_path.iterdir())

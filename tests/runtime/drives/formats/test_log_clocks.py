@@ -89,7 +89,7 @@ def test_times_packed_as_hhmmss_are_refused(tmp_path, piece_size, start_s, count
         ([(101_450, 101_460), (101_500, 101_510)], "files.s = {file = 's.csv', time_unit = 's'}"),
     ],
 )
-def test_seconds_with_an_outage_are_not_taken_for_packed_times(tmp_path, piece_size, spans, notes):
-    (tmp_path / "drive.toml").write_text(notes)
+def test_seconds_with_an_outage_are_not_taken_for_packed_times(tmp_path, piece_size, spans, config):
+    (tmp_path / "drive.toml").write_text(config)
     times = np.concatenate([np.arange(10 * start, 10 * end) / 10 for start, end in spans])
     assert times_read(tmp_path, "csv", times, push_rig(rate_hz=10)) == times.tolist()

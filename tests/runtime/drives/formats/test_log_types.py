@@ -137,7 +137,7 @@ def test_a_later_bag_has_its_own_columns_and_otherwise_those_of_the_first(folder
     entries = "{file = 'a.bag', columns = {x = 'y', y = 'x'}}, {file = 'b.bag', columns = {y = 'z'}}"
     (folder / "drive.toml").write_text(f"files.s = [{entries}]")
     assert read_rows(folder) == [[t, y, x] for t, x, y in ROWS[:2]] + [[t, y, 1] for t, _, y in ROWS[2:]]
-    (source,) = SourceFinder(folder, RIG, Drive(folder, RIG).notes, False).sources()
+    (source,) = SourceFinder(folder, RIG, Drive(folder, RIG).config, False).sources()
     assert source.files == (folder / "a.bag", folder / "b.bag")
 
 

@@ -199,10 +199,10 @@ def test_a_format_whose_library_is_missing_names_the_extra(data, monkeypatch):
         ([500_000_000, 510_000_000, 520_000_000], "files.s = {file = 's.parquet', time_unit = 'ns', offset_s = 1}"),
     ],
 )
-def test_a_parquet_table(tmp_path, times, notes):
+def test_a_parquet_table(tmp_path, times, config):
     table = {"Time": times, "X": pl.Series([0.1, None, 3], dtype=pl.Float32), "y": [True, True, False], "z": [[1]] * 3}
     pl.DataFrame(table).write_parquet(tmp_path / "s.parquet")
-    (tmp_path / "drive.toml").write_text(notes)
+    (tmp_path / "drive.toml").write_text(config)
     assert rows_of(tmp_path, serial_rig())["s"].tolist() == [[1.5, float(np.float32(0.1)), 1], [1.52, 3, 0]]
 
 
