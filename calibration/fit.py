@@ -16,7 +16,7 @@ from limphome.runtime.inference.fingerprints import DriveFingerprint
 from limphome.runtime.offline.dataset import Dataset, evenly, read_dataset
 from limphome.runtime.offline.replay import with_recorded_rig
 from limphome.runtime.rig.spec import Rig
-from limphome.runtime.subsets import names_of
+from limphome.runtime.subsets import names_of, text_of
 
 COVERAGE = 0.9
 MIN_WINDOWS = 20
@@ -49,7 +49,7 @@ def require_windows(dataset: Dataset, subsets: Iterable[int]) -> None:
         if (count := len(dataset.with_subset(subset))) < MIN_WINDOWS:
             raise InputError(
                 f"The calibration drives have {count} labelled windows with "
-                f"{'+'.join(names_of(subset, dataset.rig.sensor_names))} present, and confidence cannot be "
+                f"{text_of(names_of(subset, dataset.rig.sensor_names))} present, and confidence cannot be "
                 f"fitted on fewer than {MIN_WINDOWS}. Add drives, in other groups, that have these sensors."
             )
 
@@ -102,6 +102,6 @@ def fit_calibration(
         sensors, examples = names_of(subset, dataset.rig.sensor_names), dataset.with_subset(subset)
         logits = logits_of(subset, examples)
         if not np.isfinite(logits).all():
-            raise CheckError(f"The model's output is not finite for some windows of {'+'.join(sensors)}.")
+            raise CheckError(f"The model's output is not finite for some windows of {text_of(sensors)}.")
         fits.append(fit_subset(sensors, logits, dataset.labels[examples], coverage))
     return Calibration(coverage, dataset.groups_used(), fits)

@@ -11,15 +11,21 @@ import numpy as np
 from limphome.calibration.fit import MIN_WINDOWS, calibration_windows, check_coverage, fit_subset, measured
 from limphome.calibration.metrics import SUMS, Answers, Scores, scores_of, sums_of
 from limphome.calibration.scaling import cross_entropy, shares_loss
-from limphome.runtime.common.files import json_file, write_whole
+from limphome.runtime.common.files import json_file
 from limphome.runtime.common.types import Bools, Floats, Ints, PathLike
-from limphome.runtime.common.versions import sha256
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.backends.selection import open_backend
-from limphome.runtime.inference.bundle import MANIFEST_FILE, Bundle, SeenDrives, load_bundle, seen_file, version_for
+from limphome.runtime.inference.bundle import (
+    Bundle,
+    SeenDrives,
+    load_bundle,
+    seen_file,
+    version_for,
+    write_bundle_files,
+)
 from limphome.runtime.inference.confidence import Calibration, Confidence, SubsetFit, label_sets, warn_of_weak_subsets
 from limphome.runtime.offline.dataset import Dataset
-from limphome.runtime.subsets import key_subsets, ordered, subset_of, subsets_of
+from limphome.runtime.subsets import key_subsets, ordered, subset_of, subsets_of, text_of
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +76,7 @@ def calibrate(
             refitted.append(_refit(fit, logits[answered], usable.labels, usable.groups, coverage))
             fits.append(refitted[-1].new)
     if not refitted or (kept and coverage != old.coverage):
-        which = f"{'+'.join(kept[0])} to change its coverage" if refitted else "each subset to refit it"
+        which = f"{text_of(kept[0])} to change its coverage" if refitted else "each subset to refit it"
         raise InputError(f"These drives have too little of {which}. The calibration is left as it was.")
     install_calibration(
         bundle, new := Calibration(coverage, dataset.groups_used(), fits), SeenDrives([], list(dataset.drives))
@@ -87,7 +93,7 @@ def undo_calibration(bundle: Bundle | PathLike) -> Calibration:
         raise InputError(f"{bundle.folder} has the calibration that it was exported with, so there is nothing to undo.")
     version = version_for(bundle.read(name, Calibration) for name in earlier)
     manifest = msgspec.structs.replace(bundle.manifest, version=version, calibrations=earlier)
-    write_whole(bundle.folder / MANIFEST_FILE, json_file(manifest))
+    write_bundle_files(bundle.folder, manifest, {})
     return load_bundle(bundle.folder).calibration
 
 
@@ -147,13 +153,11 @@ def _refit(old: SubsetFit, logits: Floats, labels: Ints, groups: Ints, coverage:
 
 
 def install_calibration(bundle: Bundle, calibration: Calibration, seen: SeenDrives) -> None:
-    """The manifest is replaced last, so a crash leaves a whole bundle with the old calibration or the new."""
+    """Add a calibration to the bundle, as the one in use."""
     manifest = bundle.manifest
     name = next(name for n in itertools.count(2) if (name := f"calibration-{n}.json") not in manifest.files)
     files = {name: json_file(calibration), seen_file(name): json_file(seen)}
-    hashes = manifest.files | {file: sha256(content) for file, content in files.items()}
     version = max(manifest.version, version_for([calibration]))
     calibrations = [*manifest.calibrations, name]
-    manifest = msgspec.structs.replace(manifest, version=version, calibrations=calibrations, files=hashes)
-    for file, content in {**files, MANIFEST_FILE: json_file(manifest)}.items():
-        write_whole(bundle.folder / file, content)
+    manifest = msgspec.structs.replace(manifest, version=version, calibrations=calibrations)
+    write_bundle_files(bundle.folder, manifest, files)

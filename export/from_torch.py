@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from onnx import ModelProto
 from torch import nn
-from tqdm import tqdm
 
 from limphome.calibration.fit import COVERAGE, calibration_windows, check_coverage, fit_calibration, require_windows
 from limphome.export.graphs import subgraphs
@@ -28,6 +27,7 @@ from limphome.export.graphs.tensorrt_checks import check_graph
 from limphome.export.graphs.write_bundle import BundleDraft, lowered, verify_against_pytorch, verify_baselines
 from limphome.export.reference.checkpoint import Checkpoint, HeldOut, load_checkpoint
 from limphome.runtime.common.files import new_folder, require_unused
+from limphome.runtime.common.terminal import progress_bar
 from limphome.runtime.common.types import PathLike
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.inference.backends.onnx_runtime import OnnxRuntimeBackend
@@ -159,7 +159,7 @@ def _tick_graphs(masked: ModelProto, rig: Rig, own: list[int] | None) -> dict[in
     """Return the graph of each path, with the masked one under None."""
     found: dict[int | None, ModelProto] = {}
     subsets = key_subsets(len(rig.sensors)) if own is None else own
-    for subset in tqdm(subsets, desc="Folding", unit="graph", disable=None, leave=False):
+    for subset in progress_bar("Folding", "graph", subsets):
         found[subset] = subgraphs.subset_graph(masked, rig, subset)
         if own is None and sum(graph.ByteSize() for graph in found.values()) > MAX_PER_SUBSET_BYTES:
             log.info(

@@ -18,10 +18,15 @@ class CheckError(LimphomeError):
     """The input was sound, and a check on it failed. Commands exit with status 1."""
 
 
+def cause_of(error: Exception) -> str:
+    """Return what went wrong, to end a sentence with. An OSError's number and file name are left out."""
+    return str(getattr(error, "strerror", None) or error).rstrip(".")
+
+
 def problem_of(error: LimphomeError | OSError) -> str:
     """Return the sentence that tells the user of an error."""
     if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}."
+        return f"{error.filename}: {cause_of(error)}."
     return str(error)
 
 

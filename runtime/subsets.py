@@ -27,6 +27,11 @@ def names_of(subset: int, sensors: Sequence[str]) -> list[str]:
     return [name for index, name in enumerate(sensors) if subset >> index & 1]
 
 
+def text_of(names: Iterable[str]) -> str:
+    """Return a subset as people write it: "imu+current"."""
+    return "+".join(names)
+
+
 def subsets_of(present: Bools) -> Ints:
     """Turn [ticks, sensors] into each tick's subset."""
     subsets: Ints = present @ (1 << np.arange(present.shape[1]))

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from tqdm import tqdm
-
 from limphome.calibration.auditing.analyse import verdicts
 from limphome.calibration.auditing.analyse.merge import AuditMerger
 from limphome.calibration.auditing.analyse.verdicts import Limits
@@ -17,6 +15,7 @@ from limphome.calibration.auditing.collect.regimes import tags_of
 from limphome.calibration.auditing.report import wording
 from limphome.calibration.auditing.results import Audit
 from limphome.runtime.common.files import printable
+from limphome.runtime.common.terminal import progress_bar
 from limphome.runtime.common.types import PathLike
 from limphome.runtime.core.faults import parse_faults
 from limphome.runtime.drives.drive import Drive, distinct_folders
@@ -69,7 +68,7 @@ def audit(
         backends = [stack.enter_context(open_backend(each, backend)) for each in (bundle, other) if each]
         subsets = _subsets(read_options, backends[0], given, list(opened), fleet)
         merger = AuditMerger(SubsetScorer(backends[0], subsets), other, tags, parsed, sweep_windows)
-        with tqdm(desc="Auditing", unit=" ticks", unit_scale=True, disable=None, leave=False) as progress:
+        with progress_bar("Auditing", " ticks", unit_scale=True) as progress:
             work = AuditDrive(read_options, subsets, sweep_windows, scratch)
             outcomes = over_drives(work, DriveResult, backends, list(opened), fleet, progress.update, given)
             for done, each in enumerate(outcomes, 1):

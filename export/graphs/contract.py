@@ -12,7 +12,7 @@ from limphome.runtime.errors import CheckError
 from limphome.runtime.inference.backends.base import logit_error
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.rig.spec import Rig
-from limphome.runtime.subsets import mask_of, names_of
+from limphome.runtime.subsets import mask_of, names_of, text_of
 
 BATCH = 256
 BATCH_VALUES = 4_000_000
@@ -141,7 +141,7 @@ def check_contract(module: nn.Module, rig: Rig, windows: Sequence[Floats], subse
         names = names_of(subset, rig.sensor_names)
         expected = logits_of(module, windows, subset)
         if not np.isfinite(expected).all():
-            raise CheckError(f"The model's output is not finite for real windows of {'+'.join(names)}.")
+            raise CheckError(f"The model's output is not finite for real windows of {text_of(names)}.")
         if _change(logits_of(module, windows, subset), expected) > LEAK_TOLERANCE:
             raise CheckError("The model gives two outputs for one input. Is dropout or noise on in eval mode?")
         for index, name in enumerate(rig.sensor_names):
@@ -149,6 +149,6 @@ def check_contract(module: nn.Module, rig: Rig, windows: Sequence[Floats], subse
                 moved = logits_of(module, [*windows[:index], others[index], *windows[index + 1 :]], subset)
                 if (leak := _change(moved, expected)) > LEAK_TOLERANCE:
                     raise CheckError(
-                        f"The model ignores `present`: with only {'+'.join(names)} present, the input of {name} "
+                        f"The model ignores `present`: with only {text_of(names)} present, the input of {name} "
                         f"still moves its logits by {leak:.2g}. Mask each absent sensor, with torch.where for example."
                     )

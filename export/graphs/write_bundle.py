@@ -9,16 +9,14 @@ from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto
-from tqdm import tqdm
 
 from limphome.calibration.fit import fit_calibration
 from limphome.export.graphs.precision import count_lowered, lower
 from limphome.export.graphs.tensorrt_checks import check_graph
 from limphome.export.reference.checkpoint import Checkpoint
-from limphome.runtime.common.files import json_file, write_whole
-from limphome.runtime.common.terminal import tabulate
+from limphome.runtime.common.files import json_file
+from limphome.runtime.common.terminal import progress_bar, tabulate
 from limphome.runtime.common.types import Floats, Ints
-from limphome.runtime.common.versions import sha256
 from limphome.runtime.core.windows import Windows
 from limphome.runtime.errors import CheckError
 from limphome.runtime.inference import bundle as formats
@@ -35,7 +33,7 @@ from limphome.runtime.inference.bundle import (
 )
 from limphome.runtime.inference.confidence import Confidence
 from limphome.runtime.offline.dataset import Dataset
-from limphome.runtime.subsets import mask_of, names_of
+from limphome.runtime.subsets import mask_of, names_of, text_of
 
 log = logging.getLogger(__name__)
 
@@ -71,12 +69,10 @@ class BundleDraft:
                 digits = f"{subset:0{len(rig.sensors)}b}"[::-1]
                 paths.append(ModelPath(f"graphs/subset-{digits}.onnx", names_of(subset, rig.sensor_names)))
             files[paths[-1].graph] = graph.SerializeToString()
-        hashes = {name: sha256(content) for name, content in files.items()}
         groups, calibrations = checkpoint.training_groups, [formats.CALIBRATION_FILE]
         version = formats.version_for([checkpoint.calibration])
-        manifest = Manifest(version, self.precision, paths, groups, calibrations, hashes)
-        for name, content in {**files, formats.MANIFEST_FILE: json_file(manifest)}.items():
-            write_whole(folder / name, content)
+        manifest = Manifest(version, self.precision, paths, groups, calibrations, files={})
+        formats.write_bundle_files(folder, manifest, files)
         return load_bundle(folder)
 
 
@@ -122,7 +118,7 @@ def lowered(contents: BundleDraft, exact: Bundle, precision: Precision, scratch:
     held_out = contents.checkpoint.held_out
     dataset, subsets = held_out.dataset, contents.known.subsets.tolist()
     graphs = {}
-    for own, graph in tqdm(contents.tick_graphs.items(), desc=precision, unit="graph", disable=None, leave=False):
+    for own, graph in progress_bar(precision, "graph", contents.tick_graphs.items()):
         graphs[own] = lower(graph, precision, _feeds(dataset, subsets if own is None else [own]))
     if not (count := max(map(count_lowered, graphs.values()))):
         raise CheckError(f"The model has no layer that can be lowered to {precision}. Export it in fp32.")
@@ -163,7 +159,7 @@ def _feeds(dataset: Dataset, subsets: Sequence[int]) -> Iterator[dict[str, Float
 
 
 def _judge(accuracies: Mapping[int, Sequence[float]], precision: Precision, sensors: Sequence[str]) -> None:
-    named = {"+".join(names_of(subset, sensors)): pair for subset, pair in accuracies.items()}
+    named = {text_of(names_of(subset, sensors)): pair for subset, pair in accuracies.items()}
     rows = [(name, f"{old:.2%}", f"{new:.2%}", f"{100 * (old - new):.2f}") for name, (old, new) in named.items()]
     table = tabulate(("sensors", "fp32", precision, "points lost"), rows)
     log.info("Accuracy on the calibration windows, computed on the CPU:\n%s", table)

@@ -24,7 +24,7 @@ from limphome.runtime.inference.confidence import Calibration, warn_of_weak_subs
 from limphome.runtime.offline.dataset import Dataset, load_dataset
 from limphome.runtime.rig.parse import as_rig
 from limphome.runtime.rig.spec import Rig
-from limphome.runtime.subsets import key_subsets, names_of
+from limphome.runtime.subsets import key_subsets, names_of, text_of
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +113,7 @@ class _CrossFit:
             if len(judged.with_subset(subset)) >= MIN_WINDOWS:
                 subsets.append(subset)
             else:
-                names = "+".join(names_of(subset, judged.rig.sensor_names))
+                names = text_of(names_of(subset, judged.rig.sensor_names))
                 log.warning("Too few drives have %s together, so that subset borrows a cautious confidence.", names)
         examples = windows_to_fit(self._dataset, subsets, self._folds != NO_FOLD)
         dataset = self._dataset.select(examples)

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from limphome.runtime.common.types import PathLike
-from limphome.runtime.errors import InputError
+from limphome.runtime.errors import InputError, cause_of
 
 INNER_DRAFT = "draft"  # of a folder that is already there
 DRAFT_DIGITS = 8
@@ -26,7 +26,7 @@ def read_bounded(path: Path, limit_mb: int) -> bytes:
             # In pieces, since one read sets aside as much memory as it may return.
             content = b"".join(islice(iter(lambda: file.read(2**20), b""), limit_mb + 1))
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}.") from error
+        raise InputError(f"{path}: {cause_of(error)}.") from error
     if len(content) > limit_mb * 2**20:
         raise InputError(f"{path} is larger than the limit of {limit_mb} MB.")
     return content

@@ -1,6 +1,14 @@
-"""Tables for the terminal."""
+"""Tables and progress bars for the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+
+def progress_bar(title: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> "tqdm[Any]":
+    """Return a bar that shows only in a terminal, and goes when it is done."""
+    return tqdm(items, desc=title, unit=unit, disable=None, leave=False, **options)
 
 
 def tabulate(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

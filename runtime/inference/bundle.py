@@ -9,7 +9,7 @@ from typing import Annotated, Literal, TypeVar
 import msgspec
 import safetensors.numpy
 
-from limphome.runtime.common.files import printable, read_bounded
+from limphome.runtime.common.files import json_file, printable, read_bounded, write_whole
 from limphome.runtime.common.types import Floats, Ints, PathLike
 from limphome.runtime.common.versions import Versioned, decode_versioned, sha256
 from limphome.runtime.core.input_stats import SensorProfile
@@ -171,6 +171,17 @@ def load_bundle(folder: PathLike) -> Bundle:
     if any(len(values) != len(rig.classes) for values in by_class):
         raise _damaged(folder, "its calibration is for other classes")
     return Bundle(folder, manifest, rig, calibration, known, paths)
+
+
+def write_bundle_files(folder: Path, manifest: Manifest, new_files: Mapping[str, bytes]) -> None:
+    """Write these files, and then the manifest with their hashes added.
+
+    The manifest comes last, so a crash leaves a bundle as it was or as it is meant to be.
+    """
+    for name, content in new_files.items():
+        write_whole(folder / name, content)
+    hashes = manifest.files | {name: sha256(content) for name, content in new_files.items()}
+    write_whole(folder / MANIFEST_FILE, json_file(msgspec.structs.replace(manifest, files=hashes)))
 
 
 def as_bundle(bundle: Bundle | PathLike) -> Bundle:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from limphome.runtime.common.types import Bools, Doubles, Floats, Ints
-from limphome.runtime.subsets import names_of, subset_of
+from limphome.runtime.subsets import names_of, subset_of, text_of
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def label_sets(probs: Doubles, threshold: float | Doubles) -> Bools:
 
 def named(fits: Sequence[SubsetFit]) -> str:
     """List some subsets for a message."""
-    names = ", ".join("+".join(fit.sensors) for fit in fits[:MOST_NAMED])
+    names = ", ".join(text_of(fit.sensors) for fit in fits[:MOST_NAMED])
     return names if len(fits) <= MOST_NAMED else f"{names} and {len(fits) - MOST_NAMED} more"
 
 

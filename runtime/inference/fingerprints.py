@@ -67,7 +67,7 @@ class Fingerprinter:
                 for owner in owners[runs.take(runs.searchsorted(marks), mode="clip") == marks].tolist():
                     self._found.setdefault(owner, set()).add(sensor)
 
-    def marked(self, name: str, group: str) -> DriveFingerprint:
+    def fingerprint(self, name: str, group: str) -> DriveFingerprint:
         marks = {sensor: each.astype(_MARK).tobytes() for sensor, each in self._smallest.items()}
         return DriveFingerprint(name, group, marks)
 

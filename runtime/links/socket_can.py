@@ -13,6 +13,7 @@ import numpy as np
 
 from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, ID_MASK, Packets
 from limphome.runtime.common.types import SECOND
+from limphome.runtime.errors import cause_of
 from limphome.runtime.links.base import MAX_FRAMES, LinkError, PortInUseError
 from limphome.runtime.links.can_controller import check_controller, read_controller
 from limphome.runtime.rig.spec import CanLink
@@ -65,7 +66,7 @@ class SocketCanPort:
             except OSError as error:
                 if error.errno == errno.EADDRINUSE:
                     raise PortInUseError(f"{link.channel} is in use by another run that may send on it.") from error
-                cause = "there is no such interface" if error.errno == errno.ENODEV else error.strerror or error
+                cause = "there is no such interface" if error.errno == errno.ENODEV else cause_of(error)
                 raise LinkError(f"cannot open socketcan channel {link.channel}: {cause}.") from error
             self._stack = stack.pop_all()
         self._socket.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)

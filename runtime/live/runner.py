@@ -15,7 +15,7 @@ from typing import Any
 
 from limphome.runtime.common.files import printable
 from limphome.runtime.common.types import FOREVER, SECOND, PathLike, to_ns
-from limphome.runtime.errors import InputError
+from limphome.runtime.errors import InputError, cause_of
 from limphome.runtime.inference.backends.fallback import Fallback
 from limphome.runtime.inference.backends.selection import open_for_run
 from limphome.runtime.inference.bundle import Bundle, as_bundle
@@ -184,7 +184,7 @@ class _Plan:
             return FolderLock(self.storage)
         except OSError as error:
             if needed or error.errno not in DISK_FAULTS:
-                raise InputError(f"Cannot record to {self.storage.folder}: {error.strerror}.") from error
+                raise InputError(f"Cannot record to {self.storage.folder}: {cause_of(error)}.") from error
             return None
 
     def _header(self, timer: Timer, backend: Fallback | None) -> Header:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from tqdm import tqdm
 
+from limphome.runtime.common.terminal import progress_bar
 from limphome.runtime.common.types import Bools, Floats, Ints, PathLike
 from limphome.runtime.core.health.frozen import FrozenLimitLearner
 from limphome.runtime.core.input_stats import SensorProfile, by_signal, profile_of
@@ -136,12 +136,12 @@ def read_dataset(
     rig: Rig, drives: Sequence[Drive], *, trained_on: Sequence[DriveFingerprint] = (), max_mb: float = MAX_MB
 ) -> Dataset:
     """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in `trained_on` is refused."""
-    collector, marked, names = _Collector(max_mb * 2**20), list(trained_on), list[str]()
-    progress = tqdm(drives, desc="Reading", unit="drive", disable=None, leave=False)
+    collector, fingerprints, names = _Collector(max_mb * 2**20), list(trained_on), list[str]()
+    progress = progress_bar("Reading", "drive", drives)
     learners = list(map(FrozenLimitLearner, rig.sensors))
     merged: dict[str, str] = {}
     for drive, group in zip(progress, groups_of(drives), strict=True):
-        fingerprinter, labelled = Fingerprinter(rig, marked), False
+        fingerprinter, labelled = Fingerprinter(rig, fingerprints), False
         names.append(group)
         for step, labels in drive.labelled(*drive.steps()):
             fingerprinter.add(step)
@@ -158,7 +158,7 @@ def read_dataset(
         if original and (old := merged.get(group, group)) != (new := merged.get(original.group, original.group)):
             log.warning("%s holds data of %s, so their groups count as one.", drive.folder, original.name)
             merged = {name: new if into == old else into for name, into in {**merged, old: old}.items()}
-        marked.append(fingerprinter.marked(drive.name, group))
+        fingerprints.append(fingerprinter.fingerprint(drive.name, group))
     if not collector.parts:
         raise InputError(
             "No drive has a labelled tick with a sensor present. Labels go in labels.csv, on the drive's own "
@@ -175,7 +175,7 @@ def read_dataset(
         rig=rig,
         groups=renumbered[joined.groups],
         group_names=group_names.tolist(),
-        drives=marked[len(trained_on) :],
+        drives=fingerprints[len(trained_on) :],
     )
 
 

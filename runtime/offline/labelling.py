@@ -1,11 +1,10 @@
 """Saying what was true, during a drive or days later. The drive's data is never touched."""
 
-import contextlib
 import math
+import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from itertools import groupby
 from pathlib import Path
 
@@ -92,21 +91,23 @@ def _open(drive: PathLike, rig: Rig | PathLike | None) -> Drive:
     return Drive(folder, Recording(folder).rig if rig is None else as_rig(rig))
 
 
-def _date(text: str) -> datetime:
-    text = text.strip().replace("/", "-").replace("T", " ")
-    for form in ("%Y-%m-%d %H:%M", "%Y-%m-%d %H:%M:%S", "%Y-%m-%d %H:%M:%S.%f"):
-        for zone in ("", "%z"):
-            with contextlib.suppress(ValueError):
-                return datetime.strptime(text, form + zone)
-    raise InputError(f"Write the time {text!r} in seconds, or like '2026-03-14 09:30:00'.")
+def _seconds_at(date: str, drive: Drive) -> float:
+    import polars as pl
+
+    from limphome.runtime.drives.formats.dates import date_seconds
+
+    with_seconds = re.sub(r"([ T]\d+:\d+)(?![\d:])", r"\1:00", date.strip(), count=1)
+    seconds = float(date_seconds(pl.Series([with_seconds]), drive.zero)[0])
+    if math.isnan(seconds):
+        raise InputError(f"Write the time {date!r} in seconds, or like '2026-03-14 09:30:00'.")
+    return seconds
 
 
 def _seconds(when: float | str, drive: Drive) -> float:
     try:
         seconds = float(when)
     except ValueError:
-        date, zero = _date(str(when)), drive.zero
-        seconds = (date.replace(tzinfo=date.tzinfo or zero.tzinfo) - zero).total_seconds()
+        seconds = _seconds_at(str(when), drive)
     if not (math.isfinite(seconds) and abs(seconds) <= MAX_TIME_S):
         raise InputError(f"{when} is no time on a drive's clock.")
     return seconds

@@ -12,7 +12,7 @@ import msgspec
 from limphome.runtime.common.files import printable
 from limphome.runtime.common.ticks import Tick
 from limphome.runtime.common.types import MILLISECOND, SECOND
-from limphome.runtime.errors import InputError
+from limphome.runtime.errors import InputError, cause_of
 from limphome.runtime.recording import records
 from limphome.runtime.recording.array_budget import BUDGET_KEY, SOME_ARRAYS, Budget
 from limphome.runtime.recording.backlog import EVERYTHING, KEEPS, NO_RAW_DATA, NOTHING, SLOW_DISK, Backlog, Entry
@@ -62,7 +62,7 @@ class _Disk:
                 self._make_room(backlog.raw_bytes / MB, now_ns)
                 self._save(entries, closing)
         except (OSError, InputError) as error:
-            self.verdict = NOTHING, getattr(error, "strerror", None) or str(error).rstrip(".")
+            self.verdict = NOTHING, cause_of(error)
             self._lost_to, self._retry_ns = self.verdict[1], now_ns + RETRY_NS
             if self._segment:
                 self._segment.abandon()

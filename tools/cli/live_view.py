@@ -12,6 +12,7 @@ from limphome.runtime.common.terminal import tabulate
 from limphome.runtime.live.sinks.log import answer_line, host_line
 from limphome.runtime.recording.array_budget import BUDGET_KEY, SOME_ARRAYS
 from limphome.runtime.recording.backlog import EVERYTHING
+from limphome.runtime.subsets import text_of
 
 STALE_S = 2.0
 GREEN, YELLOW, RED, BOLD = "32", "33", "31", "1"
@@ -49,7 +50,7 @@ def lines_of(status: Status) -> list[Line]:
 def _answer(status: Status) -> list[Line]:
     if not (prediction := status.prediction):
         return []
-    path = f"{'+'.join(prediction.present)} ({status.path})" if status.path else "none"
+    path = f"{text_of(prediction.present)} ({status.path})" if status.path else "none"
     latency = ", ".join(f"{name} {value:.2f} ms" for name, value in status.latency_ms.items())
     return [
         ("", f"path     {path}, {status.backend}"),

@@ -11,8 +11,6 @@ from limphome.tools.cli.parser import build_parser
 from limphome.tools.cli.signals import Interrupted, Signals
 
 DONE, CHECK_FAILED, BAD_INPUT = 0, 1, 2
-TRAINING_MODULES = ("torch", "onnx", "onnxscript", "onnxslim")
-BENCH_MODULES = ("cantools", "asammdf", "pynmea2")
 
 log = logging.getLogger("limphome")
 
@@ -34,23 +32,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader has all that it wants. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return CHECK_FAILED if getattr(args, "check", False) else DONE  # one that was cut short has not passed
-    except ModuleNotFoundError as error:
-        if error.name not in (*TRAINING_MODULES, *BENCH_MODULES):
-            raise
-        extra = "bench" if args.command == "bench" else "train"
-        log.error("limphome: `%s` needs %s. Install Limphome with its [%s] extra.", args.command, error.name, extra)
-        return BAD_INPUT
     finally:
         log.removeHandler(handler)
 
 
 def _dispatch(args: argparse.Namespace) -> int:
     from limphome.runtime import CheckError, LimphomeError
+    from limphome.runtime.common.extras import needing_extra
     from limphome.runtime.errors import problem_of
     from limphome.tools.cli import commands
 
     try:
-        getattr(commands, args.command)(args)
+        with needing_extra(f"`{args.command}`", "bench" if args.command == "bench" else "train"):
+            getattr(commands, args.command)(args)
         sys.stdout.flush()
     except BrokenPipeError:
         raise

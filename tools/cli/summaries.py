@@ -11,6 +11,7 @@ from limphome.runtime.common.terminal import tabulate
 from limphome.runtime.inference.confidence import Calibration
 from limphome.runtime.offline.inspect_file import Offer
 from limphome.runtime.offline.labelling import LabelledSpan
+from limphome.runtime.subsets import text_of
 
 if TYPE_CHECKING:
     from limphome.calibration import Refit
@@ -71,7 +72,7 @@ def offers(found: Iterable[Offer]) -> Iterator[str]:
 
 def calibration(fitted: Calibration) -> str:
     rows = [
-        ("+".join(fit.sensors), str(fit.windows), f"{fit.accuracy:.1%}", f"{fit.temperature:.2f}")
+        (text_of(fit.sensors), str(fit.windows), f"{fit.accuracy:.1%}", f"{fit.temperature:.2f}")
         for fit in fitted.subsets
     ]
     table = tabulate(("sensors", "windows", "accuracy", "temperature"), rows)
@@ -81,7 +82,7 @@ def calibration(fitted: Calibration) -> str:
 def refit(found: "Refit") -> str:
     rows = [
         (
-            "+".join(each.sensors),
+            text_of(each.sensors),
             str(each.after.windows),
             f"{each.old.accuracy:.1%} > {each.new.accuracy:.1%}",
             *(
@@ -117,7 +118,7 @@ def labels(spans: Iterable[LabelledSpan]) -> str:
 def paths(bundle: Bundle) -> str:
     rows = [
         (
-            "+".join(path.sensors or ["(masked)"]),
+            text_of(path.sensors or ["(masked)"]),
             path.graph,
             f"{(bundle.folder / path.graph).stat().st_size / 1000:.0f}",
         )
@@ -132,7 +133,7 @@ def absences(prediction: Prediction) -> str:
 
 def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
     """Yield a line for each stretch of ticks with the same sensors, and the same reasons for the others."""
-    for (sensors, absent), ticks in groupby(predictions, lambda each: ("+".join(each.present), absences(each))):
+    for (sensors, absent), ticks in groupby(predictions, lambda each: (text_of(each.present), absences(each))):
         times: list[float] = []
         labels: Counter[str] = Counter()
         confidence = 0.0

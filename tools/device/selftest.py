@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from tqdm import tqdm
 
-from limphome.runtime.common.terminal import tabulate
+from limphome.runtime.common.terminal import progress_bar, tabulate
 from limphome.runtime.common.types import MILLISECOND, SECOND, Floats, PathLike
 from limphome.runtime.errors import CheckError, LimphomeError
 from limphome.runtime.inference.backends.base import TOLERANCES, Backend
@@ -20,7 +19,7 @@ from limphome.runtime.inference.backends.tensorrt.backend import TensorRtBackend
 from limphome.runtime.inference.bundle import Bundle, as_bundle
 from limphome.runtime.live.host import power_mode
 from limphome.runtime.live.runner import duration_ns
-from limphome.runtime.subsets import names_of, ordered
+from limphome.runtime.subsets import names_of, ordered, text_of
 from limphome.tools.device import system
 from limphome.tools.device.plain_loop import PlainLoop
 
@@ -121,7 +120,7 @@ def _at_tick_rate(bundle: Bundle, calls: Sequence[tuple[Infer, int]]) -> list[fl
     """Return each call's milliseconds. A GPU drops its clocks between ticks, so a tight loop would flatter it."""
     windows = [each[0] for each in bundle.known.windows]
     times_ms: list[float] = []
-    for infer, subset in tqdm(calls, desc="Timing", unit="tick", disable=None, leave=False):
+    for infer, subset in progress_bar("Timing", "tick", calls):
         time.sleep(max(0, 1 / bundle.rig.tick_hz - (times_ms[-1] / 1000 if times_ms else 0)))
         began_ns = time.perf_counter_ns()
         infer(subset, windows)
@@ -200,7 +199,7 @@ def selftest_text(result: SelfTest) -> str:
         return "-" if latency is None else f"{latency.p50_ms:.3f} {latency.p99_ms:.3f} {latency.worst_ms:.3f}"
 
     rows = [
-        ("+".join(path.sensors), str(path.steady.ticks), *map(cell, (path.steady, path.after_switch, path.plain_loop)))
+        (text_of(path.sensors), str(path.steady.ticks), *map(cell, (path.steady, path.after_switch, path.plain_loop)))
         for path in result.paths
     ]
     lines = [

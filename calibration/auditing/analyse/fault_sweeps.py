@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from tqdm import tqdm
 
 from limphome.calibration.auditing.analyse.bootstrap import Estimate, mean_by_unit
 from limphome.calibration.auditing.collect.answers import SubsetScorer
 from limphome.calibration.auditing.collect.sweep_sample import Clips
 from limphome.calibration.metrics import Answers, scores_of, summed, sums_of
 from limphome.runtime.blocks import Block, Samples
+from limphome.runtime.common.terminal import progress_bar
 from limphome.runtime.common.types import SECOND, Bools, Doubles, Ints
 from limphome.runtime.core.faults import ADDED, Fault
 from limphome.runtime.core.pipeline import Core
@@ -155,7 +155,7 @@ def sweep(scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> Swee
     sweeper, sensors = _Sweeper(scorer, clips, units, fullest), scorer.bundle.rig.sensor_names
     curves, stale_gain = [sweeper.of_dropout()], {}
     total = fullest.bit_count() * sum(len(levels) for _, levels in LEVELS.values())
-    with tqdm(total=total, desc="Sweeping", unit="fault", disable=None, leave=False) as progress:
+    with progress_bar("Sweeping", "fault", total=total) as progress:
         for name in names_of(fullest, sensors):
             own, stale_gain[name] = sweeper.of_sensor(sensors.index(name), progress.update)
             curves += own

@@ -24,7 +24,7 @@ from limphome.runtime.common.types import SECOND
 from limphome.runtime.core.faults import Fault
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.inference.bundle import Bundle
-from limphome.runtime.subsets import names_of
+from limphome.runtime.subsets import names_of, text_of
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class AuditMerger:
             table.where(table.basis == Basis.RECORDED).count(),
             table.where(table.basis == Basis.UNSCORED).count(),
             table.scores(DRIVEN),
-            {"+".join(names_of(subset, sensors)): table.scores(("subset", subset)) for subset in self._ours.subsets},
+            {text_of(names_of(subset, sensors)): table.scores(("subset", subset)) for subset in self._ours.subsets},
             {name: table.scores(("single", at)) for at, name in enumerate(sensors)},
             own.timeline,
         )

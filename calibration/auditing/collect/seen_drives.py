@@ -27,14 +27,14 @@ class SeenCollector:
 
     def __init__(self, bundles: Sequence[Bundle]) -> None:
         self._seen = list(map(_seen_by, bundles))
-        self._marker = Fingerprinter(bundles[0].rig, [drive for each in self._seen for drive in each], MARKS)
+        self._fingerprinter = Fingerprinter(bundles[0].rig, [drive for each in self._seen for drive in each], MARKS)
 
     def add(self, step: Step) -> None:
-        self._marker.add(step)
+        self._fingerprinter.add(step)
 
     def seen(self) -> SeenResult:
-        names = [found.name if (found := self._marker.original(each)) else None for each in self._seen]
-        return SeenResult(names, self._marker.marked("", "").marks, dict(self._marker.values))
+        names = [found.name if (found := self._fingerprinter.original(each)) else None for each in self._seen]
+        return SeenResult(names, self._fingerprinter.fingerprint("", "").marks, dict(self._fingerprinter.values))
 
 
 def seen_as(bundle: Bundle, original: str | None, group: str) -> str | None:

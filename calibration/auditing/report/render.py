@@ -12,6 +12,7 @@ from limphome.calibration.auditing.report import wording
 from limphome.calibration.auditing.report.wording import decimals, percent, points
 from limphome.calibration.auditing.results import Audit, Check
 from limphome.runtime.common.terminal import tabulate
+from limphome.runtime.subsets import text_of
 
 WIDTH = 110
 MOST_ROWS = 31  # of a table in the terminal
@@ -33,7 +34,7 @@ def report_text(audit: Audit) -> str:
         parts.append(tabulate(("check", "measured", "limit", "outcome"), rows))
     if audit.against:
         compared = [
-            ("+".join(each.sensors), percent(each.ours.accuracy), percent(each.theirs.accuracy), points(each.gain))
+            (text_of(each.sensors), percent(each.ours.accuracy), percent(each.theirs.accuracy), points(each.gain))
             for each in audit.against.subsets[:MOST_ROWS]
         ]
         parts.append(tabulate(("sensors", audit.bundle, audit.against.bundle, "difference"), compared))
@@ -53,7 +54,7 @@ def _subsets(audit: Audit) -> str:
         listed = [each for each in used[:MOST_USED] if each.ticks_in_use] + [s for s in listed if len(s.sensors) == 1]
     rows = [
         (
-            "+".join(each.sensors),
+            text_of(each.sensors),
             percent(each.ticks_in_use / audit.ticks),
             percent(each.expected_accuracy),
             *(

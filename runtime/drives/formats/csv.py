@@ -8,7 +8,7 @@ import io
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,6 +18,7 @@ import polars as pl
 from limphome.runtime.common.types import MILLISECOND, SECOND, Bools, Doubles, Ints
 from limphome.runtime.drives.drive_toml import EPOCH
 from limphome.runtime.drives.formats.damage import holes, is_rare, is_whole, stray_quotes
+from limphome.runtime.drives.formats.dates import date_seconds
 from limphome.runtime.drives.formats.reading import pieces, warn_once
 from limphome.runtime.errors import InputError, suggest
 
@@ -288,7 +289,7 @@ class Cells:
 
         Dates count from `zero`, and are in its zone unless they give their own.
         """
-        seconds = _date_seconds(self.text(column), zero) if self.has_dates(column) else self._seconds(column, unit)
+        seconds = date_seconds(self.text(column), zero) if self.has_dates(column) else self._seconds(column, unit)
         beyond = (seconds < TIME_RANGE_S[0]) | (seconds > TIME_RANGE_S[1])
         if beyond.any() and not self._are_accidents(int(beyond.sum())):
             row = int(beyond.argmax())
@@ -307,11 +308,3 @@ class Cells:
         if unit not in TIME_UNITS_NS:
             raise InputError(f"{self.sheet.path}: column {self.sheet.names[column]!r} must be in s, ms, us or ns.")
         return self.numbers(column) / (SECOND / TIME_UNITS_NS[unit])
-
-
-def _date_seconds(cells: pl.Series, zero: datetime) -> Doubles:
-    text = cells.str.replace(r"\s*(Z|UTC)$", "+00:00").str.replace_many(["/", "T", ","], ["-", " ", "."])
-    zoned = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f%#z", strict=False, time_unit="us").dt.epoch("us")
-    plain = text.str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False, time_unit="us").dt.epoch("us")
-    offset_us = (zero.utcoffset() or timedelta()) // timedelta(microseconds=1)
-    return ((zoned.fill_null(plain - offset_us) - round(zero.timestamp() * 1e6)) / 1e6).fill_null(np.nan).to_numpy()

@@ -14,7 +14,7 @@ import numpy as np
 
 from limphome.runtime.common.types import SECOND, Ints
 from limphome.runtime.drives.formats.gzipped import Gzipped
-from limphome.runtime.errors import InputError
+from limphome.runtime.errors import InputError, cause_of
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def pieces(path: Path) -> Iterator[tuple[int, str]]:
                         yield line, text
                     line += text.count("\n")
     except (OSError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+        raise InputError(f"{path} cannot be read: {cause_of(error)}.") from error
     if gzipped and gzipped.damage:
         if line == 1:
             raise InputError(f"{path} {gzipped.damage} before the end of its first line.")
@@ -95,14 +95,6 @@ def failing_as(path: Path, kind: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{path} cannot be read as {kind}: {str(error)[:200] or type(error).__name__}.") from error
-
-
-@contextlib.contextmanager
-def needing_extra(path: Path, extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise InputError(f"Reading {path} needs {error.name}. Install Limphome with its [{extra}] extra.") from error
 
 
 class TimeOrder:

@@ -12,7 +12,7 @@ from limphome.runtime.common.types import Floats, Ints
 from limphome.runtime.core.windows import Windows
 from limphome.runtime.errors import CheckError
 from limphome.runtime.inference.bundle import Bundle
-from limphome.runtime.subsets import mask_of, names_of
+from limphome.runtime.subsets import mask_of, names_of, text_of
 
 B = TypeVar("B", bound="Backend")
 
@@ -87,7 +87,7 @@ class Backend(ABC):
             cases = zip(*hide_absent(known.windows, subset), strict=True)
             error = logit_error(np.stack([self.infer(subset, case) for case in cases]), expected)
             if error > tolerance:
-                sensors = "+".join(names_of(subset, self.bundle.rig.sensor_names))
+                sensors = text_of(names_of(subset, self.bundle.rig.sensor_names))
                 raise CheckError(
                     f"On {self.description}, the path for {sensors} does not give the model's known outputs: "
                     f"its logits are off by {error:.2g}, and {tolerance:g} is allowed."

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from limphome.runtime.common.extras import needing_extra
 from limphome.runtime.common.files import printable
 from limphome.runtime.common.versions import sha256
 from limphome.runtime.errors import InputError, LimphomeError
@@ -200,10 +201,8 @@ def _processes(count: int) -> Iterator[Executor]:
 
 
 def _cluster(address: str, stack: contextlib.ExitStack) -> Executor:
-    try:
+    with needing_extra("A cluster", "dask"):
         from distributed import Client
-    except ModuleNotFoundError as error:
-        raise InputError("A cluster needs Dask. Install Limphome with its [dask] extra.") from error
     try:
         client = stack.enter_context(Client(address, timeout=CONNECT_S, set_as_default=False))
     except (OSError, ValueError) as error:

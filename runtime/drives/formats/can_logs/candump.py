@@ -12,6 +12,7 @@ from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, REMOTE_FLAG
 from limphome.runtime.common.types import Ints
 from limphome.runtime.decoders.can.dbc import Message
 from limphome.runtime.drives.formats.can_logs.frames import Frames, account_for, lines_of, needed, whole_pieces
+from limphome.runtime.drives.formats.dates import epoch_us
 from limphome.runtime.errors import InputError
 
 Codes = NDArray[np.uint8]
@@ -149,7 +150,7 @@ def _from_screen(lines: pl.DataFrame, path: Path) -> pl.DataFrame:
             f"{path}, line {untimed['line'][0]}: its frames have no times, so it cannot be a drive. "
             "Capture with `candump -l` or `candump -ta`."
         )
-    date_us = pl.col("time").str.to_datetime("%Y-%m-%d %H:%M:%S%.f", strict=False, time_unit="us").dt.epoch("us")
+    date_us = epoch_us(pl.col("time"))
     dated = pl.format("{}.{}", date_us // 10**6, (date_us % 10**6).cast(pl.String).str.pad_start(6, "0"))
     data, remote = pl.col("data").str.replace_all(" ", ""), pl.col("remote").is_not_null()
     whole = remote | (data.str.len_bytes() == 2 * pl.col("length").str.to_integer(strict=False))

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from limphome.runtime.blocks import EXTENDED_FLAG, FRAME_LENGTHS, ID_MASK
+from limphome.runtime.common.extras import needing_extra
 from limphome.runtime.common.types import Bools, Ints
 from limphome.runtime.decoders.can.dbc import Message
 from limphome.runtime.drives.formats.can_logs.frames import MAX_STANDARD_ID, Frames, needed, open_binary
@@ -26,14 +27,14 @@ from limphome.runtime.drives.formats.can_logs.mdf_records import (
     Group,
     Records,
 )
-from limphome.runtime.drives.formats.reading import failing_as, needing_extra, warn_once
+from limphome.runtime.drives.formats.reading import failing_as, warn_once
 from limphome.runtime.errors import InputError
 
 LOCAL_TIME = 0x01  # the header's flag for a start with no zone
 
 
 def read_mf4(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
-    with needing_extra(path, "mf4"):
+    with needing_extra(f"Reading {path}", "mf4"):
         import asammdf  # noqa: F401
 
     logging.getLogger("asammdf").setLevel(logging.CRITICAL)

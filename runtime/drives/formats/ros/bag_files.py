@@ -11,9 +11,10 @@ from typing import Any
 
 import zstandard
 
+from limphome.runtime.common.extras import needing_extra
 from limphome.runtime.common.files import read_bounded
 from limphome.runtime.common.types import FOREVER
-from limphome.runtime.drives.formats.reading import failing_as, needing_extra, warn_once
+from limphome.runtime.drives.formats.reading import failing_as, warn_once
 from limphome.runtime.drives.formats.ros import cut_bags
 from limphome.runtime.errors import InputError
 
@@ -89,7 +90,7 @@ def bags_in(folder: Path) -> list[Path]:
 @contextlib.contextmanager
 def open_bag(path: Path) -> Iterator[Any]:
     """Yield rosbags' AnyReader for a file or folder. What is cut short is read up to the cut, with a warning."""
-    with needing_extra(path, "ros"):
+    with needing_extra(f"Reading {path}", "ros"):
         from rosbags.highlevel import AnyReader
         from rosbags.typesys import Stores, get_typestore
 

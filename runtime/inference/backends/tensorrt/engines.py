@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tqdm import tqdm
 
 from limphome.runtime.common.files import json_file, utf8_name, write_whole
+from limphome.runtime.common.terminal import progress_bar
 from limphome.runtime.common.versions import sha256
 from limphome.runtime.errors import CheckError
 from limphome.runtime.inference.backends.tensorrt import discovery
@@ -73,7 +73,7 @@ class Engines:
         plans = {path.graph: plan for path in paths if (plan := _read_sealed(self.file_of(path)))}
         if lacking := [path for path in paths if path.graph not in plans]:
             log.info("Building engines with %s: %s.", self._facts["compiler"], self._why(lacking))
-            for path in tqdm(lacking, desc="Building", unit="engine", disable=None, leave=False):
+            for path in progress_bar("Building", "engine", lacking):
                 plans[path.graph] = self.build(path)
         return plans
 
