@@ -46,7 +46,8 @@ def require_windows(dataset: Dataset, subsets: Iterable[int]) -> None:
     if len(np.unique(dataset.labels)) < 2:
         raise InputError("The calibration drives hold one class only. Confidence cannot be fitted on that.")
     for subset in subsets:
-        if (count := len(dataset.with_subset(subset))) < MIN_WINDOWS:
+        count = len(dataset.with_subset(subset))
+        if count < MIN_WINDOWS:
             raise InputError(
                 f"The calibration drives have {count} labelled windows with "
                 f"{text_of(names_of(subset, dataset.rig.sensor_names))} present, and confidence cannot be "
@@ -81,7 +82,8 @@ def calibration_windows(
 ) -> Dataset:
     """Read drives to calibrate on. A model is too sure of itself on what it was trained on, so that is refused."""
     opened = list(map(with_recorded_rig, open_drives(drives, rig)))
-    if seen := sorted({group for group in groups_of(opened) if shares_group(group, training_groups)}):
+    seen = sorted({group for group in groups_of(opened) if shares_group(group, training_groups)})
+    if seen:
         raise InputError(
             f"The model was trained on {', '.join(seen[:10])}, so calibrating there would make it too sure of itself. "
             "Calibrate on drives from other groups."
@@ -99,7 +101,8 @@ def fit_calibration(
     """
     fits = []
     for subset in subsets:
-        sensors, examples = names_of(subset, dataset.rig.sensor_names), dataset.with_subset(subset)
+        sensors = names_of(subset, dataset.rig.sensor_names)
+        examples = dataset.with_subset(subset)
         logits = logits_of(subset, examples)
         if not np.isfinite(logits).all():
             raise CheckError(f"The model's output is not finite for some windows of {text_of(sensors)}.")

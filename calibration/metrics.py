@@ -104,9 +104,11 @@ def _per_window(parts: Doubles, sums: Doubles) -> Doubles:
 
 
 def scores_of(sums: Doubles) -> Scores:
-    if not (windows := round(sums[WINDOWS].sum())):
+    windows = round(sums[WINDOWS].sum())
+    if not windows:
         return Scores(0)
-    confidence, set_size = sums[CONFIDENCE].sum() / windows, sums[SET_SIZES] / windows
+    confidence = sums[CONFIDENCE].sum() / windows
+    set_size = sums[SET_SIZES] / windows
     return Scores(windows, *map(float, (accuracy_of(sums), confidence, ece_of(sums), coverage_of(sums), set_size)))
 
 

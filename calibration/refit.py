@@ -54,21 +54,28 @@ def calibrate(
 ) -> Refit:
     """Refit each subset that the drives have enough of, and make that the bundle's calibration."""
     bundle = _as_on_disk(bundle)
-    old, rig = bundle.calibration, bundle.rig
-    check_coverage(coverage := old.coverage if coverage is None else coverage)
+    old = bundle.calibration
+    rig = bundle.rig
+    coverage = old.coverage if coverage is None else coverage
+    check_coverage(coverage)
     fitted = [subset_of(fit.sensors, rig.sensor_names) for fit in old.subsets]
     subsets = np.array(ordered([*fitted, *key_subsets(len(rig.sensors))]))[:, None]
     trained = bundle.manifest.training_groups, bundle.seen.trained_on
     dataset = calibration_windows(rig, drives, *trained, subsets[:, 0].tolist())
-    if lack := _lack(dataset):
+    lack = _lack(dataset)
+    if lack:
         raise InputError(f"These drives have {lack}. The calibration is left as it was.")
-    if missing := [name for index, name in enumerate(rig.classes) if index not in dataset.labels]:
+    missing = [name for index, name in enumerate(rig.classes) if index not in dataset.labels]
+    if missing:
         log.warning("These drives have no %s, so confidence is fitted without.", " or ".join(missing))
     with open_backend(bundle, backend) as runner:
         all_logits = runner.infer_many(subsets * (subsets_of(dataset.present) & subsets == subsets), dataset.windows)
-    fits, refitted, kept = [], [], []
+    fits = []
+    refitted = []
+    kept = []
     for fit, logits in zip(map(Confidence(old, rig.sensor_names).of, subsets[:, 0].tolist()), all_logits, strict=True):
-        usable = dataset.select(answered := np.isfinite(logits).all(axis=1))
+        answered = np.isfinite(logits).all(axis=1)
+        usable = dataset.select(answered)
         if _lack(usable):
             kept.append(fit.sensors)
             fits += [fit] if fit.windows else []  # one that borrowed goes on borrowing
@@ -78,9 +85,8 @@ def calibrate(
     if not refitted or (kept and coverage != old.coverage):
         which = f"{text_of(kept[0])} to change its coverage" if refitted else "each subset to refit it"
         raise InputError(f"These drives have too little of {which}. The calibration is left as it was.")
-    install_calibration(
-        bundle, new := Calibration(coverage, dataset.groups_used(), fits), SeenDrives([], list(dataset.drives))
-    )
+    new = Calibration(coverage, dataset.groups_used(), fits)
+    install_calibration(bundle, new, SeenDrives([], list(dataset.drives)))
     warn_of_weak_subsets(new, rig.accuracy_floor)
     return Refit(dataset.groups_used(), refitted, kept)
 
@@ -103,7 +109,8 @@ def _as_on_disk(bundle: Bundle | PathLike) -> Bundle:
 
 def _lack(dataset: Dataset) -> str | None:
     """Say what the examples have too few of, if anything."""
-    classes, needed = dataset.rig.classes, max(2, (len(dataset.rig.classes) + 1) // 2)
+    classes = dataset.rig.classes
+    needed = max(2, (len(dataset.rig.classes) + 1) // 2)
     found = [classes[label] for label in np.flatnonzero(np.bincount(dataset.labels) >= MIN_WINDOWS)]
     if len(found) < needed:
         return (
@@ -116,7 +123,8 @@ def _lack(dataset: Dataset) -> str | None:
             "so that it can be tried on one that it never saw"
         )
     pairs = np.count_nonzero(np.bincount(dataset.groups * len(classes) + dataset.labels) >= MIN_WINDOWS)
-    if pairs < (wanted := max(2 * MIN_GROUPS, len(classes))):
+    wanted = max(2 * MIN_GROUPS, len(classes))
+    if pairs < wanted:
         return f"too few groups for their classes: a class in a group counts once, and {pairs} is less than {wanted}"
     return None
 

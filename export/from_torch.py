@@ -96,10 +96,13 @@ def export_model(
     rig = as_rig(rig)
     own = _own_subsets(rig, layout, subsets)
     if isinstance(training_groups, Dataset):
-        training, names = training_groups, training_groups.groups_used()
+        training = training_groups
+        names = training_groups.groups_used()
     else:
-        training, names = None, sorted({training_groups} if isinstance(training_groups, str) else set(training_groups))
-    drives, checked = list(training.drives if training else ()), _checked(rig, own)
+        training = None
+        names = sorted({training_groups} if isinstance(training_groups, str) else set(training_groups))
+    drives = list(training.drives if training else ())
+    checked = _checked(rig, own)
     dataset = calibration_windows(rig, calibration_drives, names, drives, checked)
     require_windows(dataset, checked)
     limits = (sensor.frozen_limit for sensor in (training or dataset).rig.sensors)
@@ -173,20 +176,23 @@ def _tick_graphs(masked: ModelProto, rig: Rig, own: list[int] | None) -> dict[in
 
 
 def _export(checkpoint: Checkpoint, out: Path, own: list[int] | None, precision: Precision) -> Bundle:
-    rig, windows, checked = checkpoint.rig, known_windows(checkpoint.held_out.dataset), _checked(checkpoint.rig, own)
+    rig = checkpoint.rig
+    windows = known_windows(checkpoint.held_out.dataset)
+    checked = _checked(checkpoint.rig, own)
     traced = subgraphs.trace(Guarded(checkpoint.model, windows).eval(), rig, windows)
     masked = subgraphs.masked_graph(traced)
     check_graph(masked)
     # The expected outputs come from the bare module on real windows, so they hold the guard to account too.
     known = KnownOutputs(
-        windows, np.array(checked), np.stack([logits_of(checkpoint.model, windows, each) for each in checked])
+        windows, np.array(checked), np.stack([logits_of(checkpoint.model, windows, subset) for subset in checked])
     )
     batched = dict(zip((ENCODERS_GRAPH, HEAD_GRAPH), subgraphs.split_at_presence(traced), strict=True))
     if checkpoint.baselines:
         batched[BASELINES_GRAPH] = subgraphs.trace_baselines(checkpoint.baselines, rig, windows)
     contents = BundleDraft(checkpoint, known, _tick_graphs(masked, rig, own), batched)
     with tempfile.TemporaryDirectory() as scratch:
-        verify_against_pytorch(exact := contents.write(Path(scratch, "exact")))
+        exact = contents.write(Path(scratch, "exact"))
+        verify_against_pytorch(exact)
         if checkpoint.baselines:
             verify_baselines(exact, checkpoint.baselines(*map(torch.tensor, windows)).detach().numpy())
         if precision != "fp32":

@@ -32,7 +32,7 @@ def problem_of(error: LimphomeError | OSError) -> str:
 
 def suggest(name: str, valid: Iterable[str]) -> str:
     """Return a sentence that points from a wrong name to the nearest valid one."""
-    names = {each.casefold(): each for each in valid}
+    names = {valid_name.casefold(): valid_name for valid_name in valid}
     if not names:
         return "There is none to choose from."
     few = len(names) <= MOST_NAMES_LISTED

@@ -91,7 +91,7 @@ class Pooled:
 
     def least_gain(self, subset):
         """Against whichever of its own subsets comes nearest to beating it."""
-        smaller = [each for each in SPECIALISTS if set(each.split("+")) < set(subset.split("+"))]
+        smaller = [specialist for specialist in SPECIALISTS if set(specialist.split("+")) < set(subset.split("+"))]
         gains = [self.draws(subset) - self.draws(each) for each in smaller]
         return min(gains, key=lambda gain: interval(gain)[1], default=None)
 
@@ -116,7 +116,7 @@ def window_us(folder):
     bundle, times = load_bundle(folder), []
     with open_backend(bundle, "onnxruntime") as backend:
         for turn in range(5000):
-            windows = [each[turn % len(each)] for each in bundle.known.windows]
+            windows = [window[turn % len(window)] for window in bundle.known.windows]
             start = time.perf_counter()
             backend.infer(0b111, windows)
             times.append(time.perf_counter() - start)
@@ -127,24 +127,24 @@ def report(seeds, plain):
     first, rows = seeds[0], []
     for subset, specialist in SPECIALISTS.items():
         own = f"{first.draws(subset, kind='singles')[0]:.1f}" if "+" not in subset else "-"
-        over_seeds, least = spread([each.draws(subset)[0] for each in seeds]), spelt(first.least_gain(subset), "+.1f")
+        over_seeds, least = spread([seed.draws(subset)[0] for seed in seeds]), spelt(first.least_gain(subset), "+.1f")
         rows.append([subset, spelt(first.draws(subset)), over_seeds, str(specialist), own, least])
         rows[-1].append(f"{plain.draws(subset)[0]:.1f}")
-    means = [spelt(first.mean()), spread([each.mean()[0] for each in seeds]), f"{np.mean([*SPECIALISTS.values()]):.1f}"]
+    means = [spelt(first.mean()), spread([seed.mean()[0] for seed in seeds]), f"{np.mean([*SPECIALISTS.values()]):.1f}"]
     header = ["sensors", "accuracy, %", "three seeds", "specialist", "baseline", "least gain on a subset", "plain"]
     table(header, [*rows, ["mean", *means, "-", "-", f"{plain.mean()[0]:.1f}"]])
     rows = [
         [
             subset,
             f"{first.ece(subset):.3f}",
-            spread([each.ece(subset) for each in seeds], ".3f"),
+            spread([seed.ece(subset) for seed in seeds], ".3f"),
             spelt(first.draws(subset, "confidence") - first.draws(subset), "+.1f"),
             spelt(first.draws(subset, "coverage")),
             f"{first.draws(subset, 'label_set_size')[0] / 100:.2f}",
         ]
         for subset in SPECIALISTS
     ]
-    means = ["mean", f"{first.mean_ece():.3f}", spread([each.mean_ece() for each in seeds], ".3f"), "-", "-", "-"]
+    means = ["mean", f"{first.mean_ece():.3f}", spread([seed.mean_ece() for seed in seeds], ".3f"), "-", "-", "-"]
     table(["sensors", "ECE", "three seeds", "confidence less accuracy", "coverage, %", "set size"], [*rows, means])
 
 

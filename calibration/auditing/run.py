@@ -48,15 +48,17 @@ def audit(
     fleet: Fleet | None = None,
 ) -> Audit:
     """Say what failed on these drives, what it cost, and how the model does with each subset of sensors."""
-    bundle, limits, faults = as_bundle(bundle), limits or Limits(), list(faults)
+    bundle = as_bundle(bundle)
+    limits = limits or Limits()
+    faults = list(faults)
     other = None if against is None else _comparable(as_bundle(against), bundle)
     if sweep_windows < 0:
         raise InputError(f"The number of windows to sweep on must be 0 or more, not {sweep_windows}.")
-    given, folders, fleet = bundle.rig_for_run(rig), distinct_folders(drives), fleet or Fleet()
-    parsed, read_options = (
-        parse_faults(faults, given, bundle.profiles),
-        ReadOptions(None if rig is None else given.files, faults),
-    )
+    given = bundle.rig_for_run(rig)
+    folders = distinct_folders(drives)
+    fleet = fleet or Fleet()
+    parsed = parse_faults(faults, given, bundle.profiles)
+    read_options = ReadOptions(None if rig is None else given.files, faults)
     opened, tags, failed = _open(folders, given)
     groups = dict(zip(opened, groups_of(list(opened.values())), strict=True))
     with contextlib.ExitStack() as stack:
@@ -64,24 +66,25 @@ def audit(
         if rows is not None:
             from limphome.calibration.auditing.collect import tick_rows
 
-            scratch, fleet = stack.enter_context(tick_rows.scratch_for(Path(rows))), replace(fleet, cache=False)
-        backends = [stack.enter_context(open_backend(each, backend)) for each in (bundle, other) if each]
+            scratch = stack.enter_context(tick_rows.scratch_for(Path(rows)))
+            fleet = replace(fleet, cache=False)
+        backends = [stack.enter_context(open_backend(model, backend)) for model in (bundle, other) if model]
         subsets = _subsets(read_options, backends[0], given, list(opened), fleet)
         merger = AuditMerger(SubsetScorer(backends[0], subsets), other, tags, parsed, sweep_windows)
         with progress_bar("Auditing", " ticks", unit_scale=True) as progress:
             work = AuditDrive(read_options, subsets, sweep_windows, scratch)
             outcomes = over_drives(work, DriveResult, backends, list(opened), fleet, progress.update, given)
-            for done, each in enumerate(outcomes, 1):
+            for done, outcome in enumerate(outcomes, 1):
                 progress.set_postfix_str(f"{done} of {len(opened)} drives")
-                if each.result:
-                    merger.add(opened[each.drive], groups[each.drive], each.result)
+                if outcome.result:
+                    merger.add(opened[outcome.drive], groups[outcome.drive], outcome.result)
                 else:
-                    failed[printable(each.drive)] = str(each.error)
+                    failed[printable(outcome.drive)] = str(outcome.error)
         if not merger.audited:
             raise InputError(next(iter(failed.values()), "There is no drive to audit."))
         found = replace(merger.figures(faults, given.accuracy_floor), failed=failed)
         if rows is not None and scratch:
-            named = [(each.drive.folder, each.drive.name, each.group) for each in merger.audited]
+            named = [(audited.drive.folder, audited.drive.name, audited.group) for audited in merger.audited]
             tick_rows.write_rows(Path(rows), scratch, named)
     found = replace(found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits))
     return replace(found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions)
@@ -89,14 +92,18 @@ def audit(
 
 def _comparable(other: Bundle, bundle: Bundle) -> Bundle:
     for what in ("classes", "sensor_names", "tick_hz"):
-        if (theirs := getattr(other.rig, what)) != (ours := getattr(bundle.rig, what)):
+        theirs = getattr(other.rig, what)
+        ours = getattr(bundle.rig, what)
+        if theirs != ours:
             raise InputError(f"{other.folder} cannot be compared: its {what} are {theirs}, and not {ours}.")
     return other
 
 
 def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[str], dict[str, str]]:
     """Return the drives that open, the names of their tags, and what is wrong with the others."""
-    opened, tags, failed = {}, dict[str, None](), {}
+    opened = {}
+    tags = dict[str, None]()
+    failed = {}
     for folder in folders:
         try:
             tags |= dict.fromkeys(tags_of(drive := Drive(folder, rig)))
@@ -108,11 +115,13 @@ def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[st
 
 def _subsets(read_options: ReadOptions, backend: Backend, rig: Rig, folders: Sequence[Path], fleet: Fleet) -> list[int]:
     """Return all subsets or, for many sensors, the singles, and the full and commonest sets with each left out."""
-    if (count := len(backend.bundle.rig.sensors)) <= MAX_SENSORS_FOR_ALL_SUBSETS:
+    count = len(backend.bundle.rig.sensors)
+    if count <= MAX_SENSORS_FOR_ALL_SUBSETS:
         return key_subsets(count)
     seen = Counter[int]()
-    for each in over_drives(CountSubsets(read_options), dict[int, int], [backend], folders, fleet, rig=rig):
-        seen.update(each.result or {})
+    for outcome in over_drives(CountSubsets(read_options), dict[int, int], [backend], folders, fleet, rig=rig):
+        seen.update(outcome.result or {})
     common = [subset for subset, _ in seen.most_common(MAX_SEEN_SUBSETS + 1) if subset][:MAX_SEEN_SUBSETS]
-    singles, wholes = [1 << index for index in range(count)], [(1 << count) - 1, *common[:1]]
-    return ordered(filter(None, [*wholes, *singles, *common, *(each & ~one for each in wholes for one in singles)]))
+    singles = [1 << index for index in range(count)]
+    wholes = [(1 << count) - 1, *common[:1]]
+    return ordered(filter(None, [*wholes, *singles, *common, *(whole & ~one for whole in wholes for one in singles)]))

@@ -77,7 +77,7 @@ def evaluating_on_cpu(module: nn.Module) -> Iterator[None]:
 def tensors(windows: Sequence[Floats], subset: int) -> tuple[Tensor, ...]:
     """Return the arguments of `forward`."""
     present = np.tile(mask_of(subset, len(windows)), (len(windows[0]), 1)).astype(np.float32)
-    return tuple(torch.tensor(each) for each in (*windows, present))
+    return tuple(torch.tensor(array) for array in (*windows, present))
 
 
 def logits_of(module: nn.Module, windows: Sequence[Floats], subset: int) -> Floats:
@@ -88,7 +88,7 @@ def logits_of(module: nn.Module, windows: Sequence[Floats], subset: int) -> Floa
 
 def dataset_logits(module: nn.Module, dataset: Dataset, subsets: Sequence[int]) -> Floats:
     """Return [subsets, examples, classes]. An absent input is swapped for its stand-in, as in the exported graphs."""
-    size = max(1, min(BATCH, BATCH_VALUES // sum(each.width * each.window_rows for each in dataset.rig.sensors)))
+    size = max(1, min(BATCH, BATCH_VALUES // sum(sensor.width * sensor.window_rows for sensor in dataset.rig.sensors)))
     guarded = Guarded(module, known_windows(dataset))
     logits = np.empty((len(subsets), len(dataset), len(dataset.rig.classes)), np.float32)
     with torch.no_grad():
@@ -104,9 +104,9 @@ def dataset_logits(module: nn.Module, dataset: Dataset, subsets: Sequence[int]) 
 def known_windows(dataset: Dataset) -> list[Floats]:
     """Return a few real windows of each sensor, from all over the dataset."""
     windows = []
-    for each, present in zip(dataset.windows, dataset.present.T, strict=True):
+    for window, present in zip(dataset.windows, dataset.present.T, strict=True):
         examples = np.flatnonzero(present)
-        windows.append(each.take(examples[(np.arange(KNOWN_CASES) * 2 + 1) * len(examples) // (2 * KNOWN_CASES)]))
+        windows.append(window.take(examples[(np.arange(KNOWN_CASES) * 2 + 1) * len(examples) // (2 * KNOWN_CASES)]))
     return windows
 
 
@@ -133,10 +133,10 @@ def _change(found: Floats, expected: Floats) -> float:
 def check_contract(module: nn.Module, rig: Rig, windows: Sequence[Floats], subsets: Sequence[int]) -> None:
     """Refuse a module whose output has the wrong form, or moves with the input of an absent sensor."""
     for batch in (len(windows[0]), 1):
-        _check_form(module, rig, tensors([each[:batch] for each in windows], subsets[0]))
+        _check_form(module, rig, tensors([window[:batch] for window in windows], subsets[0]))
     rng = np.random.default_rng(0)
     # Far from the real windows in level, spread and shape, so that whatever the model looks at has moved.
-    others = [(rng.normal(1, 3, each.shape) * (each.std() + 1) - each).astype(np.float32) for each in windows]
+    others = [(rng.normal(1, 3, window.shape) * (window.std() + 1) - window).astype(np.float32) for window in windows]
     for subset in subsets:
         names = names_of(subset, rig.sensor_names)
         expected = logits_of(module, windows, subset)
@@ -147,7 +147,8 @@ def check_contract(module: nn.Module, rig: Rig, windows: Sequence[Floats], subse
         for index, name in enumerate(rig.sensor_names):
             if name not in names:
                 moved = logits_of(module, [*windows[:index], others[index], *windows[index + 1 :]], subset)
-                if (leak := _change(moved, expected)) > LEAK_TOLERANCE:
+                leak = _change(moved, expected)
+                if leak > LEAK_TOLERANCE:
                     raise CheckError(
                         f"The model ignores `present`: with only {text_of(names)} present, the input of {name} "
                         f"still moves its logits by {leak:.2g}. Mask each absent sensor, with torch.where for example."

@@ -33,7 +33,7 @@ def lower(model: ModelProto, precision: Precision, feeds: Iterable[Mapping[str, 
             rewrite.in_int8(node, seen[node.input[0]])
         elif node.output[0] in layers:
             values = [seen[node.input[0]], seen[node.output[0]], *(rewrite.constants[name] for name in node.input[1:])]
-            (rewrite.in_fp16 if all(np.abs(each).max() < FP16_LIMIT for each in values) else rewrite.keep)(node)
+            (rewrite.in_fp16 if all(np.abs(array).max() < FP16_LIMIT for array in values) else rewrite.keep)(node)
         else:
             (rewrite.in_fp16 if node.op_type in KEEP_FP16 and node.input[0] in rewrite.halves else rewrite.keep)(node)
     return rewrite.finish()
@@ -72,8 +72,10 @@ def _observe(model: ModelProto, names: set[str], feeds: Iterable[Mapping[str, Fl
     probe = ModelProto()
     probe.CopyFrom(model)
     probe.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in names)
-    session, rng = open_session(probe.SerializeToString(), threads=1), np.random.default_rng(0)
-    inputs, outputs = [value.name for value in model.graph.input], [value.name for value in probe.graph.output]
+    session = open_session(probe.SerializeToString(), threads=1)
+    rng = np.random.default_rng(0)
+    inputs = [value.name for value in model.graph.input]
+    outputs = [value.name for value in probe.graph.output]
     samples: dict[str, list[Floats]] = {name: [] for name in outputs}
     for feed in feeds:
         for name, values in zip(outputs, session.run(outputs, {name: feed[name] for name in inputs}), strict=True):
@@ -93,7 +95,7 @@ def _best_step(sizes: Floats) -> np.float32:
 class _Rewrite:
     def __init__(self, model: ModelProto) -> None:
         self._model = model
-        self.constants = {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         self.halves: set[str] = set()  # the tensors that have an FP16 twin
         self._quantised: set[str] = set()
         self._nodes: list[NodeProto] = []
@@ -124,7 +126,8 @@ class _Rewrite:
         key = f"{name}.int8-{axis}"
         if key not in self._quantised:
             self._quantised.add(key)
-            self.constants[f"{key}.step"], self.constants[f"{key}.zero"] = step, np.zeros(step.shape, np.int8)
+            self.constants[f"{key}.step"] = step
+            self.constants[f"{key}.zero"] = np.zeros(step.shape, np.int8)
             scaling = [f"{key}.step", f"{key}.zero"]
             self._nodes.append(helper.make_node("QuantizeLinear", [name, *scaling], [key], axis=axis))
             self._nodes.append(helper.make_node("DequantizeLinear", [key, *scaling], [f"{key}.back"], axis=axis))
@@ -133,7 +136,7 @@ class _Rewrite:
     def in_int8(self, node: NodeProto, input_sizes: Floats) -> None:
         """Symmetric, as TensorRT requires: one step for the input, and one for each output channel's weights."""
         weights = self.constants[node.input[1]]
-        transposed = any(each.name == "transB" and each.i for each in node.attribute)
+        transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
         out_axis, in_axis = (0, 1) if node.op_type == "Conv" or transposed else (weights.ndim - 1, weights.ndim - 2)
         if weights.shape[in_axis] < MIN_INT8_CHANNELS or (node.op_type == "Gemm" and weights.size < MIN_INT8_GEMM):
             self.keep(node)
@@ -146,7 +149,8 @@ class _Rewrite:
         self._with(node, [*inputs, *node.input[2:]], node.output[0])
 
     def finish(self) -> ModelProto:
-        needed, nodes = {LOGITS_OUTPUT}, []
+        needed = {LOGITS_OUTPUT}
+        nodes = []
         for node in reversed(self._nodes):
             if needed.intersection(node.output):
                 needed.update(node.input)

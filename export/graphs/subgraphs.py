@@ -87,7 +87,8 @@ def _trace(module: torch.nn.Module, arguments: tuple[torch.Tensor, ...], names: 
 def split_at_presence(traced: ModelProto) -> tuple[ModelProto, ModelProto]:
     """Return the encoders, which are all that does not depend on `present`, and the head, which is the rest."""
     inputs = [value.name for value in traced.graph.input if value.name != PRESENT_INPUT]
-    encoded, mixed = set(inputs), {PRESENT_INPUT}
+    encoded = set(inputs)
+    mixed = {PRESENT_INPUT}
     crossing: dict[str, None] = {}
     for node in traced.graph.node:
         if mixed.intersection(node.input) or LOGITS_OUTPUT in node.output:

@@ -44,9 +44,9 @@ def check_graph(model: ModelProto) -> None:
 def _problems(model: ModelProto) -> list[str]:
     graph = model.graph
     problems = [
-        f"it has opset {each.version}, not {OPSET}"
-        for each in model.opset_import
-        if not each.domain and each.version != OPSET
+        f"it has opset {opset.version}, not {OPSET}"
+        for opset in model.opset_import
+        if not opset.domain and opset.version != OPSET
     ]
     for node in graph.node:
         if node.op_type in CONTROL_FLOW:
@@ -56,9 +56,12 @@ def _problems(model: ModelProto) -> list[str]:
     for value in (*graph.input, *graph.output):
         if not all(dim.dim_value > 0 for dim in value.type.tensor_type.shape.dim):
             problems.append(f"the shape of {value.name} is not static")
-    constants = [*graph.initializer, *(each.t for node in graph.node for each in node.attribute if each.HasField("t"))]
+    constants = [
+        *graph.initializer,
+        *(attribute.t for node in graph.node for attribute in node.attribute if attribute.HasField("t")),
+    ]
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output, *graph.value_info)}
-    if TensorProto.DOUBLE in types | {each.data_type for each in constants}:
+    if TensorProto.DOUBLE in types | {constant.data_type for constant in constants}:
         problems.append("it computes in float64, which TensorRT silently narrows")
     for constant in constants:
         values = numpy_helper.to_array(constant)

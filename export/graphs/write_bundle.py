@@ -51,7 +51,9 @@ class BundleDraft:
     precision: Precision = "fp32"
 
     def write(self, folder: Path) -> Bundle:
-        checkpoint, rig, paths = self.checkpoint, self.checkpoint.rig, []
+        checkpoint = self.checkpoint
+        rig = self.checkpoint.rig
+        paths = []
         seen = SeenDrives(checkpoint.training_drives, list(checkpoint.held_out.dataset.drives))
         files = {
             **rig.files,
@@ -69,7 +71,8 @@ class BundleDraft:
                 digits = f"{subset:0{len(rig.sensors)}b}"[::-1]
                 paths.append(ModelPath(f"graphs/subset-{digits}.onnx", names_of(subset, rig.sensor_names)))
             files[paths[-1].graph] = graph.SerializeToString()
-        groups, calibrations = checkpoint.training_groups, [formats.CALIBRATION_FILE]
+        groups = checkpoint.training_groups
+        calibrations = [formats.CALIBRATION_FILE]
         version = formats.version_for([checkpoint.calibration])
         manifest = Manifest(version, self.precision, paths, groups, calibrations, files={})
         formats.write_bundle_files(folder, manifest, files)
@@ -106,7 +109,8 @@ def verify_against_pytorch(bundle: Bundle) -> None:
 def verify_baselines(bundle: Bundle, expected: Floats) -> None:
     windows = list(map(Windows.of, bundle.known.windows))
     found = BaselinesGraph(bundle).logits(windows, np.arange(len(expected)))
-    if (error := logit_error(found, expected)) > EXPORT_TOLERANCE:
+    error = logit_error(found, expected)
+    if error > EXPORT_TOLERANCE:
         raise CheckError(f"The graph of the baselines differs from PyTorch by {error:.2g}.")
 
 
@@ -116,11 +120,13 @@ def lowered(contents: BundleDraft, exact: Bundle, precision: Precision, scratch:
     Refuses a precision that costs a subset too much accuracy against the FP32 bundle `exact`.
     """
     held_out = contents.checkpoint.held_out
-    dataset, subsets = held_out.dataset, contents.known.subsets.tolist()
+    dataset = held_out.dataset
+    subsets = contents.known.subsets.tolist()
     graphs = {}
     for own, graph in progress_bar(precision, "graph", contents.tick_graphs.items()):
         graphs[own] = lower(graph, precision, _feeds(dataset, subsets if own is None else [own]))
-    if not (count := max(map(count_lowered, graphs.values()))):
+    count = max(map(count_lowered, graphs.values()))
+    if not count:
         raise CheckError(f"The model has no layer that can be lowered to {precision}. Export it in fp32.")
     log.info("Up to %d layers of a graph are in %s.", count, precision)
     baselines = {name: graph for name, graph in contents.batched_graphs.items() if name == formats.BASELINES_GRAPH}
@@ -132,7 +138,7 @@ def lowered(contents: BundleDraft, exact: Bundle, precision: Precision, scratch:
         def logits_of(subset: int, examples: Ints) -> Floats:
             chosen = dataset.select(examples)
             old, new = (
-                each.infer_many(np.full((1, len(chosen)), subset), chosen.windows)[0] for each in (before, after)
+                backend.infer_many(np.full((1, len(chosen)), subset), chosen.windows)[0] for backend in (before, after)
             )
             # The model may have been trained on these windows. So what rounding does to its logits is carried
             # over to the logits that confidence was fitted on, which come from a model that was not.
@@ -152,7 +158,8 @@ def lowered(contents: BundleDraft, exact: Bundle, precision: Precision, scratch:
 def _feeds(dataset: Dataset, subsets: Sequence[int]) -> Iterator[dict[str, Floats]]:
     names = list(map(formats.input_name, dataset.rig.sensors))
     for subset in subsets:
-        present, examples = mask_of(subset, len(names))[None].astype(np.float32), dataset.with_subset(subset)
+        present = mask_of(subset, len(names))[None].astype(np.float32)
+        examples = dataset.with_subset(subset)
         examples = examples if len(examples) else np.arange(len(dataset))  # sensors that were never seen together
         for example in examples[:: math.ceil(len(examples) * len(subsets) / RANGE_WINDOWS)]:
             yield {**dict(zip(names, dataset.take(example[None]), strict=True)), formats.PRESENT_INPUT: present}
@@ -163,7 +170,8 @@ def _judge(accuracies: Mapping[int, Sequence[float]], precision: Precision, sens
     rows = [(name, f"{old:.2%}", f"{new:.2%}", f"{100 * (old - new):.2f}") for name, (old, new) in named.items()]
     table = tabulate(("sensors", "fp32", precision, "points lost"), rows)
     log.info("Accuracy on the calibration windows, computed on the CPU:\n%s", table)
-    if costly := [name for name, (old, new) in named.items() if old - new > MAX_ACCURACY_LOSS]:
+    costly = [name for name, (old, new) in named.items() if old - new > MAX_ACCURACY_LOSS]
+    if costly:
         raise CheckError(
             f"{precision} costs more than {100 * MAX_ACCURACY_LOSS:g} point of accuracy with {', '.join(costly)}. "
             "Choose a higher precision."

@@ -17,12 +17,12 @@ class Spoiler:
     """Adds noise or a bias to some windows, so that a model learns to discount a sensor that is going bad."""
 
     def __init__(self, dataset: Dataset, share: float = SPOILT_SHARE) -> None:
-        self._deviations = [np.array(each.deviation, np.float32)[:, None] for each in dataset.profiles]
+        self._deviations = [np.array(profile.deviation, np.float32)[:, None] for profile in dataset.profiles]
         self._share = share
 
     def spoil(self, windows: Sequence[Floats], rng: np.random.Generator) -> list[Floats]:
         """Return copies of a batch's windows. Each sensor is spoilt in examples of its own."""
-        copies = [each.copy() for each in windows]
+        copies = [window.copy() for window in windows]
         for copy, deviation in zip(copies, self._deviations, strict=True):
             flat = copy.reshape(len(copy), len(deviation), -1)
             which = np.flatnonzero(rng.random(len(flat)) < self._share)

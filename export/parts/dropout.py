@@ -28,7 +28,8 @@ class SubsetSampler:
         sensors = rig.sensor_names
         rates = drop_rate if isinstance(drop_rate, Mapping) else dict.fromkeys(sensors, drop_rate)
         subset_of(rates, sensors)
-        if wrong := [rate for rate in rates.values() if not 0 <= rate < 1]:
+        wrong = [rate for rate in rates.values() if not 0 <= rate < 1]
+        if wrong:
             raise InputError(f"A drop rate must be from 0 to below 1, not {wrong[0]}.")
         self._rates = np.array([rates.get(name, DROP_RATE) for name in sensors])
         self._subsets = None
@@ -37,7 +38,8 @@ class SubsetSampler:
             weights = np.array(list(subset_weights.values()), float)
             if not (all(subsets) and (weights >= 0).all() and 0 < weights.sum() < math.inf):
                 raise InputError("Each weight needs at least one sensor, none may be below 0, and one must be above.")
-            self._subsets, self._shares = mask_of(np.array(subsets), len(sensors)), weights / weights.sum()
+            self._subsets = mask_of(np.array(subsets), len(sensors))
+            self._shares = weights / weights.sum()
 
     def draw(self, present: Bools, rng: np.random.Generator) -> Bools:
         """Return which of the `present` sensors, [examples, sensors], to keep. One of them always stays."""
@@ -55,10 +57,11 @@ def failure_rates(rig: Rig | PathLike, drives: Iterable[PathLike]) -> dict[str, 
     """Return the share of these drives' time that each sensor was out, kept within 0.05 to 0.9."""
     rig = as_rig(rig)
     found = [inspect(rig, drive) for drive in drives]
-    if not (total_s := sum(each.duration_s for each in found)):
+    total_s = sum(inspection.duration_s for inspection in found)
+    if not total_s:
         raise InputError("Failure rates cannot be measured on drives that hold no time.")
     out_s = {
-        name: sum(outage.end_s - outage.start_s for each in found for outage in each.sensors[name].outages)
+        name: sum(outage.end_s - outage.start_s for inspection in found for outage in inspection.sensors[name].outages)
         for name in rig.sensor_names
     }
     return {name: float(np.clip(seconds / total_s, *MEASURED_RATE_RANGE)) for name, seconds in out_s.items()}

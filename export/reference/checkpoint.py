@@ -108,7 +108,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     assert checkpoint.design is not None
     modules = nn.ModuleDict({"model": checkpoint.model, "baselines": checkpoint.baselines or nn.Identity()})
     arrays = {name: tensor.contiguous().numpy() for name, tensor in modules.state_dict().items()}
-    held_out, dataset = checkpoint.held_out, checkpoint.held_out.dataset
+    held_out = checkpoint.held_out
+    dataset = checkpoint.held_out.dataset
     arrays |= {f"held_out.{name}": getattr(dataset, name) for name in EXAMPLE_ARRAYS}
     arrays["held_out.logits"] = held_out.logits
     for name, windows in zip(checkpoint.rig.sensor_names, dataset.windows, strict=True):
@@ -152,7 +153,8 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
 
 
 def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) -> Checkpoint:
-    design, baselines = metadata.design, None
+    design = metadata.design
+    baselines = None
     model = FusionModel(rig, design)
     if "baselines.temperatures" in arrays:
         singles = [FusionModel(dataclasses.replace(rig, sensors=(sensor,)), design) for sensor in rig.sensors]

@@ -46,7 +46,8 @@ class Steps(nn.Module):
 
 def _spectrum(rows: int, count: int) -> tuple[Tensor, Tensor]:
     """Return a tapered Fourier basis, which exports where an FFT does not, and the bands that pool its power."""
-    bins, t = rows // 2, np.arange(rows)
+    bins = rows // 2
+    t = np.arange(rows)
     angles = 2 * np.pi * np.outer(t, np.arange(1, bins + 1)) / rows
     basis = np.hstack([np.cos(angles), np.sin(angles)]) * np.sin(np.pi * (t[:, None] + 1) / (rows + 1)) / rows**0.5
     even = np.linspace(0, bins, min(count, max(1, bins // 2)) + 1).round()
@@ -84,7 +85,8 @@ class Statistics(nn.Module):
 
     def fit(self, windows: Tensor, profile: SensorProfile) -> None:
         """Take the scales from a sample of training windows."""
-        self.centre[:, 0], self.scale[:, 0] = torch.tensor(profile.mean), torch.tensor(profile.deviation)
+        self.centre[:, 0] = torch.tensor(profile.mean)
+        self.scale[:, 0] = torch.tensor(profile.deviation)
         scaled = self._scaled(windows)
         self.steps.fit(self._summaries(scaled)[0], MIN_STEP)
         if self.histogram:

@@ -21,11 +21,12 @@ def deal_folds(dataset: Dataset, rng: np.random.Generator) -> Ints:
     """
     classes = len(dataset.rig.classes)
     kinds = np.column_stack([dataset.labels[:, None] == np.arange(classes), dataset.present])
-    counts = np.stack([np.bincount(dataset.groups[each], minlength=len(dataset.group_names)) for each in kinds.T], 1)
+    counts = np.stack([np.bincount(dataset.groups[kind], minlength=len(dataset.group_names)) for kind in kinds.T], 1)
     total = counts.sum(axis=0)
     if np.count_nonzero(total[:classes]) < 2:
         raise InputError("The drives hold one class only. Training needs at least two.")
-    folds, held = np.full(len(counts), NO_FOLD), np.zeros((FOLDS, len(total)), np.int64)
+    folds = np.full(len(counts), NO_FOLD)
+    held = np.zeros((FOLDS, len(total)), np.int64)
     shares = counts / total.clip(1)
     for group in np.argsort(-shares.max(axis=1) * rng.uniform(0.5, 1, len(counts))):
         fits = ((held + counts[group] < total) | (total == 0)).all(axis=1)

@@ -95,7 +95,7 @@ class FusionModel(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         *windows, present = inputs
-        tokens, own = self.learner.encode([front(each) for front, each in zip(self.fronts, windows, strict=True)])
+        tokens, own = self.learner.encode([front(window) for front, window in zip(self.fronts, windows, strict=True)])
         joint = self.learner.joint_vote(tokens, present)
         logits: Tensor = self.trust(own, joint, present) if self.trust else joint
         return logits

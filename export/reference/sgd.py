@@ -57,13 +57,14 @@ def run_sgd(
     device = parameters[0].device
     optimiser = torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, LEARNING_RATE, total_steps=steps)
-    sampler, spoiler = SubsetSampler(dataset.rig, recipe.drop_rate, recipe.subset_weights), Spoiler(dataset)
+    sampler = SubsetSampler(dataset.rig, recipe.drop_rate, recipe.subset_weights)
+    spoiler = Spoiler(dataset)
     weights = class_weights(dataset)[dataset.labels]
     batches = rng.choice(len(dataset), (steps, BATCH), p=weights / weights.sum())
     for step in trange(steps, desc="Training", unit="step", disable=None, leave=False):
         batch = batches[step]
         windows = spoiler.spoil(dataset.take(batch), rng) if recipe.uses("noise") else dataset.take(batch)
-        views = [front(torch.tensor(each, device=device)) for front, each in zip(fronts, windows, strict=True)]
+        views = [front(torch.tensor(window, device=device)) for front, window in zip(fronts, windows, strict=True)]
         present = dataset.present[batch]
         masks = torch.tensor(np.stack([present, sampler.draw(present, rng)]), dtype=torch.float32, device=device)
         labels = torch.tensor(dataset.labels[batch], device=device)
@@ -74,7 +75,8 @@ def run_sgd(
 
 
 def _learn(job: TrainingJob, batch: Ints, views: Features, masks: Tensor, labels: Tensor, recipe: Recipe) -> None:
-    if len(rows := torch.tensor(np.flatnonzero(job.examples[batch]), device=labels.device)):
+    rows = torch.tensor(np.flatnonzero(job.examples[batch]), device=labels.device)
+    if len(rows):
         own = [(views[sensor][0][rows], views[sensor][1][rows]) for sensor in job.sensors]
         torch.autograd.backward(_loss(job.learner, own, masks[:, rows][:, :, job.sensors], labels[rows], recipe))
 

@@ -36,7 +36,9 @@ def train(
     rig: Rig | PathLike, drives: Iterable[PathLike], out: PathLike, *, seed: int = 0, recipe: Recipe | None = None
 ) -> Calibration:
     """Train on all groups, calibrate each subset by cross-fitting, and write the checkpoint `out`."""
-    out, rig, recipe = Path(out), as_rig(rig), recipe or Recipe()
+    out = Path(out)
+    rig = as_rig(rig)
+    recipe = recipe or Recipe()
     if out.exists():
         raise InputError(f"{out} already exists. Choose another name; nothing was overwritten.")
     if not 0 <= seed < 2**63:
@@ -55,7 +57,8 @@ def train(
 
 
 def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
-    rng, sensors = np.random.default_rng(seed), range(len(dataset.windows))
+    rng = np.random.default_rng(seed)
+    sensors = range(len(dataset.windows))
     folds = deal_folds(dataset, rng)
     for name, count in zip(dataset.rig.sensor_names, dataset.present[folds != NO_FOLD].sum(axis=0), strict=True):
         if count < MIN_WINDOWS:
@@ -65,19 +68,21 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
             )
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     log.info("Training on %d windows from %d groups, on %s.", len(dataset), len(dataset.groups_used()), device.type)
-    if unwatched := [sensor.name for sensor in dataset.rig.sensors if not sensor.frozen_limit]:
+    unwatched = [sensor.name for sensor in dataset.rig.sensors if not sensor.frozen_limit]
+    if unwatched:
         log.info(
             "No freeze will be noticed in %s, which may stand still. frozen_s in the rig sets a limit.",
             ", ".join(unwatched),
         )
     with _repeatable(seed):
-        fronts, profiles = list(map(Statistics, dataset.rig.sensors)), dataset.profiles
+        fronts = list(map(Statistics, dataset.rig.sensors))
+        profiles = dataset.profiles
         for sensor, front in enumerate(fronts):
             front.fit(torch.tensor(dataset.sample(sensor)), profiles[sensor])
         fused = _CrossFit(dataset, list(sensors), fronts, folds, recipe)
         wanted = sensors if recipe.uses("baselines") and len(sensors) > 1 else ()
         singles = [_CrossFit(dataset.of_sensor(sensor), [sensor], fronts, folds, recipe) for sensor in wanted]
-        jobs = [job for each in (fused, *singles) for job in each.jobs.values()]
+        jobs = [job for model in (fused, *singles) for job in model.jobs.values()]
         modules = torch.nn.ModuleList([*fronts, *(job.learner for job in jobs)]).to(device)
         with ThreadPoolExecutor(THREADS, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             run_sgd(jobs, fronts, dataset, recipe, rng, pool)
@@ -86,7 +91,8 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
         baselines = Baselines([single.model for single in singles], len(dataset.rig.classes)) if singles else None
         if baselines:
             baselines.calibrate([single.calibrate(rng)[1].subsets[0] for single in singles])
-    groups, drives = dataset.groups_used(), list(dataset.drives)
+    groups = dataset.groups_used()
+    drives = list(dataset.drives)
     return Checkpoint(fused.model.eval(), calibration, held_out, groups, drives, profiles, baselines, recipe.design)
 
 
@@ -97,7 +103,8 @@ class _CrossFit:
         self, dataset: Dataset, sensors: list[int], fronts: Sequence[Statistics], folds: Ints, recipe: Recipe
     ) -> None:
         fronts = [fronts[sensor] for sensor in sensors]
-        self._dataset, self._coverage = dataset, recipe.coverage
+        self._dataset = dataset
+        self._coverage = recipe.coverage
         self.model = FusionModel(dataset.rig, recipe.design, fronts)
         usable = dataset.present.sum(axis=1) > 0
         self._folds = np.where(usable, folds, NO_FOLD)
@@ -108,7 +115,8 @@ class _CrossFit:
 
     def calibrate(self, rng: np.random.Generator) -> tuple[HeldOut, Calibration]:
         """Weigh the model's votes and fit its confidence, by what the twins say of the folds that they never saw."""
-        judged, subsets = self._dataset.select(self._folds != NO_FOLD), []
+        judged = self._dataset.select(self._folds != NO_FOLD)
+        subsets = []
         for subset in key_subsets(len(judged.windows)):
             if len(judged.with_subset(subset)) >= MIN_WINDOWS:
                 subsets.append(subset)
@@ -119,7 +127,8 @@ class _CrossFit:
         dataset = self._dataset.select(examples)
         twins = {fold: job.learner for fold, job in self.jobs.items() if fold != NO_FOLD}
         votes = held_out_votes(self.model, twins, dataset, self._folds[examples], subsets)
-        if trust := self.model.trust:
+        trust = self.model.trust
+        if trust:
             lost = -np.log(class_weights(self._dataset))
             trust.prior.copy_(torch.tensor(lost - lost.mean()))
             fit_vote_weights(trust, votes, dataset, rng)

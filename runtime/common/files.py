@@ -82,7 +82,8 @@ def _remove_abandoned_drafts(path: Path) -> None:
     """A draft folder is locked for as long as its command lives, so one that can be locked is abandoned."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * DRAFT_DIGITS}"):
         with contextlib.suppress(OSError):
-            if (descriptor := lock_folder(draft)) is not None:
+            descriptor = lock_folder(draft)
+            if descriptor is not None:
                 shutil.rmtree(draft, ignore_errors=True)
                 os.close(descriptor)
 

@@ -22,5 +22,6 @@ def load_plugin(group: str, name: str) -> Any:
             return found.load()
         except Exception as error:  # it is someone else's code
             raise InputError(f"The plug-in {name!r} cannot be loaded: {error!r}.") from error
-    hint = suggest(name, known) if (known := plugin_names(group)) else ""
+    known = plugin_names(group)
+    hint = suggest(name, known) if known else ""
     raise InputError(f"No installed package has {name!r} among its {group} entry points. {hint}".strip())

@@ -128,5 +128,5 @@ class TomlTable:
 
     def listed(self, key: str) -> list[TomlTable]:
         """Return the tables in a list."""
-        by_place = {f"{key}[{place}]": each for place, each in enumerate(self.get(key, list, []))}
+        by_place = {f"{key}[{place}]": entry for place, entry in enumerate(self.get(key, list, []))}
         return list(map(TomlTable(self.file, by_place, self.prefix, self.ignored).section, by_place))

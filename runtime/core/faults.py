@@ -65,7 +65,8 @@ def _parse(text: str, rig: Rig, profiles: Sequence[SensorProfile]) -> Fault:
         raise InputError(f"Fault {text!r}: there is no sensor {sensor!r}. {suggest(sensor, rig.sensor_names)}")
     if kind not in KINDS:
         raise InputError(f"Fault {text!r}: there is no kind {kind!r}. {suggest(kind, KINDS)}")
-    if ((most := KINDS[kind]) is None) != (amount is None):
+    most = KINDS[kind]
+    if (most is None) != (amount is None):
         raise InputError(f"Fault {text!r}: {kind} " + ("takes no amount." if amount else f"needs one: {kind}=0.5."))
     if most and kind not in SIGNED and not 0 <= float(amount) <= most:
         raise InputError(f"Fault {text!r}: the amount must be from 0 {f'to {most:g}' if most < math.inf else 'up'}.")
@@ -93,7 +94,9 @@ class Injector:
     """Applies one fault to a sensor's samples, block by block."""
 
     def __init__(self, fault: Fault, sensor: Sensor, start_ns: int) -> None:
-        self._fault, self._sensor, self._start_ns = fault, sensor, start_ns
+        self._fault = fault
+        self._sensor = sensor
+        self._start_ns = start_ns
         self._messages: dict[tuple[str, ...], _Message] = {}
 
     def apply(self, messages: Sequence[Samples], until_ns: int) -> list[Samples]:
@@ -107,7 +110,7 @@ class Injector:
                 message.delayed = [waiting[waiting.t_ns > until_ns]]
         if self._fault.kind != "delay":
             return found
-        return [each[each.t_ns.argsort(kind="stable")] for each in Samples.by_message(found)]
+        return [samples[samples.t_ns.argsort(kind="stable")] for samples in Samples.by_message(found)]
 
     def _message(self, names: tuple[str, ...]) -> _Message:
         if names not in self._messages:
@@ -120,7 +123,8 @@ class Injector:
         return self._messages[names]
 
     def _spoil(self, samples: Samples, message: _Message) -> Samples:
-        fault, elapsed_ns = self._fault, samples.t_ns - self._start_ns
+        fault = self._fault
+        elapsed_ns = samples.t_ns - self._start_ns
         hit = fault.covers(elapsed_ns)
         if fault.kind == "lose":
             hit[hit] = message.rng.random(hit.sum()) < fault.amount
@@ -129,7 +133,8 @@ class Injector:
             message.delayed.append(Samples(late.signals, late.t_ns + to_ns(fault.amount), late.order, late.values))
         if fault.kind in SILENCING:
             return samples[~hit]
-        values, cells = samples.values.copy(), (np.flatnonzero(hit)[:, None], message.columns)
+        values = samples.values.copy()
+        cells = (np.flatnonzero(hit)[:, None], message.columns)
         if fault.kind == "freeze":
             self._remember(values[:, message.columns], elapsed_ns, message)
         values[cells] = self._changed(values[cells], elapsed_ns[hit] - fault.from_ns, message)
@@ -138,13 +143,15 @@ class Injector:
     def _remember(self, values: Doubles, elapsed_ns: Ints, message: _Message) -> None:
         """A sensor freezes on its last good sample or, if it has had none, on its first."""
         valid = np.isfinite(values).all(axis=1)
-        if len(earlier := values[valid & (elapsed_ns < self._fault.from_ns)]):
+        earlier = values[valid & (elapsed_ns < self._fault.from_ns)]
+        if len(earlier):
             message.last = earlier[-1]
         elif message.last is None and valid.any():
             message.last = values[valid][0]
 
     def _changed(self, values: Doubles, age_ns: Ints, message: _Message) -> Doubles:
-        fault, sensor = self._fault, self._sensor
+        fault = self._fault
+        sensor = self._sensor
         if fault.kind == "freeze":
             return values if message.last is None else np.where(np.isnan(values), np.nan, message.last)
         if fault.kind == "occlude":

@@ -52,7 +52,8 @@ class Core:
     def __init__(self, rig: Rig, start_ns: int = 0, faults: Sequence[Fault] = (), report: Report = warn) -> None:
         """`report` is told when a plug-in protocol fails."""
         self._report = report
-        self._rig, self._until_ns = rig, start_ns
+        self._rig = rig
+        self._until_ns = start_ns
         self._injectors = [
             [Injector(fault, sensor, start_ns) for fault in faults if fault.sensor == sensor.name]
             for sensor in rig.sensors
@@ -68,7 +69,8 @@ class Core:
         self._rows = [Rows(sensor) for sensor in rig.sensors]
         self._cutters = [WindowCutter(sensor) for sensor in rig.sensors]
         self._health = [
-            Health(each, start_ns, state, pushed=isinstance(rig.links[each.link], PushLink)) for each in rig.sensors
+            Health(sensor, start_ns, state, pushed=isinstance(rig.links[sensor.link], PushLink))
+            for sensor in rig.sensors
         ]
         self._bands = [BandFollower(regime) for regime in rig.regimes]
         if rig.reference:
@@ -87,14 +89,16 @@ class Core:
 
     def step(self, block: Block) -> Step:
         changes = self._pass_gap(block.until_ns) if block.gap else []
-        ticks_ns, self._until_ns = block.ticks_ns, block.until_ns
+        ticks_ns = block.ticks_ns
+        self._until_ns = block.until_ns
         decoded = {link: self._decode(link, block) for link in self._decoders}
 
         def messages_for(feed: Feed) -> Sequence[Samples]:
             return block.samples.get(feed.key) or decoded[feed.link]
 
         states = np.zeros((len(ticks_ns), len(self._rig.sensors)), np.int64)
-        all_windows, all_arrivals = [], []
+        all_windows = []
+        all_arrivals = []
         for index, sensor in enumerate(self._rig.sensors):
             messages = messages_for(sensor)
             for injector in self._injectors[index]:
@@ -102,7 +106,8 @@ class Core:
             arrivals, made_ns = backdate_stalled_rows(sensor, self._rows[index].add(messages), block.stalls_ns)
             windows, oldest_ns = self._cutters[index].add(arrivals, made_ns, ticks_ns)
             health = self._health[index]
-            if before := health.state:
+            before = health.state
+            if before:
                 states[:, index] = before
             link_events = [event for event in block.link_events if event.link == sensor.link]
             change_ns, after = health.advance(arrivals, oldest_ns, link_events, block.until_ns)

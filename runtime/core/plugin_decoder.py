@@ -96,7 +96,8 @@ class PluginDecoder:
         """Return what is wanted of one reading."""
         places = self._places.get(signals)
         if places is None:
-            if flaw := self._flaw_of(signals):
+            flaw = self._flaw_of(signals)
+            if flaw:
                 self._fail(t_ns, flaw)
                 return []
             places = self._places[signals] = [
@@ -114,7 +115,8 @@ class PluginDecoder:
         return [(wanted, row if wanted == signals else row[columns]) for wanted, columns in places]
 
     def _flaw_of(self, signals: Signals) -> str | None:
-        if unknown := [signal for signal in signals if signal not in self._link.signals]:
+        unknown = [signal for signal in signals if signal not in self._link.signals]
+        if unknown:
             return f"it gave the signals {unknown}, which are not among its messages"
         for wanted in self._wanted.values():
             lacking = [signal for signal in wanted if signal not in signals]

@@ -18,7 +18,8 @@ class BandFollower:
     def __init__(self, regime: Regime) -> None:
         self._rows = Rows(regime)
         self._edges = np.array(regime.edges)
-        self._band, self._deadline_ns = UNKNOWN_BAND, NEVER
+        self._band = UNKNOWN_BAND
+        self._deadline_ns = NEVER
 
     def at(self, ticks_ns: Ints, messages: Sequence[Samples]) -> Ints:
         arrivals = self._rows.add(messages)
@@ -26,7 +27,8 @@ class BandFollower:
             return np.where(ticks_ns < self._deadline_ns, self._band, UNKNOWN_BAND)
         bands = np.concatenate(([self._band], self._edges.searchsorted(arrivals.rows[:, 0], "right")))
         deadlines_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
-        self._band, self._deadline_ns = bands.item(-1), deadlines_ns.item(-1)
+        self._band = bands.item(-1)
+        self._deadline_ns = deadlines_ns.item(-1)
         latest = arrivals.t_ns.searchsorted(ticks_ns, "right")
         at_ticks: Ints = np.where(ticks_ns < deadlines_ns[latest], bands[latest], UNKNOWN_BAND)
         return at_ticks

@@ -93,15 +93,18 @@ class Rows:
             values = np.concatenate((self._held[None, columns.target], samples.values))
             deadline_ns = np.minimum(deadline_ns, deadlines[latest])
             rows[:, columns.target] = values[latest[leading]]
-            self._deadlines[columns.target], self._held[columns.target] = deadlines[-1], values[-1]
+            self._deadlines[columns.target] = deadlines[-1]
+            self._held[columns.target] = values[-1]
         makes_row = leading & (t_ns <= deadline_ns)
         return SensorRows(t_ns, deadline_ns, makes_row.cumsum(), t_ns[makes_row], rows[makes_row[leading]], rejected_ns)
 
     def _columns_of(self, signals: tuple[str, ...]) -> _Columns | None:
         if signals not in self._columns:
-            feed, places = self._feed, {name: place for place, name in enumerate(signals)}
+            feed = self._feed
+            places = {name: place for place, name in enumerate(signals)}
             self._columns[signals] = None
-            if target := [index for index, name in enumerate(feed.signals) if name in places]:
+            target = [index for index, name in enumerate(feed.signals) if name in places]
+            if target:
                 whole = signals == feed.signals  # as for an array, whose one signal has many values
                 source = slice(None) if whole else np.array([places[feed.signals[index]] for index in target])
                 ranges = np.array(feed.ranges)[target].T if feed.ranges else None

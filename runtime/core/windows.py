@@ -52,6 +52,7 @@ class WindowCutter:
             return Windows(self._rows, np.zeros(len(ticks_ns), np.int64), self._length), NO_TIMES
         rows = np.concatenate((self._rows, arrivals.rows), dtype=np.float32)
         row_ns = np.concatenate((self._row_ns, made_ns))
-        self._rows, self._row_ns = rows[-self._length :], row_ns[-self._length :]
+        self._rows = rows[-self._length :]
+        self._row_ns = row_ns[-self._length :]
         starts = arrivals.row_ns.searchsorted(ticks_ns, "right")
         return Windows(rows, starts, self._length), row_ns[arrivals.row_count]

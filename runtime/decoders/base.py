@@ -16,7 +16,8 @@ Signals = tuple[str, ...]
 Reading = tuple[int, Signals, Sequence[float]]  # how many of the new bytes had come when it was whole; names; values
 Reader = Callable[[bytes], Iterable[Reading]]
 
-_INTS, _DOUBLES = np.dtype(np.int64), np.dtype(np.float64)
+_INTS = np.dtype(np.int64)
+_DOUBLES = np.dtype(np.float64)
 _PLACES = [np.array([place]) for place in range(8)]
 
 
@@ -72,7 +73,7 @@ class _StreamDecoder:
     def decode(self, packets: Packets) -> list[Samples]:
         readings = list(self._read(packets.data))
         # As in most live ticks, where making arrays would take longer than the reading did.
-        if len(packets.t_ns) == 1 and len({each[1] for each in readings}) == len(readings) <= len(_PLACES):
+        if len(packets.t_ns) == 1 and len({reading[1] for reading in readings}) == len(readings) <= len(_PLACES):
             return [
                 Samples(signals, packets.t_ns, place, np.array([values], _DOUBLES))
                 for place, (_, signals, values) in zip(_PLACES, readings, strict=False)
@@ -81,7 +82,8 @@ class _StreamDecoder:
         times_ns = packets.t_ns.tolist()
         ends = list(accumulate(packets.lengths.tolist()))
         for number, (end, signals, values) in enumerate(readings):
-            if (lists := found.get(signals)) is None:
+            lists = found.get(signals)
+            if lists is None:
                 found[signals] = [times_ns[bisect_left(ends, end)]], [number], [values]
             else:
                 lists[0].append(times_ns[bisect_left(ends, end)])

@@ -19,9 +19,9 @@ def _crc(size: int, polynomial: int, start: int, last: int) -> Checksum:
     table = list(range(256))
     for _ in range(8):
         if size == 1:
-            table = [(each << 1 ^ polynomial * (each >> 7)) & 0xFF for each in table]
+            table = [(entry << 1 ^ polynomial * (entry >> 7)) & 0xFF for entry in table]
         else:
-            table = [each >> 1 ^ polynomial * (each & 1) for each in table]
+            table = [entry >> 1 ^ polynomial * (entry & 1) for entry in table]
     return Checksum(
         size, lambda data: reduce(lambda crc, byte: crc >> 8 ^ table[crc & 0xFF ^ byte], data, start) ^ last
     )

@@ -19,9 +19,13 @@ class GarbageWatch:
     """Adds a rejected sample of every message for nonsense that arrives when no message has come for a while."""
 
     def __init__(self, decoder: Decoder, messages: Iterable[Signals], quiet_ns: int, *, can: bool) -> None:
-        self._decoder, self._messages, self._quiet_ns, self._can = decoder, list(messages), quiet_ns, can
+        self._decoder = decoder
+        self._messages = list(messages)
+        self._quiet_ns = quiet_ns
+        self._can = can
         self._heard_ns: int | None = None
-        self._suspect, self._suspect_since_ns = b"", 0
+        self._suspect = b""
+        self._suspect_since_ns = 0
 
     def opened(self, t_ns: int) -> None:
         self._decoder.opened(t_ns)
@@ -31,8 +35,8 @@ class GarbageWatch:
         if not packets.t_ns.size:
             return found
         before_ns = heard_ns = packets.t_ns.item(0) if self._heard_ns is None else self._heard_ns
-        for each in found:
-            heard_ns = max(heard_ns, each.t_ns.item(-1))
+        for samples in found:
+            heard_ns = max(heard_ns, samples.t_ns.item(-1))
         self._heard_ns = heard_ns
         if packets.t_ns.item(-1) - before_ns <= self._quiet_ns:
             return found
@@ -41,24 +45,26 @@ class GarbageWatch:
             garbled_ns = packets.t_ns[errors][self._unheard(packets.t_ns[errors], before_ns, found)[0]]
         else:
             garbled_ns = self._garbled(packets, *self._unheard(packets.t_ns, before_ns, found))
-        if not len(garbled_ns := np.unique(garbled_ns)):
+        garbled_ns = np.unique(garbled_ns)
+        if not len(garbled_ns):
             return found
-        for signals in [each.signals for each in found if each.signals not in self._messages] + self._messages:
+        for signals in [samples.signals for samples in found if samples.signals not in self._messages] + self._messages:
             values = np.full((len(garbled_ns), len(signals)), np.nan)
             found.append(Samples(signals, garbled_ns, np.zeros_like(garbled_ns), values))
-        return [each[each.t_ns.argsort(kind="stable")] for each in Samples.by_message(found)]
+        return [samples[samples.t_ns.argsort(kind="stable")] for samples in Samples.by_message(found)]
 
     def _unheard(self, t_ns: Ints, before_ns: int, found: list[Samples]) -> tuple[Ints, Ints]:
         """Return the places of the times that are long after the latest message, and when that came."""
         if not len(t_ns):
             return NO_TIMES, NO_TIMES
-        heard_ns = np.sort(np.concatenate([[before_ns], *(each.t_ns for each in found)]))
+        heard_ns = np.sort(np.concatenate([[before_ns], *(samples.t_ns for samples in found)]))
         latest_ns = heard_ns[heard_ns.searchsorted(t_ns, "right") - 1]
         places = np.flatnonzero(t_ns - latest_ns > self._quiet_ns)
         return places, latest_ns[places]
 
     def _garbled(self, packets: Packets, places: Ints, since_ns: Ints) -> Ints:
-        ends, verdicts = packets.lengths.cumsum(), {}
+        ends = packets.lengths.cumsum()
+        verdicts = {}
         for place, since in zip(places.tolist(), since_ns.tolist(), strict=True):
             data = packets.data[ends[place] - packets.lengths[place] : ends[place]]
             self._suspect = ((self._suspect if since == self._suspect_since_ns else b"") + data)[-MAX_BYTES:]

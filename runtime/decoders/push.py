@@ -21,9 +21,11 @@ class PushDecoder:
         """Arrays arrive whole, so there is nothing to forget."""
 
     def decode(self, packets: Packets) -> list[Samples]:
-        starts, decoded = packets.lengths.cumsum() - packets.lengths, []
+        starts = packets.lengths.cumsum() - packets.lengths
+        decoded = []
         for array in self._arrays:
-            if len(found := np.flatnonzero(packets.ids & ~OMITTED_FLAG == packet_id(array.sensor))):
+            found = np.flatnonzero(packets.ids & ~OMITTED_FLAG == packet_id(array.sensor))
+            if len(found):
                 values = np.empty((len(found), array.size), np.promote_types(array.dtype, np.float32))
                 for row, place in zip(values, found.tolist(), strict=True):
                     if packets.lengths[place] == array.size * np.dtype(array.dtype).itemsize:

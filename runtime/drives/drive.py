@@ -77,7 +77,9 @@ class Drive:
         for name, then in self.recording.rig.links.items():
             used = self.rig.signals_on(name)
             moved = [
-                each for each in used if each in then.signals and then.place_of(each) != links[name].place_of(each)
+                signal
+                for signal in used
+                if signal in then.signals and then.place_of(signal) != links[name].place_of(signal)
             ]
             if moved and (self.config.decode_with is None or not set(used) <= set(then.signals)):
                 raise InputError(
@@ -95,7 +97,8 @@ class Drive:
 
     @cached_property
     def labels(self) -> Labels:
-        name, classes = self.config.label, self.rig.classes
+        name = self.config.label
+        classes = self.rig.classes
         otherwise = UNLABELLED if name is None else class_of(name, classes, f"{self.folder / CONFIG_FILE}: label")
         return read_labels(self.folder, otherwise, classes, self.zero)
 
@@ -193,7 +196,7 @@ class Drive:
 def distinct_folders(folders: Iterable[PathLike]) -> list[Path]:
     """Return each folder once, however often it is listed."""
     listed = [folders] if isinstance(folders, str | Path) else folders
-    return list({Path(each).resolve(): Path(each) for each in listed}.values())
+    return list({Path(folder).resolve(): Path(folder) for folder in listed}.values())
 
 
 def open_drives(folders: Iterable[PathLike], rig: Rig) -> list[Drive]:

@@ -89,7 +89,7 @@ def read_config(folder: Path, rig: Rig) -> DriveConfig:
         {name: str(value) for name, value in top.section("tags").values.items()},
         {
             name: [
-                _log_file(folder, files, name, each, rig) for each in (entry if isinstance(entry, list) else [entry])
+                _log_file(folder, files, name, item, rig) for item in (entry if isinstance(entry, list) else [entry])
             ]
             for name, entry in files.values.items()
         },
@@ -106,7 +106,7 @@ def _log_file(folder: Path, files: TomlTable, name: str, entry: object, rig: Rig
         section.one_of(
             "file",
             section.get("file", str),
-            [each.name for each in folder.iterdir()],
+            [path.name for path in folder.iterdir()],
             "file",
         )
     columns = section.section("columns")

@@ -56,7 +56,8 @@ def append_edit(folder: Path, edit: Edit) -> None:
     path = folder / EDITS_FILE
     with path.open("a+b") as file:
         file.seek(0)
-        if last := _lines_of(file.read())[-1]:
+        last = _lines_of(file.read())[-1]
+        if last:
             _, problem = _read_line(last, str(path))
             file.write(CUT_MARK + b"\n" if problem else b"\n")
         file.write(msgspec.json.encode(edit) + b"\n")

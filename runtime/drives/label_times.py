@@ -43,7 +43,8 @@ def check_label_times(folder: Path, labelled_ns: Span, driven_ns: Span, zero: da
     `zero` is the date at which a recording's clock started.
     """
     both = f"{folder}: the labels run from {_seconds(labelled_ns)}, and the drive from {_seconds(driven_ns)}."
-    if unit := smaller_unit(labelled_ns, driven_ns):
+    unit = smaller_unit(labelled_ns, driven_ns)
+    if unit:
         raise InputError(
             f"{both} They would fit as {unit}. If that is their unit, name the columns 'start ({unit})' and "
             f"'end ({unit})'. If they are seconds, end them where the drive ends."

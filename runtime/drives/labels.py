@@ -59,7 +59,8 @@ def read_labels(folder: Path, otherwise: int, classes: Sequence[str], zero: date
         end_ns = min(following, default=FOREVER) if edit.end_s is None else to_ns(edit.end_s)
         spans.append(_Span(start_ns, end_ns, label, line, tuple((k.casefold(), v) for k, v in edit.tags.items())))
     from_ns = np.unique([NEVER, *(span.start_ns for span in spans), *(span.end_ns for span in spans)])
-    found, tags = np.full(len(from_ns), UNSAID), [dict[str, str]() for _ in from_ns]
+    found = np.full(len(from_ns), UNSAID)
+    tags = [dict[str, str]() for _ in from_ns]
     for span in spans:  # a later one changes the label, and of the tags only those that it names
         first, last = from_ns.searchsorted([span.start_ns, span.end_ns])
         found[first:last] = span.label
@@ -76,7 +77,7 @@ def _extent(path: Path, spans: Sequence[_Span]) -> tuple[int, int]:
             raise InputError(
                 f"{path}: lines {last.line} and {span.line} give two labels at {span.start_ns / SECOND:g} s."
             )
-        last = max(last, span, key=lambda each: each.end_ns)
+        last = max(last, span, key=lambda span: span.end_ns)
     return spans[0].start_ns, last.end_ns
 
 
@@ -93,14 +94,16 @@ def _spans(path: Path, classes: Sequence[str], zero: datetime) -> list[_Span]:
     spans = []
     for cells in sheet.cells([*columns, *others]):
         overflowing = cells.overflowing()
-        (starts, has_start), (ends, has_end) = cells.times(start, zero), cells.times(end, zero)
+        (starts, has_start) = cells.times(start, zero)
+        (ends, has_end) = cells.times(end, zero)
         tags = {name: cells.text(index).to_list() for index, name in others.items()}
         for row, name in enumerate(cells.text(label)):
             if not name or name == sheet.names[label]:
                 continue
             if overflowing[row] or not (has_start[row] and has_end[row] and starts[row] <= ends[row]):
                 cells.fail(row, "expected a start, an end that is not before it, and a label.")
-            line, own = int(cells.lines[row]), tuple((tag, values[row]) for tag, values in tags.items() if values[row])
+            line = int(cells.lines[row])
+            own = tuple((tag, values[row]) for tag, values in tags.items() if values[row])
             if starts[row] < ends[row]:
                 found = class_of(name, classes, f"{path}, line {line}")
                 spans.append(_Span(int(starts[row]), int(ends[row]), found, line, own))
@@ -108,7 +111,7 @@ def _spans(path: Path, classes: Sequence[str], zero: datetime) -> list[_Span]:
 
 
 def class_of(name: str, classes: Sequence[str], where: str) -> int:
-    folded = [each.casefold() for each in classes]
+    folded = [name.casefold() for name in classes]
     if name.strip().casefold() not in folded:
         raise InputError(f"{where}: {name!r} is not one of the rig's classes. {suggest(name, classes)}")
     return folded.index(name.strip().casefold())

@@ -42,14 +42,14 @@ class _Cursor:
                 return
             self._check_clock(piece)
             if isinstance(piece, Packets):
-                self.packets, times = Packets.join([self.packets, piece]), [piece.t_ns]
+                self.packets = Packets.join([self.packets, piece])
+                times = [piece.t_ns]
             else:
-                self.samples, times = Samples.by_message(self.samples + piece), [each.t_ns for each in piece]
-            for each in filter(len, times):
-                self.first_ns, self.last_ns = (
-                    min(self.first_ns, int(each[0])),
-                    max(self.last_ns, int(each[-1])),
-                )
+                self.samples = Samples.by_message(self.samples + piece)
+                times = [samples.t_ns for samples in piece]
+            for times_ns in filter(len, times):
+                self.first_ns = min(self.first_ns, int(times_ns[0]))
+                self.last_ns = max(self.last_ns, int(times_ns[-1]))
 
     def _check_clock(self, piece: Packets | list[Samples]) -> None:
         """Refuse times that cannot be when each sensor's rows came."""
@@ -77,9 +77,9 @@ class _Cursor:
 
     def take(self, until_ns: int) -> tuple[Packets, list[Samples]]:
         packets, self.packets = self.packets.split(int(self.packets.t_ns.searchsorted(until_ns, "right")))
-        counts = [each.t_ns.searchsorted(until_ns, "right") for each in self.samples]
-        samples = [each[:count] for each, count in zip(self.samples, counts, strict=True)]
-        self.samples = [each[count:] for each, count in zip(self.samples, counts, strict=True)]
+        counts = [samples.t_ns.searchsorted(until_ns, "right") for samples in self.samples]
+        samples = [samples[:count] for samples, count in zip(self.samples, counts, strict=True)]
+        self.samples = [samples[count:] for samples, count in zip(self.samples, counts, strict=True)]
         return packets, samples
 
 
@@ -105,11 +105,14 @@ class Logs:
         return [cursor for cursor in cursors if cursor.last_ns != NEVER]
 
     def blocks(self, span_ns: int) -> Iterator[Block]:
-        cursors, self._first_pass = self._first_pass or self._open(), None
+        cursors = self._first_pass or self._open()
+        self._first_pass = None
         latest = max(cursors, key=lambda cursor: cursor.first_ns)
-        until_ns, end_ns = self.start_ns - 1, FOREVER
+        until_ns = self.start_ns - 1
+        end_ns = FOREVER
         while until_ns < end_ns:
-            after_ns, until_ns = until_ns, until_ns + span_ns
+            after_ns = until_ns
+            until_ns = until_ns + span_ns
             for cursor in cursors:
                 cursor.read_past(until_ns)
                 if cursor.exhausted and latest.first_ns - cursor.last_ns > MAX_APART_NS:

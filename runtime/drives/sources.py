@@ -83,9 +83,9 @@ class SourceFinder:
             link_files = self._files(link) or self._bags(link)
             for feed in filter(own.get, feeds):
                 # A regime with no file of its own, nor of its link's, may find its signal in a sensor's table.
-                guests = [] if link_files else [each for each in rest if not isinstance(each, Sensor)]
+                guests = [] if link_files else [feed for feed in rest if not isinstance(feed, Sensor)]
                 tables = self._sources(own[feed], [feed, *guests], needed=[feed])
-                rest = [each for each in rest if not any(each in source.feeds for source in tables)]
+                rest = [feed for feed in rest if not any(feed in source.feeds for source in tables)]
                 sources += tables
             if link_files and rest:
                 sources += self._sources(link_files, rest, needed=[])
@@ -99,9 +99,10 @@ class SourceFinder:
     def _files(self, name: str) -> list[LogFile]:
         if name in self._config.files:
             return self._config.files[name]
-        suffixes = [each for each in SUFFIXES if each != ".txt" or name in self._rig.links]  # else it is a note
+        suffixes = [suffix for suffix in SUFFIXES if suffix != ".txt" or name in self._rig.links]  # else it is a note
         found = [file_named(self._folder, name.lower() + suffix) for suffix in suffixes]
-        if len(paths := list(filter(None, found))) > 1:
+        paths = list(filter(None, found))
+        if len(paths) > 1:
             raise InputError(
                 f"{self._folder} has both {paths[0].name} and {paths[1].name}. Choose under [files] in drive.toml."
             )
@@ -112,7 +113,8 @@ class SourceFinder:
         return list(map(LogFile, bags_in(self._folder))) if isinstance(link, PushLink) and link.topic else []
 
     def _sources(self, files: list[LogFile], feeds: list[Feed], needed: list[Feed]) -> list[Source]:
-        link, path = self._rig.links[feeds[0].link], files[0].path
+        link = self._rig.links[feeds[0].link]
+        path = files[0].path
         self._require_one_kind(files, link)
         if is_bag(path):
             return self._topics(files, needed or feeds)
@@ -125,10 +127,11 @@ class SourceFinder:
         if isinstance(link, PushLink) and suffix_of(path) == ".npz":
             for file in files:
                 file.allow_keys("an .npz", "time", "time_unit")
-            array = next(each for each in link.arrays if feeds[0].signals[0] in each.signals)
+            array = next(array for array in link.arrays if feeds[0].signals[0] in array.signals)
             served = [feed for feed in feeds if feed.signals[0] in array.signals]
             return [Source(_paths(files), link.name, served, partial(read_arrays, files, array))]
-        if wide := [feed.name for feed in feeds if feed.width > len(feed.signals)]:
+        wide = [feed.name for feed in feeds if feed.width > len(feed.signals)]
+        if wide:
             raise InputError(f"{path} cannot hold the arrays of {wide[0]}. Save them as {wide[0]}.npz, or in a bag.")
         try:
             return self._tables(files, feeds, needed)

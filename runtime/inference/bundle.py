@@ -85,7 +85,7 @@ class KnownOutputs:
     logits: Floats  # [subsets, cases, classes]
 
     def encode(self, rig: Rig) -> bytes:
-        inputs = {input_name(sensor): each for sensor, each in zip(rig.sensors, self.windows, strict=True)}
+        inputs = {input_name(sensor): window for sensor, window in zip(rig.sensors, self.windows, strict=True)}
         return safetensors.numpy.save({**inputs, "subsets": self.subsets, LOGITS_OUTPUT: self.logits})
 
 
@@ -110,7 +110,8 @@ class Bundle:
     def rig_for_run(self, rig: Rig | PathLike | None) -> Rig:
         """Return the rig to run with: the bundle's own, or another that the model fits."""
         other = self.rig if rig is None else as_rig(rig)
-        if difference := self.rig.model_difference(other):
+        difference = self.rig.model_difference(other)
+        if difference:
             raise InputError(f"The rig does not fit the bundle {self.folder}: {difference}.")
         return other if rig is None else other.with_frozen_limits(sensor.frozen_limit for sensor in self.rig.sensors)
 
@@ -155,7 +156,7 @@ def load_bundle(folder: PathLike) -> Bundle:
         calibration = msgspec.json.decode(files[manifest.calibrations[-1]], type=Calibration)
         arrays = safetensors.numpy.load(files[KNOWN_FILE])
         known = KnownOutputs(
-            [arrays[input_name(each)] for each in rig.sensors], arrays["subsets"], arrays[LOGITS_OUTPUT]
+            [arrays[input_name(sensor)] for sensor in rig.sensors], arrays["subsets"], arrays[LOGITS_OUTPUT]
         )
         paths = {
             None if path.sensors is None else subset_of(path.sensors, rig.sensor_names): path for path in manifest.paths

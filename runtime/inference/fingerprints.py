@@ -49,7 +49,8 @@ class Fingerprinter:
     """Follows one drive: takes its marks, and looks for those of known drives."""
 
     def __init__(self, rig: Rig, known: Sequence[DriveFingerprint] = (), count: int = MARKS) -> None:
-        self._known, self._count = known, count
+        self._known = known
+        self._count = count
         self._smallest = dict.fromkeys(rig.sensor_names, _NONE)
         self.values: Counter[str] = Counter()
         self._found: dict[int, set[str]] = {}  # the sensors in which each known drive was found
@@ -68,7 +69,7 @@ class Fingerprinter:
                     self._found.setdefault(owner, set()).add(sensor)
 
     def fingerprint(self, name: str, group: str) -> DriveFingerprint:
-        marks = {sensor: each.astype(_MARK).tobytes() for sensor, each in self._smallest.items()}
+        marks = {sensor: hashes.astype(_MARK).tobytes() for sensor, hashes in self._smallest.items()}
         return DriveFingerprint(name, group, marks)
 
     def original(self, among: Sequence[DriveFingerprint] | None = None) -> DriveFingerprint | None:

@@ -59,15 +59,19 @@ class Predictor:
     def predict(self, step: Step) -> list[Prediction]:
         """Return one prediction for each tick of the step."""
         situations = [self._situation(*states) for states in step.states.tolist()]
-        subsets = np.array([[each.subset for each in situations]], np.int64)
+        subsets = np.array([[situation.subset for situation in situations]], np.int64)
         all_probs, in_set = self._confidence.apply(subsets[0], self._infer(subsets, step.windows)[0])
-        classes, predictions = self._rig.classes, []
+        classes = self._rig.classes
+        predictions = []
         ticks = step.block.ticks_ns.tolist(), situations, step.bands.tolist(), all_probs.tolist(), in_set.tolist()
         for t_ns, situation, bands, probs, members in zip(*ticks, strict=True):
             tick = Prediction(t_ns / SECOND, situation.present.copy(), situation.absent.copy())
             tick.regimes = self._regimes(*bands).copy()
-            if ranked := sorted(compress(range(len(probs)), members), key=probs.__getitem__, reverse=True):
-                tick.label, tick.confidence, tick.probs = classes[ranked[0]], probs[ranked[0]], probs
+            ranked = sorted(compress(range(len(probs)), members), key=probs.__getitem__, reverse=True)
+            if ranked:
+                tick.label = classes[ranked[0]]
+                tick.confidence = probs[ranked[0]]
+                tick.probs = probs
                 tick.label_set = [classes[index] for index in ranked]
             else:
                 tick.no_answer = situation.no_answer
@@ -80,11 +84,15 @@ class Predictor:
     def _situation_of(self, *states: int) -> _Situation:
         sensors = self._rig.sensor_names
         absent = {name: STATE_WORDS[state] for name, state in zip(sensors, states, strict=True) if state}
-        subset = subset_of(present := [name for name in sensors if name not in absent], sensors)
+        present = [name for name in sensors if name not in absent]
+        subset = subset_of(present, sensors)
         if self._confidence.below(self._rig.accuracy_floor, np.array([subset]))[0]:
             return _Situation(0, present, absent, "below_floor")
         return _Situation(subset, present, absent, "non_finite_output" if subset else "no_sensors")
 
     def _regimes_of(self, *bands: int) -> dict[str, str]:
         """An unknown band is -1, which picks the last name."""
-        return {each.name: (*each.bands, UNKNOWN_REGIME)[at] for each, at in zip(self._rig.regimes, bands, strict=True)}
+        return {
+            regime.name: (*regime.bands, UNKNOWN_REGIME)[at]
+            for regime, at in zip(self._rig.regimes, bands, strict=True)
+        }

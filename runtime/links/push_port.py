@@ -38,7 +38,8 @@ class Inlet:
         """Copy one row of a sensor, stamped now. One with NaN in it counts as rejected."""
         if sensor not in self.arrays:
             raise InputError(f"No push link has a sensor {sensor!r}. {suggest(sensor, self.arrays)}")
-        array, given = self.arrays[sensor], np.asarray(values)
+        array = self.arrays[sensor]
+        given = np.asarray(values)
         fits = np.can_cast(given.dtype, array.dtype, "same_kind" if np.dtype(array.dtype).kind == "f" else "safe")
         if given.shape != array.shape or not fits:
             raise InputError(
@@ -47,7 +48,8 @@ class Inlet:
         with np.errstate(over="ignore"):
             given = array.filled(given.astype(array.dtype, copy=False))
             valid = given.dtype.kind != "f" or bool((np.abs(given) < np.float32(-UNRECORDED)).all())
-        if len(waiting := self._waiting[sensor]) == waiting.maxlen and sensor in self._open:
+        waiting = self._waiting[sensor]
+        if len(waiting) == waiting.maxlen and sensor in self._open:
             self._open.discard(sensor)
             log.warning("%s is pushed faster than the run reads it, so its oldest arrays are lost.", sensor)
         waiting.append((time.monotonic_ns(), packet_id(sensor), given.tobytes() if valid else b""))

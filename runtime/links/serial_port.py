@@ -36,7 +36,8 @@ class SerialPort:
                 self._port.write(startup)
         except (OSError, ValueError, termios.error) as error:
             raise open_error(port, error) from error
-        self._descriptor, self._poll = self._port.fileno(), select.poll()
+        self._descriptor = self._port.fileno()
+        self._poll = select.poll()
         self._poll.register(self._descriptor, select.POLLIN)
 
     def read(self) -> Packets:
@@ -47,7 +48,8 @@ class SerialPort:
         chunks: list[bytes] = []
         try:
             while len(chunks) < MAX_READS and self._poll.poll(0):
-                if not (chunk := os.read(self._descriptor, READ_BYTES)):  # which is how an unplugged adapter reads
+                chunk = os.read(self._descriptor, READ_BYTES)
+                if not chunk:  # which is how an unplugged adapter reads
                     raise OSError
                 chunks.append(chunk)
         except BlockingIOError:

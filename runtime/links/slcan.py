@@ -57,9 +57,11 @@ def slcan_line(frame_id: int, payload: bytes) -> bytes:
 
 def _packet(line: bytes) -> Packet:
     """A garbled line becomes an error frame. Four more digits after the data are the adapter's own time."""
-    if found := _FRAME.fullmatch(line):
+    found = _FRAME.fullmatch(line)
+    if found:
         standard, extended, code, digits = found.groups()
-        remote, size = line[0] in b"rR", 2 * FRAME_LENGTHS[int(code, 16)]
+        remote = line[0] in b"rR"
+        size = 2 * FRAME_LENGTHS[int(code, 16)]
         if remote or len(digits) - size in (0, 4):
             number = int(standard, 16) if standard else int(extended, 16) | EXTENDED_FLAG
             return (0, number | REMOTE_FLAG, b"") if remote else (0, number, bytes.fromhex(digits[:size].decode()))
@@ -153,7 +155,8 @@ class SlcanPort(SerialPort):
         text = self._partial + self._waiting()
         *lines, partial = _LINE_END.split(text)
         if len(partial) > MAX_LINE_BYTES:
-            lines, partial = [*lines, b"t"], b""
+            lines = [*lines, b"t"]
+            partial = b""
         self._partial = partial
         if not self._identified and b"can" in text:  # its version may have come late
             for version in filter(_CANABLE.match, lines):
@@ -163,7 +166,8 @@ class SlcanPort(SerialPort):
     def send(self, frame_id: int, payload: bytes) -> bool:
         self._refused = True
         with contextlib.suppress(OSError):
-            self._refused = os.write(self._descriptor, line := slcan_line(frame_id, payload)) < len(line)
+            line = slcan_line(frame_id, payload)
+            self._refused = os.write(self._descriptor, line) < len(line)
         return not self._refused
 
     def close(self) -> None:

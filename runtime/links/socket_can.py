@@ -19,8 +19,12 @@ from limphome.runtime.links.can_controller import check_controller, read_control
 from limphome.runtime.rig.spec import CanLink
 
 # From the kernel's headers, for 64-bit machines.
-SO_TIMESTAMPNS, SO_RXQ_OVFL, CAN_RAW_ERR_FILTER = 35, 40, 2
-SIOCGIFFLAGS, IFF_UP, IFF_RUNNING = 0x8913, 0x1, 0x40
+SO_TIMESTAMPNS = 35
+SO_RXQ_OVFL = 40
+CAN_RAW_ERR_FILTER = 2
+SIOCGIFFLAGS = 0x8913
+IFF_UP = 0x1
+IFF_RUNNING = 0x40
 BUS_OFF = ERROR_FLAG | 0x40
 HEAD = struct.Struct("=IB3x")
 FRAME = np.dtype([("id", "u4"), ("length", "u1"), ("flags", "V3"), ("data", "u1", 64)])
@@ -49,7 +53,8 @@ def open_socket(link: CanLink) -> socket.socket:
         (flags,) = struct.unpack_from("16xH", fcntl.ioctl(opened, SIOCGIFFLAGS, channel.encode().ljust(40, b"\0")))
         if not flags & IFF_UP or not flags & IFF_RUNNING:
             raise LinkError(f"{channel} is {'bus-off' if flags & IFF_UP else 'down'}.")
-        if controller := read_controller(channel):
+        controller = read_controller(channel)
+        if controller:
             check_controller(link, controller)
         stack.pop_all()
     return opened
@@ -80,18 +85,25 @@ class SocketCanPort:
         frames, notes, headers = (np.zeros(BATCH, kind) for kind in (FRAME, NOTES, MMSGHDR))
         self._vectors = np.full((BATCH, 2), FRAME.itemsize, np.uint64)
         self._vectors[:, 0] = frames.ctypes.data + FRAME.itemsize * np.arange(BATCH)
-        headers["iov"], headers["iovs"] = self._vectors.ctypes.data + self._vectors.strides[0] * np.arange(BATCH), 1
+        headers["iov"] = self._vectors.ctypes.data + self._vectors.strides[0] * np.arange(BATCH)
+        headers["iovs"] = 1
         headers["notes"] = notes.ctypes.data + NOTES.itemsize * np.arange(BATCH)
-        self._notes_size, self._address = headers["notes_size"], headers.ctypes.data
+        self._notes_size = headers["notes_size"]
+        self._address = headers.ctypes.data
         self._notes_size[:] = NOTES.itemsize
-        self._ids, self._lengths, self._data = frames["id"], frames["length"], frames["data"]
-        self._seconds, self._nanoseconds, self._counts = notes["seconds"], notes["nanoseconds"], notes["dropped"][:, 0]
+        self._ids = frames["id"]
+        self._lengths = frames["length"]
+        self._data = frames["data"]
+        self._seconds = notes["seconds"]
+        self._nanoseconds = notes["nanoseconds"]
+        self._counts = notes["dropped"][:, 0]
 
     def read(self) -> Packets:
         parts: list[Packets] = []
         count = BATCH
         while count == BATCH and self._failure is None and len(parts) * BATCH < MAX_FRAMES:
-            if (count := _recvmmsg(self._socket.fileno(), self._address, BATCH, 0, None)) > 0:
+            count = _recvmmsg(self._socket.fileno(), self._address, BATCH, 0, None)
+            if count > 0:
                 parts += self._batch(count)
             elif (code := ctypes.get_errno()) not in (errno.EAGAIN, errno.EINTR):
                 self._failure = "is down" if code == errno.ENETDOWN else f"has gone away ({os.strerror(code)})"
@@ -101,7 +113,8 @@ class SocketCanPort:
 
     def _batch(self, count: int) -> list[Packets]:
         t_ns = self._seconds[:count] * SECOND + self._nanoseconds[:count] + (time.monotonic_ns() - time.time_ns())
-        ids, lengths = self._ids[:count].astype(np.int64), self._lengths[:count]
+        ids = self._ids[:count].astype(np.int64)
+        lengths = self._lengths[:count]
         data = self._data[:count][lengths[:, None] > _PLACES].tobytes()
         parts = [Packets(t_ns, ids, lengths.astype(np.int64), data)]
         if self._notes_size[count - 1] == NOTES.itemsize and (dropped := int(self._counts[count - 1])) != self._dropped:

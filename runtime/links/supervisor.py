@@ -61,10 +61,12 @@ class _FloodGuard:
         self._limit = MAX_FRAMES_PER_S if isinstance(link, CanLink) else math.inf
         if isinstance(link, SerialLink):
             self._limit = max(MAX_BYTES_PER_S, link.baud // 5)
-        self._room, self._at_ns = self._limit * BURST_S, 0
+        self._room = self._limit * BURST_S
+        self._at_ns = 0
 
     def admit(self, packets: Packets, now_ns: int) -> None:
-        elapsed_s, self._at_ns = max(1, now_ns - self._at_ns) / SECOND, now_ns
+        elapsed_s = max(1, now_ns - self._at_ns) / SECOND
+        self._at_ns = now_ns
         self._room = min(self._room + self._limit * elapsed_s, self._limit * max(BURST_S, min(elapsed_s, BACKLOG_S)))
         lines = max(map(packets.data.count, b"\r\n")) if self._counts_bytes else 0
         self._room -= max(len(packets.data), MIN_LINE_BYTES * lines) if self._counts_bytes else len(packets)
@@ -145,7 +147,8 @@ class Links:
     def wait(self, seconds: float) -> None:
         """Sleep until data waits, for this long at most."""
         # Only `select` waits for less than a millisecond. A port whose number it cannot take is read on waking.
-        if descriptors := [fd for port in self._ports.values() if (fd := port.fileno()) is not None and fd < 1024]:
+        descriptors = [fd for port in self._ports.values() if (fd := port.fileno()) is not None and fd < 1024]
+        if descriptors:
             select.select(descriptors, [], [], seconds)
         else:
             time.sleep(seconds)
@@ -154,7 +157,8 @@ class Links:
         """Read all that waits on every open port."""
         for name, port in list(self._ports.items()):
             try:
-                if packets := port.read():
+                packets = port.read()
+                if packets:
                     self._guards[name].admit(packets, now_ns)
                     self._drained.append((name, packets))
             except LinkError as error:
@@ -178,7 +182,8 @@ class Links:
             else:
                 found.t_ns.fill(t_ns)
             parts.append(found)
-        self._drained, self._read_ns = [], t_ns
+        self._drained = []
+        self._read_ns = t_ns
         if len(self._ports) < len(self._links):
             self._reopen(t_ns)
         for (name, request), due_ns in self._requests_due_ns.items():
@@ -211,8 +216,10 @@ class Links:
 
     def take(self) -> tuple[dict[str, Packets], list[LinkEvent]]:
         """Hand over all that has been stamped since the last call."""
-        packets, events = {name: Packets.join(parts) for name, parts in self._packets.items()}, self._events
-        self._packets, self._events = {}, []
+        packets = {name: Packets.join(parts) for name, parts in self._packets.items()}
+        events = self._events
+        self._packets = {}
+        self._events = []
         return packets, events
 
     def close(self) -> None:

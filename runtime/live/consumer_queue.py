@@ -17,7 +17,8 @@ class ConsumerQueue(Generic[T]):
     def __init__(self, name: str, consume: Callable[[T], object], room: int) -> None:
         self._consume = consume
         self._waiting: deque[T] = deque(maxlen=room)
-        self._wake, self._closing = threading.Event(), False
+        self._wake = threading.Event()
+        self._closing = False
         self.lost = 0
         self.failure: BaseException | None = None  # the first; later items are still handed over
         self._thread = threading.Thread(target=self._work, name=f"limphome-{name}", daemon=True)

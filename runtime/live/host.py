@@ -29,7 +29,8 @@ def _numbers(pattern: str) -> dict[Path, int]:
 
 def power_mode() -> str | None:
     """Return a Jetson's, as `nvpmodel -q` names it."""
-    if not (mode := re.search(r"pmode:0*(\d+)", _text(ROOT / "var/lib/nvpmodel/status"))):
+    mode = re.search(r"pmode:0*(\d+)", _text(ROOT / "var/lib/nvpmodel/status"))
+    if not mode:
         return None
     name = re.search(rf"(?m)^< *POWER_MODEL +ID={mode[1]} +NAME=([^\s>]+)", _text(ROOT / "etc/nvpmodel.conf"))
     return name[1] if name else f"mode {mode[1]}"
@@ -47,7 +48,8 @@ class HostWatch:
         coolers = _numbers("sys/class/thermal/cooling_device*/cur_state")
         throttles = {path: kind for path in coolers if THROTTLES.search(kind := _text(path.with_name("type")))}
         active = {kind for path, kind in throttles.items() if coolers[path] > 0}
-        before, self._events = self._events, _numbers("sys/class/hwmon/hwmon*/oc*_event_cnt")
+        before = self._events
+        self._events = _numbers("sys/class/hwmon/hwmon*/oc*_event_cnt")
         active |= {"over-current" for path, count in self._events.items() if count > before.get(path, count)}
         self.state = HostState(
             zones[hottest] / 1000 if hottest else None,

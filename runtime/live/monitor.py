@@ -51,7 +51,8 @@ class Monitor:
     """Keeps count, at little cost to the tick."""
 
     def __init__(self, rig: Rig, summary: RunSummary) -> None:
-        self._rig, self._summary = rig, summary
+        self._rig = rig
+        self._summary = summary
         self._states = dict.fromkeys(rig.sensor_names, State.STARTING)
         self._rows = [0] * len(rig.sensors)
         self._newest_ns: list[int | None] = [None] * len(rig.sensors)
@@ -68,7 +69,8 @@ class Monitor:
         summary.skipped += tick.skipped
         summary.stalls += len(tick.block.stalls_ns)
         for index, arrivals in enumerate(step.arrivals):
-            if count := len(arrivals.row_ns):
+            count = len(arrivals.row_ns)
+            if count:
                 self._rows[index] += count
                 self._newest_ns[index] = arrivals.row_ns.item(-1)
         for change in step.changes:

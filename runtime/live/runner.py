@@ -74,7 +74,8 @@ def stream(bundle: Bundle | PathLike, out: Storage | PathLike, **options: Any) -
     """Yield the predictions of a `run` with these options, which goes on in a thread until the iterator is closed."""
     stop = options.pop("stop", None) or threading.Event()
     handed: queue.SimpleQueue[Prediction | None] = queue.SimpleQueue()
-    asked, failures = threading.Semaphore(0), list[BaseException]()
+    asked = threading.Semaphore(0)
+    failures = list[BaseException]()
 
     def hand(prediction: Prediction) -> None:
         handed.put(prediction)
@@ -93,7 +94,8 @@ def stream(bundle: Bundle | PathLike, out: Storage | PathLike, **options: Any) -
         thread.join()
 
     # A program that ends with the iterator still open must neither wait for the run nor cut its recording short.
-    (thread := threading.Thread(target=work, name="limphome-run", daemon=True)).start()
+    thread = threading.Thread(target=work, name="limphome-run", daemon=True)
+    thread.start()
     atexit.register(end)
     try:
         while prediction := handed.get():
@@ -122,7 +124,9 @@ def record(
 
 def output_dbc(rig: Rig | PathLike) -> str:
     """Return the DBC of the CAN message that carries the predictions."""
-    if (output := (rig := as_rig(rig)).output) is None:
+    rig = as_rig(rig)
+    output = rig.output
+    if output is None:
         raise InputError("This rig sends no predictions. Give it an [output] table, with a link and an id.")
     return dbc_of(rig, output.frame_id)
 
@@ -165,7 +169,8 @@ class _Plan:
         with contextlib.ExitStack() as stack:
             links = Links(rig, self._inlet_for(rig), unattended=self.storage.numbered)
             stack.callback(links.close)
-            claim, timer = self._claim(needed=backend is None), Timer(rig.tick_hz)
+            claim = self._claim(needed=backend is None)
+            timer = Timer(rig.tick_hz)
             recorder = Recorder(self.storage, claim, rig, self._header(timer, backend))
             stack.callback(lambda: recorder.close(discard=links.unopened is not None))
             model = Model(backend, timer.now_ns, links.send) if backend else None
@@ -188,7 +193,8 @@ class _Plan:
             return None
 
     def _header(self, timer: Timer, backend: Fallback | None) -> Header:
-        started, facts = datetime.now().astimezone().isoformat(), None
+        started = datetime.now().astimezone().isoformat()
+        facts = None
         if backend:
             facts = ModelFacts(
                 backend.bundle.graphs_hash, backend.name, backend.description, backend.bundle.calibration

@@ -53,13 +53,17 @@ class Model:
 class Session(contextlib.ExitStack):
     def __init__(self, rig: Rig, recorder: Recorder, model: Model | None, hooks: Hooks) -> None:
         super().__init__()
-        self._rig, self._recorder, self._model, self._hooks = rig, recorder, model, hooks
+        self._rig = rig
+        self._recorder = recorder
+        self._model = model
+        self._hooks = hooks
         self._failures: list[Event] = []  # of plug-in protocols, in the block at hand
         self._core = Core(rig, report=self._note_failure)
         self._buses = [name for name, link in rig.links.items() if isinstance(link, CanLink)]
         self._predictor = Predictor(rig, model.backend, model.backend.bundle.calibration) if model else None
         self.summary = RunSummary(recorder.folder)
-        self._monitor, self._host = Monitor(rig, self.summary), HostWatch()
+        self._monitor = Monitor(rig, self.summary)
+        self._host = HostWatch()
         self._journal = self.enter_context(contextlib.closing(Journal()))
         self._server = self.enter_context(contextlib.closing(StatusServer()))
         consumers: dict[str, tuple[Callable[[Any], object] | None, int]] = {
@@ -73,17 +77,20 @@ class Session(contextlib.ExitStack):
             if consume
         }
         self._status_due_ns = self._host_due_ns = 0
-        self._recorded_host, self._told = self._host.state, set[str]()
+        self._recorded_host = self._host.state
+        self._told = set[str]()
 
     def _note_failure(self, t_ns: int, problem: str) -> None:
         self._failures.append(Event(t_ns, "problem", detail=problem))
 
     def add(self, tick: Tick) -> None:
-        t_ns, step = tick.block.until_ns, self._core.step(tick.block)
+        t_ns = tick.block.until_ns
+        step = self._core.step(tick.block)
         events = self._failures
         self._failures = []
         messages = []
-        if prediction := None if tick.number is None else self._answer(step, events):
+        prediction = None if tick.number is None else self._answer(step, events)
+        if prediction:
             messages.append((records.PREDICTIONS_TOPIC, encode_prediction(prediction)))
         events += events_of(step, self._buses)
         self._monitor.add(tick, step, prediction)
@@ -97,14 +104,18 @@ class Session(contextlib.ExitStack):
             self._hooks.heartbeat()
 
     def _answer(self, step: Step, events: list[Event]) -> Prediction | None:
-        if not (model := self._model) or not self._predictor:
+        model = self._model
+        if not model or not self._predictor:
             return None
-        (prediction,), t_ns = self._predictor.predict(step), step.block.until_ns
+        (prediction,) = self._predictor.predict(step)
+        t_ns = step.block.until_ns
         prediction.latency_ms = round((model.now_ns() - t_ns) / MILLISECOND, 3)
-        if output := self._rig.output:
+        output = self._rig.output
+        if output:
             frame = encode_output(self._rig, prediction, self.summary.ticks)
             self.summary.unsent += not model.send(output.link, output.frame_id, frame)
-        if failure := model.backend.take_failure():
+        failure = model.backend.take_failure()
+        if failure:
             events.append(Event(t_ns, "backend", model.backend.description, failure))
         return prediction
 
@@ -129,7 +140,7 @@ class Session(contextlib.ExitStack):
         return messages
 
     def _problems(self) -> list[str]:
-        found = [f"{name} has failed: {each.failure!r}." for name, each in self._outlets.items() if each.failure]
+        found = [f"{name} has failed: {outlet.failure!r}." for name, outlet in self._outlets.items() if outlet.failure]
         if self._hooks.on_prediction and self._outlets["on_prediction"].lost:
             found.append("The consumer of the predictions is too slow, and loses the oldest.")
         if self._rig.output and self.summary.unsent:
@@ -139,7 +150,9 @@ class Session(contextlib.ExitStack):
         return found
 
     def _status(self, t_ns: int) -> Status:
-        monitor, backend, path = self._monitor, self._model.backend if self._model else None, None
+        monitor = self._monitor
+        backend = self._model.backend if self._model else None
+        path = None
         if backend and monitor.prediction and monitor.prediction.label is not None:
             graph = backend.bundle.path_for(subset_of(monitor.prediction.present, self._rig.sensor_names)).graph
             path = graph.removeprefix("graphs/").removesuffix(".onnx")

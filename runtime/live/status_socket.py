@@ -40,7 +40,8 @@ class StatusServer:
         self._thread = threading.Thread(target=self._serve, name="limphome-status", daemon=True)
 
     def publish(self, status: Status) -> None:
-        first, self._latest = self._latest is None, (status, time.monotonic())
+        first = self._latest is None
+        self._latest = (status, time.monotonic())
         if first:
             self._thread.start()
 
@@ -61,18 +62,19 @@ class StatusServer:
 def status(drive: PathLike | None = None) -> list[Status]:
     """Return how each run on this machine stands, or each that records in or under `drive`."""
     listed = Path("/proc/net/unix").read_text(errors="replace")
-    answers, problems = [], []
+    answers = []
+    problems = []
     for name in sorted(set(re.findall(rf"(?m) @({PREFIX}[0-9a-f]{{32}})$", listed))):
         try:
             answers += _ask(name)
         except (CheckError, InputError) as error:
             problems.append(error)
     wanted = None if drive is None else Path(drive).resolve()
-    found = [each for each in answers if wanted in (None, Path(each.drive), *Path(each.drive).parents)]
-    stuck = [each for each in problems if isinstance(each, CheckError) and drive is None]
+    found = [answer for answer in answers if wanted in (None, Path(answer.drive), *Path(answer.drive).parents)]
+    stuck = [problem for problem in problems if isinstance(problem, CheckError) and drive is None]
     if stuck or (problems and not found):
         raise (stuck or problems)[0]
-    return sorted(found, key=lambda each: each.pid)
+    return sorted(found, key=lambda answer: answer.pid)
 
 
 def _ask(name: str) -> list[Status]:

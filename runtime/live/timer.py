@@ -32,13 +32,16 @@ class Timer:
         return time.monotonic_ns() - self.start_monotonic_ns
 
     def ticks(self, links: Links, end_ns: int, stop: threading.Event) -> Iterator[Tick]:
-        number, read_ns, handed_ns = 1, 0, 0
+        number = 1
+        read_ns = 0
+        handed_ns = 0
         stalls: list[tuple[int, int]] = []
         while True:
             next_ns = due_ns(number, self._tick_hz)
             links.wait(max(0, min(POLL_NS, next_ns - self.now_ns())) / SECOND)
             now_ns = self._drain(links)
-            last_read_ns, read_ns = read_ns, now_ns
+            last_read_ns = read_ns
+            read_ns = now_ns
             due = last_due(min(now_ns, end_ns), self._tick_hz)
             ticking = due >= number
             if ticking and now_ns - due_ns(due, self._tick_hz) <= ON_TIME_NS:
@@ -52,7 +55,9 @@ class Timer:
                 ticks_ns = np.array([now_ns]) if ticking else NO_TIMES
                 block = Block(now_ns, ticks_ns, packets, link_events=events, stalls_ns=stalls)
                 yield Tick(due, due - number, block, ending) if ticking else Tick(None, 0, block, ending)
-                number, stalls, handed_ns = due + 1, [], now_ns
+                number = due + 1
+                stalls = []
+                handed_ns = now_ns
             if ending:
                 return
 
@@ -60,7 +65,9 @@ class Timer:
         """Return a time by which all that had arrived has been read. A backlog, or a stall, takes a second go."""
         after_ns = self.now_ns()
         for _ in range(MAX_READS):
-            links.drain(now_ns := after_ns)
-            if (after_ns := self.now_ns()) - now_ns <= QUICK_READ_NS:
+            now_ns = after_ns
+            links.drain(now_ns)
+            after_ns = self.now_ns()
+            if after_ns - now_ns <= QUICK_READ_NS:
                 break
         return now_ns

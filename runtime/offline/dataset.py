@@ -51,7 +51,7 @@ class Dataset:
 
     def take(self, examples: Ints | slice) -> list[Floats]:
         """Return [examples, signals, rows] for each sensor. An absent sensor has a real window from elsewhere."""
-        return [each.take(examples) for each in self.windows]
+        return [window.take(examples) for window in self.windows]
 
     def inputs(self, examples: Ints | slice) -> list[Floats]:
         """As `take`, in the shapes that a model is given."""
@@ -61,7 +61,7 @@ class Dataset:
     def select(self, examples: Ints | Bools) -> "Dataset":
         return dataclasses.replace(
             self,
-            windows=[Windows(each.rows, each.starts[examples], each.length) for each in self.windows],
+            windows=[Windows(window.rows, window.starts[examples], window.length) for window in self.windows],
             present=self.present[examples],
             labels=self.labels[examples],
             groups=self.groups[examples],
@@ -96,27 +96,35 @@ class _Collector:
     def __init__(self, max_bytes: float) -> None:
         self.parts: list[tuple[Dataset, Ints]] = []  # with each example's number within its group and class
         self.stride = 1
-        self._max_bytes, self._bytes = max_bytes, 0
+        self._max_bytes = max_bytes
+        self._bytes = 0
         self._counts: Counter[tuple[int, int]] = Counter()
 
     def add(self, part: Dataset) -> None:
         numbers = np.empty(len(part), np.int64)
         for label in np.unique(part.labels).tolist():
-            kind, which = (int(part.groups[0]), label), np.flatnonzero(part.labels == label)
+            kind = (int(part.groups[0]), label)
+            which = np.flatnonzero(part.labels == label)
             numbers[which] = self._counts[kind] + np.arange(len(which))
             self._counts[kind] += len(which)
         self._keep(part, numbers)
         while self._bytes > self._max_bytes and self.stride < max(self._counts.values()):
-            parts, self.parts, self._bytes, self.stride = self.parts[::-1], [], 0, 2 * self.stride
+            parts = self.parts[::-1]
+            self.parts = []
+            self._bytes = 0
+            self.stride = 2 * self.stride
             while parts:
                 self._keep(*parts.pop())
 
     def _keep(self, part: Dataset, numbers: Ints) -> None:
-        if (kept := numbers % self.stride == 0).any():
+        kept = numbers % self.stride == 0
+        if kept.any():
             part = part.select(kept)
-            part = dataclasses.replace(part, windows=[each.compact() for each in part.windows])
+            part = dataclasses.replace(part, windows=[window.compact() for window in part.windows])
             self.parts.append((part, numbers[kept]))
-            self._bytes += sum(each.rows.nbytes + each.starts.nbytes for each in part.windows) + 3 * part.labels.nbytes
+            self._bytes += (
+                sum(window.rows.nbytes + window.starts.nbytes for window in part.windows) + 3 * part.labels.nbytes
+            )
 
 
 def load_dataset(rig: Rig | PathLike, drives: Iterable[PathLike], *, max_mb: float = MAX_MB) -> Dataset:
@@ -136,12 +144,15 @@ def read_dataset(
     rig: Rig, drives: Sequence[Drive], *, trained_on: Sequence[DriveFingerprint] = (), max_mb: float = MAX_MB
 ) -> Dataset:
     """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in `trained_on` is refused."""
-    collector, fingerprints, names = _Collector(max_mb * 2**20), list(trained_on), list[str]()
+    collector = _Collector(max_mb * 2**20)
+    fingerprints = list(trained_on)
+    names = list[str]()
     progress = progress_bar("Reading", "drive", drives)
     learners = list(map(FrozenLimitLearner, rig.sensors))
     merged: dict[str, str] = {}
     for drive, group in zip(progress, groups_of(drives), strict=True):
-        fingerprinter, labelled = Fingerprinter(rig, fingerprints), False
+        fingerprinter = Fingerprinter(rig, fingerprints)
+        labelled = False
         names.append(group)
         for step, labels in drive.labelled(*drive.steps()):
             fingerprinter.add(step)
@@ -152,7 +163,8 @@ def read_dataset(
             collector.add(every_tick.select((labels != UNLABELLED) & step.present.any(axis=1)))
         if not labelled:
             log.warning("%s has no labelled tick, so it counts for nothing here.", drive.folder)
-        if original := fingerprinter.original(trained_on):
+        original = fingerprinter.original(trained_on)
+        if original:
             raise InputError(f"{drive.folder} holds data that the model was trained on, as {original.name}.")
         original = fingerprinter.original()
         if original and (old := merged.get(group, group)) != (new := merged.get(original.group, original.group)):
@@ -183,8 +195,8 @@ def _join(parts: Sequence[Dataset]) -> Dataset:
     present, labels, groups = map(np.concatenate, zip(*((p.present, p.labels, p.groups) for p in parts), strict=True))
     windows = []
     for own, here in zip(zip(*(part.windows for part in parts), strict=True), present.T, strict=True):
-        offsets = np.cumsum([0, *(len(each.rows) for each in own)])
-        starts = np.concatenate([each.starts + offset for each, offset in zip(own, offsets, strict=False)])
+        offsets = np.cumsum([0, *(len(part.rows) for part in own)])
+        starts = np.concatenate([part.starts + offset for part, offset in zip(own, offsets, strict=False)])
         starts[~here] = starts[here.argmax()]
-        windows.append(Windows(np.concatenate([each.rows for each in own]), starts, own[0].length))
+        windows.append(Windows(np.concatenate([part.rows for part in own]), starts, own[0].length))
     return Dataset(parts[0].rig, windows, present, labels, groups, ())

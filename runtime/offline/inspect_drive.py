@@ -75,18 +75,21 @@ class _Tally:
         self._rows += len(arrivals.row_ns)
         self._rejected += len(arrivals.rejected_ns)
         row_ns = NO_TIMES if gap else np.concatenate((self._latest_ns, arrivals.row_ns))
-        gaps_ns, self._latest_ns = np.diff(row_ns), row_ns[-1:]
+        gaps_ns = np.diff(row_ns)
+        self._latest_ns = row_ns[-1:]
         self._max_gap_ns = int(gaps_ns.max(initial=self._max_gap_ns))
         bins = GAP_EDGES_NS.searchsorted(gaps_ns)
         self._gaps += [np.bincount(bins, weights, self._gaps.shape[1]) for weights in (None, gaps_ns)]
 
     def report(self, outages: list[Outage]) -> SensorReport:
-        sensor, counts = self._sensor, self._gaps[0].cumsum()
+        sensor = self._sensor
+        counts = self._gaps[0].cumsum()
         # Silences are left out, unless they are so common that they are the sensor's way of sending.
         within = int(GAP_EDGES_NS.searchsorted(sensor.timeouts_ns[0]))
         silences_are_rare = counts[-1] - counts[within] < RARE_SHARE * self._rows
         count, span_ns = self._gaps[:, : within + 1 if silences_are_rare else None].sum(axis=1).tolist()
-        rate_hz, suggested = count * SECOND / span_ns if span_ns else None, {}
+        rate_hz = count * SECOND / span_ns if span_ns else None
+        suggested = {}
         if rate_hz:
             if abs(rate_hz / sensor.rate_hz - 1) > RATE_TOLERANCE:
                 suggested["rate_hz"] = float(f"{rate_hz:.3g}")

@@ -40,7 +40,10 @@ def offers(path: PathLike, *, dbcs: Sequence[PathLike] = ()) -> list[Offer]:
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file in it, or give a rig and then the drive.")
     if suffix_of(path) == ".dbc":
-        return [Offer(each.name, names, _number(each.frame_id)) for each, names in _messages(_signals([path])).items()]
+        return [
+            Offer(message.name, names, _number(message.frame_id))
+            for message, names in _messages(_signals([path])).items()
+        ]
     if suffix_of(path) == ".toml":
         found: dict[tuple[str, str], list[str]] = {}
         for link in load_rig(path).links.values():
@@ -55,15 +58,15 @@ def offers(path: PathLike, *, dbcs: Sequence[PathLike] = ()) -> list[Offer]:
 
 
 def _signals(dbcs: Sequence[PathLike]) -> dict[str, Signal]:
-    return {name: each for dbc in dbcs for name, each in parse_dbc(read_bounded(Path(dbc), MAX_DBC_MB)).items()}
+    return {name: signal for dbc in dbcs for name, signal in parse_dbc(read_bounded(Path(dbc), MAX_DBC_MB)).items()}
 
 
 def _messages(signals: dict[str, Signal]) -> dict[Message, list[str]]:
     """Each with the signals of all its multiplexer values."""
     found: dict[Message, list[str]] = {}
     for name, signal in signals.items():
-        each = signal.message
-        found.setdefault(Message(each.name, each.frame_id, each.length, mask=each.mask), []).append(name)
+        message = signal.message
+        found.setdefault(Message(message.name, message.frame_id, message.length, mask=message.mask), []).append(name)
     return found
 
 
@@ -86,21 +89,24 @@ def _of_can_log(path: Path, messages: dict[Message, list[str]]) -> list[Offer]:
 
     from limphome.runtime.drives.formats.can_logs import readers
 
-    reader, t_ns, keys = readers.reader_for(path), pl.col("t_ns"), ("channel", "id")
+    reader = readers.reader_for(path)
+    t_ns = pl.col("t_ns")
+    keys = ("channel", "id")
     assert reader is not None
     sums = {"count": pl.len(), "first": t_ns.min(), "last": t_ns.max(), "bytes": pl.max("bytes")}
     tables = (
-        pl.DataFrame({"id": each.ids, "t_ns": each.t_ns, "bytes": each.lengths}).with_columns(
-            channel=pl.Series(each.names, dtype=pl.String).gather(each.channels)
+        pl.DataFrame({"id": frames.ids, "t_ns": frames.t_ns, "bytes": frames.lengths}).with_columns(
+            channel=pl.Series(frames.names, dtype=pl.String).gather(frames.channels)
         )
-        for each in reader(path, None)
+        for frames in reader(path, None)
     )
-    if not (parts := [table.group_by(keys).agg(**sums) for table in tables]):
+    parts = [table.group_by(keys).agg(**sums) for table in tables]
+    if not parts:
         return []
     totals = pl.sum("count"), pl.max("last") - pl.min("first"), pl.max("bytes")
     found = []
     for channel, number, count, span_ns, length in pl.concat(parts).group_by(keys).agg(totals).sort(keys).rows():
-        message = next((each for each in messages if each.matches(np.array(number))), None)
+        message = next((message for message in messages if message.matches(np.array(number))), None)
         name, signals = (message.name, messages[message]) if message else ("", [])
         detail = f"bus {channel}, {_number(number)}, {length} bytes"
         found.append(Offer(name, signals, detail, count, _rate_hz(count, span_ns)))
@@ -115,6 +121,6 @@ def _of_bag(path: Path) -> list[Offer]:
         for topic, about in bag.topics.items():
             first = next(bag.messages(about.connections), None) if about.msgtype in bag.typestore.types else None
             fields = fields_of(bag.deserialize(first[2], about.msgtype)) if first else {}
-            names = [f"{name}[{len(each)}]" if hasattr(each, "shape") else name for name, each in fields.items()]
+            names = [f"{name}[{len(field)}]" if hasattr(field, "shape") else name for name, field in fields.items()]
             found.append(Offer(topic, names, about.msgtype, about.msgcount, _rate_hz(about.msgcount, bag.duration)))
     return found

@@ -114,11 +114,14 @@ def _seconds(when: float | str, drive: Drive) -> float:
 
 
 def _spans(drive: Drive) -> list[LabelledSpan]:
-    labels, spans = drive.labels, []
+    labels = drive.labels
+    spans = []
     edges_ns = labels.from_ns.tolist()
     stretches = zip(edges_ns, [*edges_ns[1:], FOREVER], labels.classes.tolist(), labels.tags, strict=True)
     for (index, tags), same in groupby(stretches, lambda stretch: stretch[2:]):
-        (start_ns, *_), (_, end_ns, *_) = (parts := list(same))[0], parts[-1]
+        parts = list(same)
+        (start_ns, *_) = parts[0]
+        (_, end_ns, *_) = parts[-1]
         if index != UNSAID and start_ns < FOREVER:
             name = None if index == UNLABELLED else drive.rig.classes[index]
             spans.append(

@@ -18,7 +18,7 @@ def candump(drive: PathLike, *, link: str | None = None) -> Iterator[str]:
     if not segments_in(Path(drive)):
         raise InputError(f"{drive} holds no recording.")
     recording = Recording(Path(drive))
-    buses = [name for name, each in recording.rig.links.items() if isinstance(each, CanLink)]
+    buses = [name for name, link in recording.rig.links.items() if isinstance(link, CanLink)]
     if link not in (None, *buses) or not buses:
         raise InputError(f"{drive} has no CAN link{f' {link!r}. {suggest(link, buses)}' if link else '.'}")
     for block, _ in recording.stretches(SPAN_NS):

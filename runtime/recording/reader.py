@@ -110,7 +110,8 @@ class Recording:
 
     def stretches(self, span_ns: int) -> Iterator[tuple[Block, RecordedSpan]]:
         """Yield the recording in parts of about this length."""
-        self.gaps, finished = [], False
+        self.gaps = []
+        finished = False
         try:
             for stretch in self._stretches(span_ns):
                 if stretch.gap:
@@ -174,21 +175,28 @@ class Recording:
             size = t_ns = 0
             for chunk in chunks_in(segment):
                 # What an earlier chunk left open is void unless this one goes on with it.
-                if messages and not any(type(each) is Message and each.log_time == t_ns for each in chunk[:1]):
-                    messages, counts, size = [], {}, 0
+                if messages and not any(type(record) is Message and record.log_time == t_ns for record in chunk[:1]):
+                    messages = []
+                    counts = {}
+                    size = 0
                 for record in chunk:
                     if type(record) is not Message:
                         topics |= {record.id: record.topic} if isinstance(record, Channel) else {}
                     elif (topic := topics.get(record.channel_id, "")) != records.TICKS_TOPIC:
                         messages.append((topic, record.data))
-                        size, t_ns = size + len(record.data), record.log_time
-                        if link := links.get(topic):
+                        size = size + len(record.data)
+                        t_ns = record.log_time
+                        link = links.get(topic)
+                        if link:
                             counts[link] = counts.get(link, 0) + records.count_packets(record.data)
                     else:
-                        if (tick := _decode_tick(record.data)).run == self.header.start_monotonic_ns:
+                        tick = _decode_tick(record.data)
+                        if tick.run == self.header.start_monotonic_ns:
                             yield tick, messages, size, counts == tick.consumed
                         else:
                             self._mixed_segments.add(segment)
-                        messages, counts, size = [], {}, 0
+                        messages = []
+                        counts = {}
+                        size = 0
                 if size > MAX_BLOCK_BYTES:
                     raise ValueError(f"one tick holds more than the limit of {MAX_BLOCK_BYTES // 2**20} MB")

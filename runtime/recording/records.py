@@ -100,8 +100,8 @@ def events_of(step: Step, buses: Iterable[str]) -> list[Event]:
     return [
         *(Event(block.until_ns, "dropped", bus, str(count)) for bus, count in dropped.items() if count),
         *(
-            Event(each.t_ns, "link_up" if each.up else "link_down", each.link, each.detail)
-            for each in block.link_events
+            Event(event.t_ns, "link_up" if event.up else "link_down", event.link, event.detail)
+            for event in block.link_events
         ),
         *(Event(start, "stall", until_ns=end) for start, end in block.stalls_ns),
         *(Event(change.t_ns, "sensor", change.sensor, change.state.word) for change in step.changes),
@@ -114,7 +114,9 @@ def encoded_size(packets: Packets) -> int:
 
 def encode_packets(packets: Packets) -> bytes:
     table = np.empty(len(packets), _PACKET)
-    table["t_ns"], table["id"], table["length"] = packets.t_ns, packets.ids, packets.lengths
+    table["t_ns"] = packets.t_ns
+    table["id"] = packets.ids
+    table["length"] = packets.lengths
     return len(packets).to_bytes(4, "little") + table.tobytes() + packets.data
 
 
@@ -125,8 +127,8 @@ def count_packets(message: bytes) -> int:
 def decode_packets(messages: list[bytes]) -> Packets:
     """Join the packets of consecutive messages. Raises ValueError if they are not well formed."""
     ends = [4 + count_packets(message) * _PACKET.itemsize for message in messages]
-    table = np.frombuffer(b"".join(each[4:end] for each, end in zip(messages, ends, strict=True)), _PACKET)
-    data = b"".join(each[end:] for each, end in zip(messages, ends, strict=True))
+    table = np.frombuffer(b"".join(message[4:end] for message, end in zip(messages, ends, strict=True)), _PACKET)
+    data = b"".join(message[end:] for message, end in zip(messages, ends, strict=True))
     t_ns, ids, lengths = (table[name].astype(np.int64) for name in ("t_ns", "id", "length"))
     if lengths.sum() != len(data):
         raise ValueError("packet lengths do not add up")

@@ -63,7 +63,8 @@ def _number_notes_in(folder: Path) -> dict[int, Path]:
 
 
 def is_under_way(folder: Path) -> bool:
-    if (descriptor := lock_folder(folder, fcntl.LOCK_SH)) is not None:
+    descriptor = lock_folder(folder, fcntl.LOCK_SH)
+    if descriptor is not None:
         os.close(descriptor)
     return descriptor is None
 
@@ -82,13 +83,15 @@ class FolderLock:
     """A drive's folder, held by this run until it is released."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage, self.folder = storage, Path(storage.folder)
+        self._storage = storage
+        self.folder = Path(storage.folder)
         self._made = [path for path in (self.folder, *self.folder.parents) if not path.exists()]
         self.folder.mkdir(parents=True, exist_ok=True)
         if storage.numbered:
             self.folder = self._next_numbered()
             self._made.insert(0, self.folder)
-        if (descriptor := lock_folder(self.folder)) is None:
+        descriptor = lock_folder(self.folder)
+        if descriptor is None:
             raise InputError(f"{self.folder} is in use by another run.")
         self._descriptor = descriptor
         if any(self.folder.iterdir()):

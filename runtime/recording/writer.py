@@ -43,7 +43,9 @@ class _Disk:
     """The thread's side. After a fault it begins a new segment, as soon as it can."""
 
     def __init__(self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header) -> None:
-        self._storage, self._rig, self._header = storage, rig, header
+        self._storage = storage
+        self._rig = rig
+        self._header = header
         self.claim = claim
         self._segment: Segment | None = None
         self._segments = self._retry_ns = self._written_ns = 0
@@ -63,7 +65,8 @@ class _Disk:
                 self._save(entries, closing)
         except (OSError, InputError) as error:
             self.verdict = NOTHING, cause_of(error)
-            self._lost_to, self._retry_ns = self.verdict[1], now_ns + RETRY_NS
+            self._lost_to = self.verdict[1]
+            self._retry_ns = now_ns + RETRY_NS
             if self._segment:
                 self._segment.abandon()
             self._segment = None
@@ -79,13 +82,15 @@ class _Disk:
         for entry in entries if self._segment else ():
             # The last block is a few bytes, and tells a reader how far the gap reaches.
             if keeps != NOTHING or entry.tick.last:
-                entry.tick.gap, self._lost_to = cause or self._lost_to or entry.tick.gap, ""
+                entry.tick.gap = cause or self._lost_to or entry.tick.gap
+                self._lost_to = ""
                 entry.packets = entry.packets if keeps == EVERYTHING else {}
                 self._write(entry)
         if self._segment:
             (self._segment.close if closing else self._segment.sync)()
         self._lost_to = cause if keeps == NOTHING else self._lost_to
-        self.verdict, self.synced_ns = (keeps, cause), self._written_ns
+        self.verdict = (keeps, cause)
+        self.synced_ns = self._written_ns
 
     def _write(self, entry: Entry) -> None:
         assert self._segment is not None
@@ -126,15 +131,19 @@ class Recorder:
     """Nothing here but `close` waits for the disk. With no claim, it goes on trying to make one."""
 
     def __init__(self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header) -> None:
-        self._storage, self._run = storage, header.start_monotonic_ns
-        self._budget, self._backlog, self._disk = Budget(rig), Backlog(), _Disk(storage, claim, rig, header)
+        self._storage = storage
+        self._run = header.start_monotonic_ns
+        self._budget = Budget(rig)
+        self._backlog = Backlog()
+        self._disk = _Disk(storage, claim, rig, header)
         self._since_ns = self._woken_ns = 0
         self._down: list[str] = []
         self._told = EVERYTHING, ""
         self._over_budget: tuple[str, ...] = ()
         self.problem: str | None = None  # the first cause of a gap
         # The ticks wake the thread: before Python 3.11, a timed wait follows the wall clock when that is set back.
-        self._wake, self._closing = threading.Event(), False
+        self._wake = threading.Event()
+        self._closing = False
         self._thread = threading.Thread(target=self._work, name="limphome-record")
         self._thread.start()
 

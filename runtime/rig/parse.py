@@ -125,7 +125,8 @@ class _Parser:
 
     def _output(self, section: TomlTable, classes: tuple[str, ...]) -> Output:
         section.allow("link", "id")
-        link, frame_id = self._links[section.choice("link", self._links)], frame_id_in(section)
+        link = self._links[section.choice("link", self._links)]
+        frame_id = frame_id_in(section)
         if not isinstance(link, CanLink) or link.listen_only:
             section.fail("link", f"predictions need a CAN link with listen_only = false, and {link.name} is none.")
         if len(classes) > MAX_OUTPUT_CLASSES:
@@ -146,7 +147,8 @@ class _Parser:
         return sections
 
     def _sensor(self, name: str, section: TomlTable, window_s: float) -> Sensor:
-        link, frame = self._links[section.choice("link", self._links)], frame_of(section)
+        link = self._links[section.choice("link", self._links)]
+        frame = frame_of(section)
         pushed = isinstance(link, PushLink)
         section.allow(*SENSOR_KEYS, *(ARRAY_KEYS if pushed else ()))
         signals = (name,) if pushed and "signals" not in section else section.numbered_names("signals")

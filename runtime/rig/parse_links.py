@@ -60,7 +60,8 @@ def frame_of(section: TomlTable) -> tuple[int, ...]:
 
 class LinkParser:
     def __init__(self, read: Callable[[str], bytes], sensors: Mapping[str, TomlTable]) -> None:
-        self._read, self._sensors = read, sensors
+        self._read = read
+        self._sensors = sensors
         self.files: dict[str, bytes] = {}  # the DBCs, by the names that they are stored under
         self._timeouts_ns: dict[tuple[str, str], int] = {}  # by link and message name
 
@@ -93,7 +94,8 @@ class LinkParser:
         return messages
 
     def _serial(self, name: str, section: TomlTable) -> Link:
-        if (chosen := section.get("protocol", str, "lines")).casefold() in SERIAL_PROTOCOLS:
+        chosen = section.get("protocol", str, "lines")
+        if chosen.casefold() in SERIAL_PROTOCOLS:
             kind = SERIAL_PROTOCOLS[chosen.casefold()]
         else:
             section.one_of(
@@ -118,17 +120,20 @@ class LinkParser:
 
     def _push(self, name: str, section: TomlTable) -> Link:
         section.allow("type", "source", "options", "topic")
-        arrays, signals = [], dict[str, str]()
+        arrays = []
+        signals = dict[str, str]()
         for sensor, own in self._sensors.items():
             if str(own.values.get("link")).casefold() != name.casefold():
                 continue
             if "signals" not in own and not frame_of(own):
                 own.fail("shape", "a sensor on a push link needs a shape, or the names of its signals.")
             names = own.numbered_names("signals") if "signals" in own else (sensor,)
-            shape, dtype = frame_of(own) or (len(names),), "float64" if "signals" in own else "float32"
+            shape = frame_of(own) or (len(names),)
+            dtype = "float64" if "signals" in own else "float32"
             budget = own.number("record_mb_per_minute", 0, math.inf, RECORD_MB_PER_MINUTE) * 2**20
             fill = own.number("fill", -1e30, 1e30) if "fill" in own else None
-            dtype, field = own.choice("dtype", DTYPES, dtype), own.get("field", str, "data")
+            dtype = own.choice("dtype", DTYPES, dtype)
+            field = own.get("field", str, "data")
             if names != (sensor,):
                 own.ignore("field", "each of the signals is the path of its own field.")
             arrays.append(Array(sensor, names, shape, dtype, budget, field, fill))
@@ -145,24 +150,28 @@ class LinkParser:
             *("type", "interface", "channel", "dbc", "j1939", "bitrate", "data_bitrate", "listen_only"),
             *("log_channel", "messages", "requests"),
         )
-        signals, checks = self._dbcs(name, section), {}
+        signals = self._dbcs(name, section)
+        checks = {}
         known = {signal.message.name for signal in signals.values()}
         keys = "source", "counter", "checksum", "checksum_signal", "valid"
         for message, own in self._messages(name, section, known, *keys).items():
-            members = {key: each for key, each in signals.items() if each.message.name == message}
+            members = {key: signal for key, signal in signals.items() if signal.message.name == message}
             if "source" in own:
-                if not all(each.message.j1939 for each in members.values()):
+                if not all(member.message.j1939 for member in members.values()):
                     own.fail("source", f"{message} is no J1939 message. Set j1939 = true for the link if it is.")
                 source = own.whole("source", 0, 255)
                 signals |= {
-                    k: Signal(each.message.from_source(source), each.field, each.flaw) for k, each in members.items()
+                    k: Signal(member.message.from_source(source), member.field, member.flaw)
+                    for k, member in members.items()
                 }
-            if (found := _checks(own, {key.partition(".")[2]: each for key, each in members.items()})) != Checks():
+            found = _checks(own, {key.partition(".")[2]: member for key, member in members.items()})
+            if found != Checks():
                 checks[message] = found
         bitrate, data_bitrate = (
             int(section.number(key, 1000, 20e6)) if key in section else None for key in ("bitrate", "data_bitrate")
         )
-        listen_only, requests = section.get("listen_only", bool, True), tuple(map(_request, section.listed("requests")))
+        listen_only = section.get("listen_only", bool, True)
+        requests = tuple(map(_request, section.listed("requests")))
         if requests and listen_only:
             section.fail("requests", "a link that only listens can send none. Set listen_only = false to allow them.")
         return CanLink(
@@ -181,16 +190,18 @@ class LinkParser:
     def _dbcs(self, name: str, section: TomlTable) -> dict[str, Signal]:
         several = isinstance(section.values.get("dbc"), list)
         j1939 = section.get("j1939", bool) if "j1939" in section else None
-        signals, stored = dict[str, Signal](), list[str]()
+        signals = dict[str, Signal]()
+        stored = list[str]()
         for dbc in section.names("dbc") if several else [section.get("dbc", str)]:
             try:
                 content = self._read(dbc)
             except InputError as error:
                 section.fail("dbc", str(error))
-            if not (found := parse_dbc(content, j1939)):
+            found = parse_dbc(content, j1939)
+            if not found:
                 section.fail("dbc", f"no message with signals could be read from {dbc}.")
-            for key, each in found.items():
-                add_signal(signals, key, each)
+            for key, signal in found.items():
+                add_signal(signals, key, signal)
             stored.append(f"{name}.{len(stored) + 1}.dbc" if stored else f"{name}.dbc")
             self.files[stored[-1]] = content
         section.values["dbc"] = stored if several else stored[0]
@@ -221,13 +232,14 @@ def _checks(section: TomlTable, signals: Mapping[str, Signal]) -> Checks:
     checksum = None
     if "checksum" in section or "checksum_signal" in section:
         kind = section.choice("checksum", [*MAKERS_CHECKSUMS, *(name for name in CHECKSUMS if name != "none")])
-        checksum = kind, (place := raw("checksum_signal", "CHECKSUM"))
+        place = raw("checksum_signal", "CHECKSUM")
+        checksum = kind, place
         if kind in CHECKSUMS and (place.start % 8 or place.size != 8 * CHECKSUMS[kind].size):
             section.fail("checksum", f"{kind} needs a signal of {CHECKSUMS[kind].size} whole bytes.")
     flags = []
     for name, listed in section.get("valid", dict, {}).items():
         values = listed if isinstance(listed, list) else [listed]
-        if not values or not all(isinstance(each, int | float) for each in values):
+        if not values or not all(isinstance(value, int | float) for value in values):
             section.fail(f"valid.{name}", f"expected the number, or the numbers, that mean valid, found {listed!r}.")
         flags.append((field("valid", name), tuple(map(float, values))))
     return Checks(raw("counter") if "counter" in section else None, checksum, tuple(flags))
@@ -235,7 +247,8 @@ def _checks(section: TomlTable, signals: Mapping[str, Signal]) -> Checks:
 
 def _request(section: TomlTable) -> Request:
     section.allow("id", "data", "rate_hz")
-    frame_id, data = frame_id_in(section), section.hexadecimal("data")
+    frame_id = frame_id_in(section)
+    data = section.hexadecimal("data")
     if len(data) > 8:
         section.fail("data", "a request may have up to 8 bytes.")
     period_ns = to_ns(1 / section.number("rate_hz", RATE_RANGE_HZ[0], MAX_REQUEST_HZ))
@@ -244,7 +257,8 @@ def _request(section: TomlTable) -> Request:
 
 def _interface(section: TomlTable) -> str:
     """python-can takes long to import, and with asammdf installed 100 MB, so it is left alone unless needed."""
-    if (name := section.get("interface", str, "socketcan").casefold()) in ("socketcan", "slcan"):
+    name = section.get("interface", str, "socketcan").casefold()
+    if name in ("socketcan", "slcan"):
         return name
     from can.interfaces import VALID_INTERFACES
 

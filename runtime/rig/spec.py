@@ -80,7 +80,7 @@ class PushLink:
         return self.signals[signal]
 
     def place_of(self, signal: str) -> Hashable:
-        (array,) = (each for each in self.arrays if signal in each.signals)
+        (array,) = (array for array in self.arrays if signal in array.signals)
         return array.sensor, array.signals.index(signal), array.shape, array.dtype
 
 
@@ -202,7 +202,8 @@ class Rig:
 
     def with_frozen_limits(self, limits: Iterable[FrozenLimit | None]) -> Rig:
         """Return the rig with these limits for the sensors that have none, also in the file that gets stored."""
-        document, sensors = tomli.loads(self.files[RIG_FILE].decode()), []
+        document = tomli.loads(self.files[RIG_FILE].decode())
+        sensors = []
         for sensor, limit in zip(self.sensors, limits, strict=True):
             if limit and not sensor.frozen_limit:
                 document["sensors"][sensor.name] |= {"frozen_s": limit.seconds, "frozen_at_zero": limit.at_zero}
@@ -212,7 +213,8 @@ class Rig:
 
     def model_difference(self, other: Rig) -> str | None:
         """Say how `other` departs from what a model made for this rig needs, if it does."""
-        ours, theirs = self._model_facts(), other._model_facts()
+        ours = self._model_facts()
+        theirs = other._model_facts()
         for key, value in ours.items():
             if theirs[key] != value:
                 return f"{key} is {theirs[key]}, and the model was made for {value}"

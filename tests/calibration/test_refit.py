@@ -49,9 +49,9 @@ def test_a_temperature_that_does_not_carry_over_to_other_groups_is_not_taken(pla
         values[:] = 2 * sign[:, None] + noise
 
     unlike = [*write_drives(tmp_path, 5, 1, change=weaker), *write_drives(tmp_path, 6, 1, change=stronger)]
-    for each in calibrate(copy(planted.sound), unlike).subsets:
-        assert (each.new.temperature, each.after.ece) == (each.old.temperature, each.before.ece)
-        assert each.new.accuracy == pytest.approx(each.before.accuracy)
+    for subset in calibrate(copy(planted.sound), unlike).subsets:
+        assert (subset.new.temperature, subset.after.ece) == (subset.old.temperature, subset.before.ece)
+        assert subset.new.accuracy == pytest.approx(subset.before.accuracy)
 
 
 def test_subsets_with_a_sensor_that_was_dead_keep_their_values(planted, field, copy):

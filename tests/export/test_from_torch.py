@@ -201,9 +201,9 @@ def test_many_sensors_get_the_masked_graph_and_an_answer_for_any_subset(tmp_path
     bundle = export(tmp_path / "checkpoint", tmp_path / "bundle")
     assert list(bundle.paths) == [None]
     predictions = list(replay(bundle, drives[1], faults=["s1:drop", "s4:drop", "s7:drop"]))
-    assert sum(each.label == "high" and len(each.present) == 7 for each in predictions) > 90
+    assert sum(prediction.label == "high" and len(prediction.present) == 7 for prediction in predictions) > 90
     found = audit(bundle, [drives[1]], faults=["s1:drop@5-", "s4:drop@5-"], sweep_windows=0)
-    assert sorted(len(each.sensors) for each in found.subsets if each.ticks_in_use) == [8, 10]
+    assert sorted(len(subset.sensors) for subset in found.subsets if subset.ticks_in_use) == [8, 10]
     assert len(found.leave_one_out) == 10
     with pytest.raises(InputError, match="too many subsets"):
         export(tmp_path / "checkpoint", tmp_path / "other", layout="per-subset")

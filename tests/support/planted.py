@@ -53,7 +53,7 @@ class Bayes(torch.nn.Module):
 
     def forward(self, *inputs):
         *windows, present = inputs
-        evidence = torch.stack([each.sum(dim=(1, 2)) for each in windows], dim=1) * self.weights / NOISE**2
+        evidence = torch.stack([window.sum(dim=(1, 2)) for window in windows], dim=1) * self.weights / NOISE**2
         # A model that panics at a reading of exactly zero, which a real one almost never is.
         panic = self.panic * (windows[0].abs() < 1e-6).float().amax(dim=(1, 2)) * present[:, 0]
         vote = (evidence * present).sum(dim=1) * (1 - panic)

@@ -32,7 +32,7 @@ def rig_for(link, *sensors, port="unused"):
     document = {
         "task": {"classes": ["p", "q"], "window_s": 0.1, "tick_hz": 20},
         "links": {"port": {"type": "serial", "port": port, **link}},
-        "sensors": {f"s{n}": {"link": "port", "rate_hz": 100, "signals": each} for n, each in enumerate(sensors)},
+        "sensors": {f"s{n}": {"link": "port", "rate_hz": 100, "signals": sensor} for n, sensor in enumerate(sensors)},
     }
     return stored_rig({"rig.toml": tomli_w.dumps(document).encode()}, "test")
 
@@ -46,7 +46,7 @@ def frames_for(name, count, rng):
 
 def decoded(rig, *chunks):
     """Return each sensor's rows."""
-    return [each.rows for each in run_core(rig, {"port": [(MS, 0, each) for each in chunks]}, MS)[0].arrivals]
+    return [each.rows for each in run_core(rig, {"port": [(MS, 0, chunk) for chunk in chunks]}, MS)[0].arrivals]
 
 
 def through_a_terminal(folder, link, sensors, stream):

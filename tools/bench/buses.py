@@ -58,7 +58,9 @@ def _cpu_s(
     ours, theirs = zip(*(socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(2)), strict=True)
     for end in theirs:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
-    context, schedule, marks = multiprocessing.get_context("fork"), _schedule(case.traffic.minute, seconds), []
+    context = multiprocessing.get_context("fork")
+    schedule = _schedule(case.traffic.minute, seconds)
+    marks = []
     sender = context.Process(target=_send, args=(schedule, list(theirs), go := context.Event()), daemon=True)
     sender.start()
 
@@ -78,9 +80,10 @@ def live_cpu(case: Case, seconds: float, tick_hz: int) -> Iterator[Row]:
     folder.mkdir()
 
     def theirs(sockets: list[socket.socket], mark: Callable[[], None]) -> int:
-        glue, heard = Glue(case.bundle.folder), 0
-        for each in sockets:
-            each.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        glue = Glue(case.bundle.folder)
+        heard = 0
+        for connection in sockets:
+            connection.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
         with can.Logger(folder / "glue.log") as logger:
             mark()
             due = began = time.monotonic()
@@ -88,8 +91,9 @@ def live_cpu(case: Case, seconds: float, tick_hz: int) -> Iterator[Row]:
                 if now >= due:
                     glue.answer()
                     due += 1 / tick_hz
-                for each in select.select(sockets, [], [], max(0, due - now))[0]:
-                    if frame := capture_message(each):
+                for ready in select.select(sockets, [], [], max(0, due - now))[0]:
+                    frame = capture_message(ready)
+                    if frame:
                         logger(frame)
                         heard += 1
                         for _, sensor, row in glue.rows([frame]):
@@ -98,7 +102,8 @@ def live_cpu(case: Case, seconds: float, tick_hz: int) -> Iterator[Row]:
         return heard
 
     def ours(sockets: list[socket.socket], mark: Callable[[], None]) -> int:
-        rig, begun = _two_buses(case, folder, tick_hz), threading.Event()
+        rig = _two_buses(case, folder, tick_hz)
+        begun = threading.Event()
 
         def begin() -> None:
             if not begun.is_set():
@@ -116,17 +121,21 @@ def live_cpu(case: Case, seconds: float, tick_hz: int) -> Iterator[Row]:
             )
         mark()
         return sum(
-            len(each) for block, _ in Recording(folder / "drive").stretches(10**10) for each in block.packets.values()
+            len(packets)
+            for block, _ in Recording(folder / "drive").stretches(10**10)
+            for packets in block.packets.values()
         )
 
-    (their_s, _), (our_s, lost) = _cpu_s(case, seconds, theirs), _cpu_s(case, seconds, ours)
+    (their_s, _) = _cpu_s(case, seconds, theirs)
+    (our_s, lost) = _cpu_s(case, seconds, ours)
     agree(f"live buses, where {lost} frames were lost,", lost == 0)
     yield faster(f"live CPU for 8,000 frames and {tick_hz} ticks a second, against the glue", their_s, our_s, 2)
 
 
 def _two_buses(case: Case, folder: Path, tick_hz: int) -> Path:
     rig = tomli.loads((case.folder / "rig.toml").read_text())
-    rig["task"]["tick_hz"], rig["links"]["bus"]["dbc"] = tick_hz, str(case.folder / "bus.dbc")
+    rig["task"]["tick_hz"] = tick_hz
+    rig["links"]["bus"]["dbc"] = str(case.folder / "bus.dbc")
     rig["links"]["other"] = rig["links"]["bus"] | {"channel": "can1"}
     (folder / "rig.toml").write_text(tomli_w.dumps(rig))
     return folder / "rig.toml"

@@ -52,7 +52,7 @@ def rav4(data: Path) -> Traffic:
 
 def borealtc(data: Path) -> Traffic:
     """The first minute of its longest run, as frames."""
-    runs = [run for each in find_runs(data).values() for run in each.values()]
+    runs = [run for terrain in find_runs(data).values() for run in terrain.values()]
     imu, chassis = (pl.read_csv(path) for path in max(runs, key=lambda run: run[0].stat().st_size))
     tables = {
         "imu": (100, imu.select("wx", "wy", "wz", "ax", "ay", "az")),
@@ -64,7 +64,8 @@ def borealtc(data: Path) -> Traffic:
 
 def simulated(sensors: int = 5) -> Traffic:
     """A machine with 29-bit IDs, rates far apart, and as much traffic again that is of no interest."""
-    rng, shapes = np.random.default_rng(0), [(200, 3), (100, 2), (50, 4), (20, 1), (10, 2)]
+    rng = np.random.default_rng(0)
+    shapes = [(200, 3), (100, 2), (50, 4), (20, 1), (10, 2)]
     walks = {
         f"s{at}": (float(hz), rng.normal(size=(60 * hz, width)).cumsum(axis=0) / hz)
         for at, (hz, width) in enumerate((shapes * sensors)[:sensors])
@@ -73,7 +74,9 @@ def simulated(sensors: int = 5) -> Traffic:
 
 
 def _encoded(sensors: Mapping[str, tuple[float, Doubles]], first_id: int, bystanders: int) -> Traffic:
-    dbc, frames, described = 'VERSION ""\n\nBU_: A\n', [], {}
+    dbc = 'VERSION ""\n\nBU_: A\n'
+    frames = []
+    described = {}
     for number, (name, (hz, rows)) in enumerate(sensors.items(), first_id):
         width = rows.shape[1]
         dbc += f"\nBO_ {number} {name.upper()}: {4 * width} A\n"
@@ -119,8 +122,11 @@ def make_case(folder: Path, traffic: Traffic) -> Case:
     (folder / "bus.dbc").write_text(traffic.dbc)
     (folder / "rig.toml").write_text(tomli_w.dumps(document))
     torch.manual_seed(0)
-    model, names = FusionModel(rig := load_rig(folder / "rig.toml")).eval(), list(traffic.sensors)
-    left, minute = names[(len(names) + 1) // 2 :], write_drive(folder / "minute", traffic, 1)
+    rig = load_rig(folder / "rig.toml")
+    model = FusionModel(rig).eval()
+    names = list(traffic.sensors)
+    left = names[(len(names) + 1) // 2 :]
+    minute = write_drive(folder / "minute", traffic, 1)
     bundle = export_model(model, rig, [minute], folder / "bundle", training_groups=[], subsets=[names, left])
     return Case(folder, traffic, model, _with_temperatures(bundle), sum(1 << names.index(name) for name in left))
 

@@ -25,9 +25,11 @@ class Glue:
         rig = tomli.loads((bundle / "rig.toml").read_text())
         (link,) = rig["links"].values()
         database: Any = cantools.database.load_file(bundle / link["dbc"])
-        self.tick_hz, self._classes = rig["task"]["tick_hz"], rig["task"]["classes"]
+        self.tick_hz = rig["task"]["tick_hz"]
+        self._classes = rig["task"]["classes"]
         self._wanted: dict[int, tuple[int, Any, list[str]]] = {}
-        self._names, self._rings = [f"in_{name}" for name in rig["sensors"]], []
+        self._names = [f"in_{name}" for name in rig["sensors"]]
+        self._rings = []
         for index, sensor in enumerate(rig["sensors"].values()):
             message = database.get_message_by_name(sensor["signals"][0].partition(".")[0])
             self._wanted[message.frame_id] = index, message, [name.partition(".")[2] for name in sensor["signals"]]
@@ -41,7 +43,8 @@ class Glue:
 
     def rows(self, frames: Iterable[can.Message]) -> Iterator[tuple[float, int, list[float]]]:
         for frame in frames:
-            if found := self._wanted.get(frame.arbitration_id):
+            found = self._wanted.get(frame.arbitration_id)
+            if found:
                 values = found[1].decode(frame.data, decode_choices=False)
                 yield frame.timestamp, found[0], [values[name] for name in found[2]]
 
@@ -53,13 +56,15 @@ class Glue:
 
     def answer(self) -> str:
         for name, ring, count in zip(self._names, self._rings, self._counts, strict=True):
-            start = count % (length := ring.shape[2] // 2)
+            length = ring.shape[2] // 2
+            start = count % length
             self._inputs[name] = ring[:, :, start : start + length].copy()
         return str(self._classes[self.session.run(None, self._inputs)[0].argmax()])
 
 
 def main(bundle: Path, log: Path) -> None:
-    glue, tick = Glue(bundle), 1
+    glue = Glue(bundle)
+    tick = 1
     with can.CanutilsLogReader(log) as frames:
         for t, sensor, row in glue.rows(frames):
             while t > tick / glue.tick_hz:

@@ -41,7 +41,10 @@ def _decoded(case: Case, drive: Path) -> list[list[Samples]]:
 
 
 def _values(case: Case, blocks: list[list[Samples]]) -> list[Any]:
-    found = {each.signals: each.values for each in Samples.by_message([each for block in blocks for each in block])}
+    found = {
+        samples.signals: samples.values
+        for samples in Samples.by_message([samples for block in blocks for samples in block])
+    }
     return [found[sensor.signals] for sensor in case.bundle.rig.sensors]
 
 
@@ -72,13 +75,13 @@ def mf4(case: Case, minutes: float) -> Iterator[Row]:
     names = [name for sensor in case.bundle.rig.sensors for name in sensor.signals]
     database = canmatrix.formats.loadp_flat(str(case.folder / "bus.dbc"))
     for frame in list(database.frames):  # so that it decodes the same signals and no more
-        frame.signals = [each for each in frame.signals if f"{frame.name}.{each.name}" in names]
+        frame.signals = [signal for signal in frame.signals if f"{frame.name}.{signal.name}" in names]
         if not frame.signals:
             database.remove_frame(frame)
 
     def extract() -> list[Any]:
         with asammdf.MDF(drive / "bus.mf4") as file, file.extract_bus_logging({"CAN": [(database, 0)]}) as found:
-            return [each.samples for each in found.select(names, ignore_value2text_conversions=True)]
+            return [signal.samples for signal in found.select(names, ignore_value2text_conversions=True)]
 
     times, (columns, blocks) = race(extract, lambda: _decoded(case, drive))
     ours = [column for values in _values(case, blocks) for column in values.T]
@@ -102,12 +105,14 @@ def _minute(case: Case) -> Step:
 
 
 def audit_table(case: Case) -> Iterator[Row]:
-    step, subsets = _minute(case), key_subsets(count := len(case.traffic.sensors))
+    step = _minute(case)
+    subsets = key_subsets(count := len(case.traffic.sensors))
     with open_backend(case.bundle, "onnxruntime") as backend:
-        answerer, whole = SubsetScorer(backend, subsets), step.present.all(axis=1)
-        windows = [Windows(each.rows, each.starts[whole], each.length) for each in step.windows]
+        answerer = SubsetScorer(backend, subsets)
+        whole = step.present.all(axis=1)
+        windows = [Windows(window.rows, window.starts[whole], window.length) for window in step.windows]
         times, (theirs, ours) = race(
-            lambda: [answerer.of_choices(np.full((1, whole.sum()), each), windows)[0] for each in subsets],
+            lambda: [answerer.of_choices(np.full((1, whole.sum()), subset), windows)[0] for subset in subsets],
             lambda: answerer.of_subsets(step.present[whole], windows)[1].values(),
         )
     agree("the audit's table", all(np.allclose(a.confidence, b.confidence) for a, b in zip(theirs, ours, strict=True)))
@@ -117,7 +122,7 @@ def audit_table(case: Case) -> Iterator[Row]:
 
 def _one_tick(step: Step, subset: int) -> Step:
     states = np.where(mask_of(subset, len(step.windows)), State.PRESENT, State.TIMEOUT)[None]
-    windows = [Windows(each.one(-1).T.copy(), np.zeros(1, np.int64), each.length) for each in step.windows]
+    windows = [Windows(window.one(-1).T.copy(), np.zeros(1, np.int64), window.length) for window in step.windows]
     block = dataclasses.replace(step.block, ticks_ns=step.block.ticks_ns[-1:])
     return dataclasses.replace(step, block=block, states=states, bands=step.bands[-1:], windows=windows)
 
@@ -127,20 +132,23 @@ def _repeated(call: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def windows(case: Case) -> Iterator[Row]:
-    rig, minute, masked = case.bundle.rig, _minute(case), glue.Glue(case.bundle.folder).session
+    rig = case.bundle.rig
+    minute = _minute(case)
+    masked = glue.Glue(case.bundle.folder).session
     full, half = (_one_tick(minute, subset) for subset in (2 ** len(rig.sensors) - 1, case.half))
     temperatures = {tuple(fit.sensors): fit.temperature for fit in case.bundle.calibration.subsets}
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
 
     def inputs(step: Step) -> list[Any]:
-        return [*(each.one(0)[None].copy() for each in step.windows), step.present.astype(np.float32)]
+        return [*(window.one(0)[None].copy() for window in step.windows), step.present.astype(np.float32)]
 
     def eager() -> Any:
         with torch.inference_mode():
             return (case.model(*map(torch.from_numpy, inputs(full))) / temperatures[rig.sensor_names]).softmax(1)
 
-    names, left = [*map(input_name, rig.sensors), "present"], tuple(np.array(rig.sensor_names)[half.present[0]])
+    names = [*map(input_name, rig.sensors), "present"]
+    left = tuple(np.array(rig.sensor_names)[half.present[0]])
 
     def guarded() -> Any:
         return softmax(masked.run(None, dict(zip(names, inputs(half), strict=True)))[0], temperatures[left])
@@ -166,7 +174,8 @@ def _switches(predictor: Predictor, steps: Sequence[Step]) -> Row:
         began = time.perf_counter()
         predictor.predict(steps[path])
         taken[turn, path, tick] = time.perf_counter() - began
-    first, usual = np.median(taken[:, :, 0], axis=0), np.median(taken[:, :, 1:], axis=(0, 2))
+    first = np.median(taken[:, :, 0], axis=0)
+    usual = np.median(taken[:, :, 1:], axis=(0, 2))
     worst = (first / usual).argmax()
     measured = f"{seconds(first[worst])} / {seconds(usual[worst])}"
     return Row("first tick on a new path, over that path's median", measured, (first / usual)[worst], 1.5, at_most=True)

@@ -20,7 +20,8 @@ MAX_LIVE_S = 15
 
 def run_bench(data: PathLike | None = None, *, minutes: float = 60, only: Sequence[str] = ()) -> Iterator[str]:
     """Yield the lines of a Markdown table, as they are measured. Without `data`, only simulated traffic is timed."""
-    folder, parts = None if data is None else Path(data), _parts(data, only)
+    folder = None if data is None else Path(data)
+    parts = _parts(data, only)
     if not 0.1 <= minutes <= 600:
         raise InputError(f"A drive must be from 0.1 to 600 minutes long, not {minutes}.")
     yield "| input | work | measured | figure | target | met |"
@@ -57,10 +58,8 @@ def _quiet() -> Iterator[None]:
 def _rows(part: str, data: Path | None, folder: Path, minutes: float) -> Iterable[Row]:
     live_s = min(MAX_LIVE_S, 10 * minutes)
     if part == "others":
-        demo, nmea = (
-            startup_and_scaling.demo_run(folder, 3 + 3 * live_s),
-            startup_and_scaling.nmea(data) if data else (),
-        )
+        demo = startup_and_scaling.demo_run(folder, 3 + 3 * live_s)
+        nmea = startup_and_scaling.nmea(data) if data else ()
         return itertools.chain(demo, nmea, startup_and_scaling.many_sensors(folder))
     traffic = cases.simulated() if part == "simulated" or not data else getattr(cases, part)(data)
     case = cases.make_case(folder / "case", traffic)

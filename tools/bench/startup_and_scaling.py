@@ -58,7 +58,8 @@ def demo_run(folder: Path, duration_s: float) -> Iterator[Row]:
         assert player.stdout is not None
         options = [f"--rig={player.stdout.readline().strip()}", f"--duration={duration_s}", "--backend=onnxruntime"]
         with (folder / "ticks").open("w") as ticks:
-            command, began_ns = [LIMPHOME[0], "-c", _MEASURED, "run", str(bundle), *options], time.monotonic_ns()
+            command = [LIMPHOME[0], "-c", _MEASURED, "run", str(bundle), *options]
+            began_ns = time.monotonic_ns()
             done = subprocess.run(
                 [*command, f"--out={folder}/out", "--jsonl"],
                 stdout=ticks,
@@ -67,8 +68,8 @@ def demo_run(folder: Path, duration_s: float) -> Iterator[Row]:
                 check=True,
             )
     ready_s = (Recording(folder / "out").header.start_monotonic_ns - began_ns) / 1e9
-    answers = [each for each in map(json.loads, (folder / "ticks").read_text().splitlines()) if not each["absent"]]
-    median, p99 = np.percentile([each["latency_ms"] for each in answers], [50, 99])
+    answers = [tick for tick in map(json.loads, (folder / "ticks").read_text().splitlines()) if not tick["absent"]]
+    median, p99 = np.percentile([tick["latency_ms"] for tick in answers], [50, 99])
     yield Row("`run` until it is ready, in seconds", "", ready_s, 2, at_most=True)
     yield Row("`run`'s peak memory, in MB", "", _peak_mb(done.stderr), 150, at_most=True)
     yield Row("tick to prediction at 100 Hz, p99 in ms", f"median {median:.2f}", p99, 1, at_most=True)
@@ -87,11 +88,13 @@ def nmea(data: Path) -> Iterator[Row]:
     rig = stored_rig({"rig.toml": tomli_w.dumps(document).encode()}, "the benchmark")
 
     def glue() -> list[float]:
-        rows, rest = [], b""
+        rows = []
+        rest = b""
         for epoch in epochs:
             *lines, rest = (rest + epoch).split(b"\n")
             for line in lines:
-                if (line := line[line.rfind(b"$") :])[3:6] in (b"RMC", b"GGA"):
+                line = line[line.rfind(b"$") :]
+                if line[3:6] in (b"RMC", b"GGA"):
                     found = pynmea2.parse(line.decode("ascii"), check=True)
                     if line[3:6] == b"RMC" and found.status == "A":
                         rows += [found.latitude, found.longitude, found.spd_over_grnd]
@@ -100,7 +103,7 @@ def nmea(data: Path) -> Iterator[Row]:
         return rows
 
     times, (theirs, ours) = race(glue, lambda: list(map(make_decoder(rig, "port").decode, ticks)))
-    agree("NMEA", np.allclose(np.concatenate([each.values.ravel() for tick in ours for each in tick]), theirs))
+    agree("NMEA", np.allclose(np.concatenate([samples.values.ravel() for tick in ours for samples in tick]), theirs))
     yield faster("live NMEA, against pynmea2", times[0], times[1], 2)
 
 
@@ -110,7 +113,8 @@ def many_sensors(folder: Path) -> Iterator[Row]:
     for count in (6, 12):
         began = time.perf_counter()
         case = make_case(folder / f"sensors-{count}", simulated(count))
-        exporting_s, operands = time.perf_counter() - began, (case.bundle.folder, case.folder / "minute")
+        exporting_s = time.perf_counter() - began
+        operands = (case.bundle.folder, case.folder / "minute")
         costs.append([exporting_s, _cost("replay", *operands)[0], _cost("audit", *operands, "--no-cache")[0]])
     for name, few, many in zip(("export", "replay", "audit"), *costs, strict=True):
         yield Row(f"{name} with 12 sensors, over 6", f"{seconds(many)} / {seconds(few)}", many / few, 4, at_most=True)
@@ -120,7 +124,7 @@ def long_drives(case: Case, drive: Path, minutes: float) -> Iterator[Row]:
     longer = write_drive(case.folder / "longer", case.traffic, 10 * minutes)
     for name, *options in (["inspect"], ["replay", "--jsonl"], ["audit", "--no-cache"]):
         (short_s, short_mb), (long_s, long_mb) = (
-            _cost(name, case.bundle.folder, each, *options) for each in (drive, longer)
+            _cost(name, case.bundle.folder, folder, *options) for folder in (drive, longer)
         )
         work = f"{name} of ten times the drive"
         yield Row(f"{work}, time", f"{seconds(long_s)} / {seconds(short_s)}", long_s / short_s, 11, at_most=True)

@@ -38,7 +38,9 @@ def faster(work: str, theirs_s: float, ours_s: float, target: float) -> Row:
 
 def race(*sides: Callable[[], Any]) -> tuple[list[float], list[Any]]:
     """Return each side's best time of a few turns, and its result."""
-    best, results, began = [float("inf")] * len(sides), [None] * len(sides), time.perf_counter()
+    best = [float("inf")] * len(sides)
+    results = [None] * len(sides)
+    began = time.perf_counter()
     for turn in range(MAX_TURNS):
         if turn > 1 and time.perf_counter() - began > RACE_S:
             break

@@ -70,7 +70,8 @@ def train(args: Namespace) -> None:
     from limphome import export
     from limphome.calibration.fit import COVERAGE
 
-    rig, rates = runtime.load_rig(args.rig), _numbers("--drop-rate", args.drop_rate)
+    rig = runtime.load_rig(args.rig)
+    rates = _numbers("--drop-rate", args.drop_rate)
     if "" in rates:
         rates = dict.fromkeys(rig.sensor_names, rates.pop("")) | rates
     if args.drop_rates_from:
@@ -89,7 +90,7 @@ def train(args: Namespace) -> None:
 def _numbers(option: str, settings: list[str]) -> dict[str, float]:
     """Read NAME=NUMBER, where the name may be left out."""
     try:
-        return {name.strip(): float(number) for name, _, number in (each.rpartition("=") for each in settings)}
+        return {name.strip(): float(number) for name, _, number in (setting.rpartition("=") for setting in settings)}
     except ValueError as error:
         raise InputError(f"{option} takes a name, = and a number, such as imu=0.2: {error}.") from error
 
@@ -152,7 +153,7 @@ def status(args: Namespace) -> None:
     with live_view(wanted=args.watch and not args.json) as show:
         while True:
             found = runtime.status(args.drive)
-            lines = [line for each in found for line in (("", ""), *lines_of(each))][1:]
+            lines = [line for running in found for line in (("", ""), *lines_of(running))][1:]
             if show:
                 show(lines or [("", "Nothing is running.")])
             elif args.json or lines:
@@ -161,7 +162,7 @@ def status(args: Namespace) -> None:
                 break
             sys.stdout.flush()
             time.sleep(WATCH_EVERY_S)
-    if not found or any(each.age_s > STALE_S for each in found):
+    if not found or any(running.age_s > STALE_S for running in found):
         raise CheckError("A run is stuck." if found else "Nothing is running.")
 
 
@@ -214,7 +215,7 @@ def _print_replay(predictions: Iterator[Prediction], args: Namespace, drive: Pat
         return
     start = b'{"drive":%s,' % json.dumps(printable(drive)).encode() if drive else b"{"
     sys.stdout.flush()
-    sys.stdout.buffer.writelines(start + msgspec.json.encode(each)[1:] + b"\n" for each in predictions)
+    sys.stdout.buffer.writelines(start + msgspec.json.encode(prediction)[1:] + b"\n" for prediction in predictions)
 
 
 def _fleet(args: Namespace) -> Fleet:
@@ -222,19 +223,22 @@ def _fleet(args: Namespace) -> Fleet:
 
 
 def _replay_many(args: Namespace) -> None:
-    predict, unread, differing, count = args.jsonl or not args.check, 0, 0, 0
+    predict = args.jsonl or not args.check
+    unread = 0
+    differing = 0
+    count = 0
     options = {"faults": args.fault, "predict": predict, "check": args.check, "backend": args.backend}
-    for each in runtime.replay_drives(args.bundle, args.drives, fleet=_fleet(args), **options):
+    for replayed in runtime.replay_drives(args.bundle, args.drives, fleet=_fleet(args), **options):
         count += 1
-        if each.error:
+        if replayed.error:
             unread += 1
-            log.error("Left out: %s", each.error)
+            log.error("Left out: %s", replayed.error)
         elif predict:
-            _print_replay(each.predictions(), args, each.drive)
-        if each.check:
-            differing += not each.check.passed
-            verdict = summaries.replay_check(each.check) if each.check.passed else each.check.problem
-            print(f"{each.drive}: {verdict}", file=sys.stderr if args.jsonl else sys.stdout)
+            _print_replay(replayed.predictions(), args, replayed.drive)
+        if replayed.check:
+            differing += not replayed.check.passed
+            verdict = summaries.replay_check(replayed.check) if replayed.check.passed else replayed.check.problem
+            print(f"{replayed.drive}: {verdict}", file=sys.stderr if args.jsonl else sys.stdout)
     if unread == count:
         raise InputError("None of the drives can be read.")
     if differing or (unread and args.check):
@@ -309,7 +313,8 @@ def doctor(args: Namespace) -> None:
             f"{finding.status:<5} {finding.topic}: {finding.detail}"
             + (f"\n      $ {finding.fix}" if finding.fix else "")
         )
-    if failures := sum(finding.status == "fail" for finding in findings):
+    failures = sum(finding.status == "fail" for finding in findings)
+    if failures:
         raise CheckError(f"{failures} of {len(findings)} checks failed.")
 
 

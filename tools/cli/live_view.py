@@ -15,7 +15,10 @@ from limphome.runtime.recording.backlog import EVERYTHING
 from limphome.runtime.subsets import text_of
 
 STALE_S = 2.0
-GREEN, YELLOW, RED, BOLD = "32", "33", "31", "1"
+GREEN = "32"
+YELLOW = "33"
+RED = "31"
+BOLD = "1"
 WAITING_STATES = ("starting", "refilling")
 
 Line = tuple[str, str]  # a colour or none, and the text
@@ -30,17 +33,19 @@ def lines_of(status: Status) -> list[Line]:
     minutes, seconds = divmod(int(status.t), 60)
     clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     rows = [
-        (name, each.state, f"{each.rate_hz:.1f}", "-" if each.age_s is None else f"{each.age_s:.2f}")
-        for name, each in status.sensors.items()
+        (name, sensor.state, f"{sensor.rate_hz:.1f}", "-" if sensor.age_s is None else f"{sensor.age_s:.2f}")
+        for name, sensor in status.sensors.items()
     ]
     colours = [
-        GREEN if each.present else YELLOW if each.state in WAITING_STATES else RED for each in status.sensors.values()
+        GREEN if sensor.present else YELLOW if sensor.state in WAITING_STATES else RED
+        for sensor in status.sensors.values()
     ]
     table = tabulate(("sensor  ", "    state", "rate (Hz)", "age (s)"), rows).split("\n")
     lines = [(BOLD, f"limphome {clock}  {status.drive}"), *zip(["", *colours], table, strict=True)]
     lines += [(RED, f"link     {name} is down: {why}") for name, why in status.links_down.items()]
     lines += _answer(status) + _disk(status)
-    if host := host_line(status.host):
+    host = host_line(status.host)
+    if host:
         lines.append((YELLOW if status.host.throttled else "", f"host     {host}"))
     if status.age_s > STALE_S:
         lines.append((RED, f"stuck    it has done nothing for {status.age_s:.0f} s"))
@@ -48,7 +53,8 @@ def lines_of(status: Status) -> list[Line]:
 
 
 def _answer(status: Status) -> list[Line]:
-    if not (prediction := status.prediction):
+    prediction = status.prediction
+    if not prediction:
         return []
     path = f"{text_of(prediction.present)} ({status.path})" if status.path else "none"
     latency = ", ".join(f"{name} {value:.2f} ms" for name, value in status.latency_ms.items())
@@ -93,7 +99,8 @@ class LiveView(logging.Handler):
     def _draw(self, above: str) -> None:
         with contextlib.suppress(OSError):  # as when an SSH session has gone
             columns, rows = os.get_terminal_size(sys.stderr.fileno())
-            lines, plain = self._lines[: (rows or 24) - 1], bool(os.environ.get("NO_COLOR"))
+            lines = self._lines[: (rows or 24) - 1]
+            plain = bool(os.environ.get("NO_COLOR"))
             view = "".join(
                 f"\x1b[K\x1b[{'' if plain else colour}m{text[: (columns or 80) - 1]}\x1b[m\n" for colour, text in lines
             )
@@ -108,8 +115,10 @@ def live_view(*, wanted: bool = True) -> Iterator[Callable[[Sequence[Line]], Non
     if not wanted or not sys.stderr.isatty() or os.environ.get("TERM", "dumb") == "dumb":
         yield None
         return
-    logger, view = logging.getLogger("limphome"), LiveView()
-    before, logger.handlers = logger.handlers, [view]
+    logger = logging.getLogger("limphome")
+    view = LiveView()
+    before = logger.handlers
+    logger.handlers = [view]
     try:
         yield view.show
     finally:

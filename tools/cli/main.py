@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from limphome.tools.cli.parser import build_parser
 from limphome.tools.cli.signals import Interrupted, Signals
 
-DONE, CHECK_FAILED, BAD_INPUT = 0, 1, 2
+DONE = 0
+CHECK_FAILED = 1
+BAD_INPUT = 2
 
 log = logging.getLogger("limphome")
 

@@ -43,7 +43,8 @@ def inspection(found: Inspection) -> str:
         ]
         if len(sensor.outages) > MOST_OUTAGES_LISTED:
             lines.append(f"{name}: {len(sensor.outages) - MOST_OUTAGES_LISTED} more outages; --json lists all.")
-        if settings := ", ".join(f"{key} = {value:g}" for key, value in sensor.suggested.items()):
+        settings = ", ".join(f"{key} = {value:g}" for key, value in sensor.suggested.items())
+        if settings:
             lines.append(f"{name}: this drive suggests {settings}.")
     for name, bus in found.buses.items():
         if bus.error_frames or bus.dropped_frames:
@@ -60,14 +61,14 @@ def inspection(found: Inspection) -> str:
 
 
 def offers(found: Iterable[Offer]) -> Iterator[str]:
-    for each in found:
+    for offer in found:
         facts = [
-            each.detail,
-            f"{each.count} times" if each.count else "",
-            f"{each.rate_hz:.4g} Hz" if each.rate_hz else "",
+            offer.detail,
+            f"{offer.count} times" if offer.count else "",
+            f"{offer.rate_hz:.4g} Hz" if offer.rate_hz else "",
         ]
-        yield "  ".join(filter(None, [each.name, ", ".join(filter(None, facts))]))
-        yield from textwrap.wrap(", ".join(each.signals), 110, initial_indent="    ", subsequent_indent="    ")
+        yield "  ".join(filter(None, [offer.name, ", ".join(filter(None, facts))]))
+        yield from textwrap.wrap(", ".join(offer.signals), 110, initial_indent="    ", subsequent_indent="    ")
 
 
 def calibration(fitted: Calibration) -> str:
@@ -82,16 +83,16 @@ def calibration(fitted: Calibration) -> str:
 def refit(found: "Refit") -> str:
     rows = [
         (
-            text_of(each.sensors),
-            str(each.after.windows),
-            f"{each.old.accuracy:.1%} > {each.new.accuracy:.1%}",
+            text_of(subset.sensors),
+            str(subset.after.windows),
+            f"{subset.old.accuracy:.1%} > {subset.new.accuracy:.1%}",
             *(
-                f"{getattr(each.before, name):{form}} > {getattr(each.after, name):{form}}"
+                f"{getattr(subset.before, name):{form}} > {getattr(subset.after, name):{form}}"
                 for name, form in (("confidence", ".1%"), ("ece", ".3f"), ("coverage", ".1%"))
             ),
-            f"{each.old.temperature:.2f} > {each.new.temperature:.2f}",
+            f"{subset.old.temperature:.2f} > {subset.new.temperature:.2f}",
         )
-        for each in found.subsets
+        for subset in found.subsets
     ]
     lines = [
         f"Before > after, on {len(found.groups)} groups. After, each group is scored by a fit that never saw it.",
@@ -133,7 +134,7 @@ def absences(prediction: Prediction) -> str:
 
 def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
     """Yield a line for each stretch of ticks with the same sensors, and the same reasons for the others."""
-    for (sensors, absent), ticks in groupby(predictions, lambda each: (text_of(each.present), absences(each))):
+    for (sensors, absent), ticks in groupby(predictions, lambda tick: (text_of(tick.present), absences(tick))):
         times: list[float] = []
         labels: Counter[str] = Counter()
         confidence = 0.0

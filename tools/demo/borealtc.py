@@ -21,7 +21,7 @@ Run = tuple[Path, Path]  # the IMU's file and the chassis's
 
 def find_runs(source: Path) -> dict[str, dict[str, Run]]:
     """Return each class's runs by their numbers. `source` is the data set's folder, or its repository."""
-    root = next((each for each in (source / "data/borealtc", source / "borealtc") if each.is_dir()), source)
+    root = next((folder for folder in (source / "data/borealtc", source / "borealtc") if folder.is_dir()), source)
     found: dict[str, dict[str, Run]] = {}
     for folder, label in CLASSES.items():
         found[label] = {}

@@ -35,7 +35,8 @@ def run_demo(out: PathLike | None = None, *, borealtc: PathLike | None = None, b
     print(summaries.paths(bundle))
 
     _heading("3. Run live, while sensors fail and return")
-    played, trial = _long_enough(material, bundle.rig), folder / "trial"
+    played = _long_enough(material, bundle.rig)
+    trial = folder / "trial"
     review_trial(bundle, trial, run_trial(bundle, Drive(played, bundle.rig), trial, backend))
 
     _heading("4. Replay the recording")

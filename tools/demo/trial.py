@@ -40,7 +40,8 @@ def run_trial(bundle: Bundle, drive: Drive, out: Path, backend: str) -> list[Pre
         Path(scratch, "log").open("w+") as messages,
         ThreadPoolExecutor(1) as pool,
     ):
-        player.write_rig(rig := Path(scratch, "rig.toml"))
+        rig = Path(scratch, "rig.toml")
+        player.write_rig(rig)
         options = [f"--out={out}", f"--rig={rig}", f"--duration={TRIAL_S}", f"--backend={backend}", "--jsonl"]
         command = [sys.executable, "-m", "limphome.tools", "run", str(bundle.folder.resolve()), *options]
         playing = pool.submit(player.play, stop=stop)
@@ -62,12 +63,14 @@ def run_trial(bundle: Bundle, drive: Drive, out: Path, backend: str) -> list[Pre
 
 
 def _show(lines: Iterable[bytes], drive: Drive, player: Player) -> list[Prediction]:
-    sensors, classes = drive.rig.sensor_names, drive.rig.classes
+    sensors = drive.rig.sensor_names
+    classes = drive.rig.classes
     print("".join(f"{name:<11}" for name in ("time", *sensors, "truth")) + "answer")
     predictions: list[Prediction] = []
     shown: Prediction | None = None
     for line in lines:
-        predictions.append(tick := msgspec.json.decode(line, type=Prediction))
+        tick = msgspec.json.decode(line, type=Prediction)
+        predictions.append(tick)
         if shown is None or tick.absent != shown.absent or round(tick.t - shown.t, 1) >= SHOW_EVERY_S:
             played_ns = time.monotonic_ns() - (player.start_monotonic_ns or time.monotonic_ns())
             truth = drive.labels.at(np.array([player.drive_start_ns + played_ns]))[0]
@@ -104,7 +107,7 @@ def review_trial(bundle: Bundle, trial: Path, predictions: list[Prediction]) -> 
     found = inspect(bundle.rig, trial)
     for name, start_s, end_s in DROPS_S:
         outages = found.sensors[name].outages
-        outage = next((each for each in outages if each.start_s < (start_s + end_s) / 2 < each.end_s), None)
+        outage = next((outage for outage in outages if outage.start_s < (start_s + end_s) / 2 < outage.end_s), None)
         if outage is None or outage.end_s >= found.duration_s:
             raise CheckError(f"{name} was dropped from {start_s} to {end_s} s, and did not leave and come back.")
         during = [tick for tick in predictions if outage.start_s <= tick.t < outage.end_s]

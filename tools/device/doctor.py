@@ -98,9 +98,11 @@ def _start_cuda(cuda: Any, trt: Any | None) -> None:
 
 
 def _power() -> Iterator[Finding]:
-    if problem := offline_cores.onnx_runtime_problem():
+    problem = offline_cores.onnx_runtime_problem()
+    if problem:
         yield Finding("fail", "cores", problem, f"{offline_cores.FIX}  # or choose a power mode with all cores")
-    if mode := power_mode():
+    mode = power_mode()
+    if mode:
         if mode.startswith("MAXN"):
             yield Finding("ok", "power mode", mode)
         else:
@@ -155,8 +157,10 @@ def _port(topic: str, port: Path) -> Iterator[Finding]:
             "ls -l /dev/serial/by-id /dev/ttyTHS*  # then name one in the rig",
         )
         return
-    device, problems = port.resolve(), []
-    if user := _who_may_not_open(device):
+    device = port.resolve()
+    problems = []
+    user = _who_may_not_open(device)
+    if user:
         gid = device.stat().st_gid
         regroup = "" if gid else f"sudo chgrp dialout {shlex.quote(str(device))} && "
         join = shlex.join(["sudo", "usermod", "-aG", grp.getgrgid(gid).gr_name if gid else "dialout", user])
@@ -202,7 +206,8 @@ def _socketcan(topic: str, link: CanLink) -> Finding:
         )
     (interface,) = json.loads(shown)
     can = interface.get("linkinfo", {}).get("info_data", {})
-    state, bitrate = can.get("state"), can.get("bittiming", {}).get("bitrate")
+    state = can.get("state")
+    bitrate = can.get("bittiming", {}).get("bitrate")
     listens = "LISTEN-ONLY" in can.get("ctrlmode", ())
     problem = None
     if "UP" not in interface["flags"]:
@@ -228,7 +233,8 @@ def _runs_fd_at(can: dict[str, Any], wanted: int) -> bool:
 
 
 def _rates(rig: Rig, links: dict[str, Link]) -> Iterator[Finding]:
-    if not (sensors := [sensor for sensor in rig.sensors if sensor.link in links]):
+    sensors = [sensor for sensor in rig.sensors if sensor.link in links]
+    if not sensors:
         return
     listen_s = min(MAX_LISTEN_S, max(LISTEN_S, *(LISTEN_PERIODS / sensor.rate_hz for sensor in sensors)))
     with tempfile.TemporaryDirectory() as scratch:

@@ -36,7 +36,8 @@ class PlainLoop:
             self._buffers[name] = host, self._cuda.mem_alloc(host.nbytes)
         self._contexts = {}
         for graph, engine in backend.engines.items():
-            context, names = engine.create_execution_context(), tensor_names(engine)
+            context = engine.create_execution_context()
+            names = tensor_names(engine)
             for name in names:
                 context.set_tensor_address(name, int(self._buffers[name][1]))
             inputs = [(index, *self._buffers[name]) for index, name in enumerate(self._inputs) if name in names]

@@ -110,7 +110,8 @@ def _carry_exactly(package: Distribution, origin: Mapping[str, Any], jetpack: wh
 def _built_files(package: Distribution, project: Path) -> dict[str, bytes]:
     """An editable install lists none of its code, so its wheel has to be built."""
     with tempfile.TemporaryDirectory() as scratch:
-        if reason := wheels.pip("wheel", "--no-deps", f"--wheel-dir={scratch}", str(project)):
+        reason = wheels.pip("wheel", "--no-deps", f"--wheel-dir={scratch}", str(project))
+        if reason:
             raise InputError(f"pip cannot make a wheel of {package.name} from {project}: {reason}")
         (wheel,) = Path(scratch).glob("*.whl")
         with zipfile.ZipFile(wheel) as archive:

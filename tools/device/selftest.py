@@ -87,22 +87,26 @@ class SelfTest:
 def selftest(bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: float = 60) -> SelfTest:
     """Build and verify every path, then time each one and each switch, at least once and for about `duration_s`."""
     bundle = as_bundle(bundle)
-    ticks, precision = int(duration_ns(duration_s) / SECOND * bundle.rig.tick_hz), bundle.manifest.precision
+    ticks = int(duration_ns(duration_s) / SECOND * bundle.rig.tick_hz)
+    precision = bundle.manifest.precision
     result = SelfTest(
         SELFTEST_VERSION, system.versions(), power_mode(), precision, bundle.rig.tick_hz, TOLERANCES[precision]
     )
     try:
         with contextlib.ExitStack() as stack:
-            opened, plain = stack.enter_context(open_backend(bundle, backend)), None
+            opened = stack.enter_context(open_backend(bundle, backend))
+            plain = None
             stack.enter_context(opened.held())  # as in a live run
             result.backend = opened.description
             if isinstance(opened, TensorRtBackend):
-                if standby := open_standby(bundle):
+                standby = open_standby(bundle)
+                if standby:
                     result.standby = stack.enter_context(standby).description
                 if opened.integrated:
                     opened = _choose_memory(opened, stack, int(ticks * MEMORY_SHARE), result)
                     ticks -= int(ticks * MEMORY_SHARE)
-                result.cuda_graphs, result.mapped_memory = opened.uses_graphs, opened.mapped
+                result.cuda_graphs = opened.uses_graphs
+                result.mapped_memory = opened.mapped
                 plain = stack.enter_context(contextlib.closing(PlainLoop(opened)))
             _time_paths(opened, plain, ticks, result)
             result.largest_error = opened.check_known()  # again, now that every switch has been made
@@ -118,7 +122,7 @@ def selftest(bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: fl
 
 def _at_tick_rate(bundle: Bundle, calls: Sequence[tuple[Infer, int]]) -> list[float]:
     """Return each call's milliseconds. A GPU drops its clocks between ticks, so a tight loop would flatter it."""
-    windows = [each[0] for each in bundle.known.windows]
+    windows = [window[0] for window in bundle.known.windows]
     times_ms: list[float] = []
     for infer, subset in progress_bar("Timing", "tick", calls):
         time.sleep(max(0, 1 / bundle.rig.tick_hz - (times_ms[-1] / 1000 if times_ms else 0)))
@@ -161,12 +165,13 @@ def _route(bundle: Bundle) -> list[int]:
 
 
 def _time_paths(backend: Backend, plain: PlainLoop | None, ticks: int, result: SelfTest) -> None:
-    bundle, route = backend.bundle, _route(backend.bundle)
+    bundle = backend.bundle
+    route = _route(backend.bundle)
     # At each stop: the first tick after the switch, the plain loop, then a steady tick.
     loops: list[Infer] = [backend.infer, *([plain.infer] if plain else []), backend.infer]
     stops = route * max(1, ticks // (len(route) * len(loops)))
     for subset, infer in itertools.product(set(route), loops):
-        infer(subset, [each[0] for each in bundle.known.windows])
+        infer(subset, [window[0] for window in bundle.known.windows])
     times_ms = np.reshape(_at_tick_rate(bundle, [(infer, stop) for stop in stops for infer in loops]), (len(stops), -1))
     switches: dict[tuple[int, int], list[float]] = defaultdict(list)
     for (before, after), first_ms in zip(itertools.pairwise(stops), times_ms[1:, 0].tolist(), strict=True):
@@ -186,7 +191,7 @@ def _report(
     switches: Mapping[tuple[int, int], list[float]],
 ) -> None:
     for subset, times_ms in stops.items():
-        arrivals = [each for (_, after), times in switches.items() if after == subset for each in times]
+        arrivals = [time_ms for (_, after), times in switches.items() if after == subset for time_ms in times]
         _, *plain, steady = (Latency.of(column) for column in times_ms.T.tolist())
         after_switch = Latency.of(arrivals) if arrivals else None
         result.paths.append(PathResult(names_of(subset, sensors), steady, after_switch, plain[0] if plain else None))

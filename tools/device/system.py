@@ -36,6 +36,7 @@ def versions() -> dict[str, str]:
     for package in ("limphome", "numpy", "onnxruntime", "pycuda", "cuda-bindings"):
         for distribution in metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
-    if release := jetson_release():
+    release = jetson_release()
+    if release:
         found["Jetson Linux"] = release
     return found

@@ -80,20 +80,23 @@ def add_dependencies(wheels: Path, jetpack: JetPack, spares: Path, tools: Sequen
     # pip judges each dependency's markers by the Python that runs it, so what only the target needs is added here.
     while lacking := sorted({*tools, *_lacking(wheels, jetpack)} - set(wanted)):
         wanted += lacking
-        if reason := download(wheels, jetpack, *options, *wanted):
+        reason = download(wheels, jetpack, *options, *wanted)
+        if reason:
             raise InputError(
                 f"pip could not download the kit's packages for aarch64 and Python {jetpack.python}: {reason} "
                 f"It needs a package index. Does that lack a wheel? {OWN_WHEEL_ADVICE}"
             )
     names = [_name(wheel) for wheel in wheels.iterdir()]
-    if problems := [*_lacking(wheels, jetpack), *{name for name in names if names.count(name) > 1}]:
+    problems = [*_lacking(wheels, jetpack), *{name for name in names if names.count(name) > 1}]
+    if problems:
         raise InputError(
             f"The package index has no consistent set of wheels for JetPack {jetpack.number}: {', '.join(problems)}."
         )
 
 
 def add_pycuda_source(sources: Path) -> None:
-    if reason := pip("download", f"--dest={sources}", "--no-deps", "--no-binary=pycuda", PYCUDA):
+    reason = pip("download", f"--dest={sources}", "--no-deps", "--no-binary=pycuda", PYCUDA)
+    if reason:
         raise InputError(f"pip could not download pycuda, for which it needs a package index: {reason}")
 
 

@@ -97,16 +97,17 @@ class Player:
                 link["port"] = port
             else:
                 stored = link["dbc"] if isinstance(link["dbc"], list) else [link["dbc"]]
-                link.update(interface="slcan", channel=port, dbc=[f"{path.name}.{each}" for each in stored])
+                link.update(interface="slcan", channel=port, dbc=[f"{path.name}.{name}" for name in stored])
                 if "data_bitrate" in link:  # it says that the bus is CAN FD; a pseudo-terminal has no rate
                     link["data_bitrate"] = min(DATA_BITRATE_CODES)
-                for each, copy in zip(stored, link["dbc"], strict=True):
-                    write_whole(path.with_name(copy), self._rig.files[each])
+                for stored_name, copy in zip(stored, link["dbc"], strict=True):
+                    write_whole(path.with_name(copy), self._rig.files[stored_name])
         write_whole(path, (BENCH_MARK + tomli_w.dumps(document)).encode())
 
     def play(self, *, duration_s: float | None = None, stop: threading.Event | None = None) -> float:
         """Play until the drive or `duration_s` ends, `stop` is set or the reader leaves. Return the seconds played."""
-        end_ns, stop = duration_ns(duration_s), stop or threading.Event()
+        end_ns = duration_ns(duration_s)
+        stop = stop or threading.Event()
         while not self._readers() and not stop.wait(WAIT_S):
             pass
         give_up = time.monotonic() + OTHER_LINKS_S

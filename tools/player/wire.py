@@ -32,10 +32,11 @@ def encode_frame(message: Message, fields: Sequence[Field], values: Sequence[flo
     """Raises OverflowError if a field cannot hold its value."""
     settings = [
         *zip(fields, values, strict=True),
-        *((each.field, each.ranges[0][0]) for each in message.selectors),
+        *((selector.field, selector.ranges[0][0]) for selector in message.selectors),
     ]
     length = max(message.length, *(field.bytes_needed for field, _ in settings))
-    payload, unused = 0, (1 << 8 * length) - 1 if message.j1939 else 0
+    payload = 0
+    unused = (1 << 8 * length) - 1 if message.j1939 else 0
     for field, value in settings:
         scaled = (value - field.offset) / (field.factor or 1)
         if field.floating:
@@ -63,7 +64,8 @@ class Wire:
     """One link. Raw data is passed on as logged. Rows of tables, and messages that a fault alters, are encoded."""
 
     def __init__(self, rig: Rig, link: SerialLink | CanLink, faults: Sequence[Fault], start_ns: int) -> None:
-        self._link, name = link, link.name
+        self._link = link
+        name = link.name
         self._start_ns = start_ns
         self._keys = [feed.key for feed in rig.feeds if feed.link == name]
         self._messages = list(rig.messages(name, rig.signals_on(name)).values())
@@ -80,7 +82,7 @@ class Wire:
         self._drops = [(fault, list(ids[fault.sensor])) for fault in faults if fault.kind == "drop"]
         altering = [fault for fault in faults if fault.kind != "drop"]
         self._injectors = [Injector(fault, sensors[fault.sensor], start_ns) for fault in altering]
-        self._altered = [each for fault in altering for each in ids[fault.sensor]]
+        self._altered = [frame_id for fault in altering for frame_id in ids[fault.sensor]]
         self._decoder = make_decoder(rig, name) if altering else None
         for dropped in {fault.sensor for fault in faults if fault.kind in SILENCING}:
             for other in (other for other in ids if other != dropped and ids[other] & ids[dropped]):
@@ -98,14 +100,18 @@ class Wire:
         messages = list(filter(None, (self._rows(signals, tables) for signals in self._messages)))
         logged = block.packets.get(self._link.name) or Packets.of([])
         if self._decoder and logged:
-            messages += [each for each in self._decoder.decode(logged) if self._id_of(each.signals[0]) in self._altered]
+            messages += [
+                samples for samples in self._decoder.decode(logged) if self._id_of(samples.signals[0]) in self._altered
+            ]
             logged = Packets.of(list(compress(logged.each(), ~_among(logged.ids, self._altered))))
         elif self._lines and self._drops and logged:  # a drop takes whole lines
             t_ns, lines = self._lines.split(logged)
             logged = Packets.of([(t, 0, line + b"\n") for t, line in zip(t_ns.tolist(), lines, strict=True)])
         for injector in self._injectors:
             messages = injector.apply(messages, block.until_ns)
-        packets = Packets.join([logged, Packets.of([packet for each in messages for packet in self._encode(each)])])
+        packets = Packets.join(
+            [logged, Packets.of([packet for message in messages for packet in self._encode(message)])]
+        )
         kept = np.ones(len(packets), bool)
         for fault, ids in self._drops:
             kept &= ~(fault.covers(packets.t_ns - self._start_ns) & _among(packets.ids, ids))
@@ -120,10 +126,13 @@ class Wire:
         sources = {signal: samples for signal in signals for samples in tables if signal in samples.signals}
         if not sources:
             return None
-        lead, columns = next(iter(sources.values())), []
+        lead = next(iter(sources.values()))
+        columns = []
         for signal in signals:
-            values, latest = np.array([self._held[signal]]), np.zeros(len(lead.t_ns), np.int64)
-            if source := sources.get(signal):
+            values = np.array([self._held[signal]])
+            latest = np.zeros(len(lead.t_ns), np.int64)
+            source = sources.get(signal)
+            if source:
                 values = np.append(values, source.values[:, source.signals.index(signal)])
                 latest = source.order.searchsorted(lead.order, "right")
             self._held[signal] = values[-1]
@@ -131,7 +140,8 @@ class Wire:
         return Samples(signals, lead.t_ns, lead.order, np.stack(columns, axis=1))
 
     def _encode(self, samples: Samples) -> list[Packet]:
-        link, packets = self._link, []
+        link = self._link
+        packets = []
         for t_ns, row in zip(samples.t_ns.tolist(), samples.values.tolist(), strict=True):
             values = dict(zip(samples.signals, row, strict=True))
             try:
@@ -147,8 +157,10 @@ class Wire:
 
     def _frame(self, link: CanLink, values: dict[str, float]) -> tuple[int, bytes]:
         message = link.signals[next(iter(values))].message
-        others = [link.signals[each[0]].message for each in self._messages]
-        if any(each.frame_id == message.frame_id and len(each.selectors) != len(message.selectors) for each in others):
+        others = [link.signals[message[0]].message for message in self._messages]
+        if any(
+            other.frame_id == message.frame_id and len(other.selectors) != len(message.selectors) for other in others
+        ):
             raise InputError(
                 f"Frames of {message.name} cannot be rebuilt from a table: it is partly multiplexed. Play a CAN log."
             )

@@ -61,4 +61,4 @@ def estimate(
 def mean_by_unit(totals: Doubles, counts: Doubles) -> Estimate | None:
     """Return the mean of something from -1 to 1, such as a paired difference, given its total in each unit."""
     sums = np.column_stack([totals, counts])[counts > 0]
-    return estimate(sums, lambda each: each[..., 0] / each[..., 1], lowest=-1)
+    return estimate(sums, lambda pair: pair[..., 0] / pair[..., 1], lowest=-1)

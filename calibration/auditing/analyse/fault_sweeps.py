@@ -66,14 +66,20 @@ class Sweeps:
 
 class _Sweeper:
     def __init__(self, scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> None:
-        self._scorer, self._truth, self._units, self._fullest = scorer, clips.truth, units, fullest
-        self._rig, self._count = scorer.bundle.rig, len(units)
+        self._scorer = scorer
+        self._truth = clips.truth
+        self._units = units
+        self._fullest = fullest
+        self._rig = scorer.bundle.rig
+        self._count = len(units)
         self._streams = list(map(Windows.of, clips.rows))
-        self._clean = [Windows(each.rows, each.starts + each.length // 2, each.length // 2) for each in self._streams]
+        self._clean = [
+            Windows(stream.rows, stream.starts + stream.length // 2, stream.length // 2) for stream in self._streams
+        ]
         self._chance = np.bincount(self._truth).max() / self._count  # of always naming the commonest class
 
     def _answers(self, windows: Sequence[Windows], *choices: Ints | int) -> list[Answers]:
-        return self._scorer.of_choices(np.stack([np.broadcast_to(each, self._count) for each in choices]), windows)
+        return self._scorer.of_choices(np.stack([np.broadcast_to(choice, self._count) for choice in choices]), windows)
 
     def _mean(self, values: Doubles) -> Estimate:
         count = int(self._units.max()) + 1
@@ -86,20 +92,21 @@ class _Sweeper:
 
     def _point(self, level: float, fused: Answers, singles: dict[str, Doubles], taken_out: float = 0.0) -> Point:
         ece = scores_of(sums_of(fused, self._truth)[0]).ece
-        means = {name: float(each.mean()) for name, each in singles.items()}
+        means = {name: float(single.mean()) for name, single in singles.items()}
         return Point(level, float(self._right(fused).mean()), ece, means, taken_out)
 
     def _verdict(self, losses: Sequence[Doubles]) -> Verdict:
         found = list(map(self._mean, losses))
-        if any(each.clearly_above(BRITTLE_MARGIN) for each in found):
+        if any(drop.clearly_above(BRITTLE_MARGIN) for drop in found):
             return "brittle"
-        if any(each.low is None for each in found):
+        if any(drop.low is None for drop in found):
             return "too little data"
-        return "unclear" if any(each.value > BRITTLE_MARGIN for each in found) else "graceful"
+        return "unclear" if any(drop.value > BRITTLE_MARGIN for drop in found) else "graceful"
 
     def _spoilt(self, index: int, kind: str, level: float) -> tuple[list[Windows], Bools]:
         """Send the clips, end to end, through the core with this fault. Return the windows and the health."""
-        sensor, stream = self._rig.sensors[index], self._streams[index]
+        sensor = self._rig.sensors[index]
+        stream = self._streams[index]
         order = np.arange(len(stream.rows))
         t_ns = np.rint((order + 1) * SECOND / sensor.rate_hz).astype(np.int64)
         ticks_ns = t_ns[stream.starts + stream.length - 1] + t_ns[0] // 2
@@ -113,14 +120,16 @@ class _Sweeper:
         return [*self._clean[:index], *step.windows, *self._clean[index + 1 :]], step.present[:, 0]
 
     def of_sensor(self, index: int, progress: Callable[[], object]) -> tuple[list[Curve], Estimate]:
-        sensor, own = self._rig.sensors[index], 1 << index
+        sensor = self._rig.sensors[index]
+        own = 1 << index
         others = self._fullest & ~own
         clean, alone, without = self._answers(self._clean, self._fullest, own, others)
         # What a mild fault must not fall below: doing without the sensor, and half of the lead over guessing.
         bars = [(self._right(clean) + self._chance) / 2, self._right(without)]
         curves = []
         for kind, (unit, levels) in LEVELS.items():
-            points, losses = [self._point(0, clean, {sensor.name: self._right(alone)})], []
+            points = [self._point(0, clean, {sensor.name: self._right(alone)})]
+            losses = []
             for level in levels:
                 windows, present = self._spoilt(index, kind, level)
                 fused, single = self._answers(windows, others | own * present, own * present)
@@ -140,7 +149,9 @@ class _Sweeper:
     def of_dropout(self) -> Curve:
         present = np.tile(mask_of(self._fullest, len(self._clean)), (self._count, 1))
         right = self._scorer.of_singles(present, self._clean).argmax(axis=2) == self._truth
-        luck, points, losses = np.random.default_rng(0).random(present.shape), [], []
+        luck = np.random.default_rng(0).random(present.shape)
+        points = []
+        losses = []
         for chance in DROP_CHANCES:
             kept = present & (luck >= chance)
             (fused,) = self._answers(self._clean, subsets_of(kept))
@@ -152,8 +163,10 @@ class _Sweeper:
 
 
 def sweep(scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> Sweeps:
-    sweeper, sensors = _Sweeper(scorer, clips, units, fullest), scorer.bundle.rig.sensor_names
-    curves, stale_gain = [sweeper.of_dropout()], {}
+    sweeper = _Sweeper(scorer, clips, units, fullest)
+    sensors = scorer.bundle.rig.sensor_names
+    curves = [sweeper.of_dropout()]
+    stale_gain = {}
     total = fullest.bit_count() * sum(len(levels) for _, levels in LEVELS.values())
     with progress_bar("Sweeping", "fault", total=total) as progress:
         for name in names_of(fullest, sensors):

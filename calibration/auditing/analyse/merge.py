@@ -47,21 +47,26 @@ class AuditMerger:
         sweep_windows: int,
     ) -> None:
         """`tags` are those of all the drives."""
-        self._ours, self._theirs, self._tags, self._faults = ours, theirs, tags, faults
+        self._ours = ours
+        self._theirs = theirs
+        self._tags = tags
+        self._faults = faults
         self._rig = rig = ours.bundle.rig
-        self._ledger, self._regimes, self._clips = Ledger(rig), Regimes(), ClipSampler(rig, sweep_windows)
-        self._timing, self._drift, self._duplicates = (
-            TimingWatch(),
-            DriftWatch(rig, ours.bundle.profiles),
-            DuplicateDrives(),
-        )
+        self._ledger = Ledger(rig)
+        self._regimes = Regimes()
+        self._clips = ClipSampler(rig, sweep_windows)
+        self._timing = TimingWatch()
+        self._drift = DriftWatch(rig, ours.bundle.profiles)
+        self._duplicates = DuplicateDrives()
         self._outages: list[DriveOutage] = []
         self._unnoticed: dict[tuple[str, bool], Unnoticed] = {}
-        self._ticks, self._floor = 0, 0.0
+        self._ticks = 0
+        self._floor = 0.0
         self.audited: list[_Audited] = []
 
     def add(self, drive: Drive, group: str, found: DriveResult) -> None:
-        index, bundles = len(self.audited), filter(None, (self._ours.bundle, self._theirs))
+        index = len(self.audited)
+        bundles = filter(None, (self._ours.bundle, self._theirs))
         self._ledger.merge(index, found.cells, self._regimes.adopt(found.regimes, self._tags))
         self._clips.merge(index, found.clips)
         self._drift.merge(found.drift)
@@ -69,17 +74,20 @@ class AuditMerger:
         self._duplicates.add(drive.name, group, found.seen)
         self._outages += [dataclasses.replace(outage, drive=drive.name) for outage in found.outages]
         for cost in found.unnoticed:
-            self._unnoticed.setdefault(key := (cost.sensor, cost.injected), Unnoticed(*key)).merge(cost)
+            key = (cost.sensor, cost.injected)
+            self._unnoticed.setdefault(key, Unnoticed(*key)).merge(cost)
         self._floor = max(self._floor, found.accuracy_floor)
         seen = [seen_as(*pair, group) for pair in zip(bundles, found.seen.originals, strict=True)]
         self.audited.append(_Audited(drive, group, seen, found.length_ns, found.lost_s, found.timeline))
 
     def figures(self, faults: list[str], accuracy_floor: float) -> Audit:
         """Return the audit, as yet without verdicts."""
-        bundle, ours = self._ours.bundle, self._ours
+        bundle = self._ours.bundle
+        ours = self._ours
         all_cells, units = query_of(self._ledger, self._duplicates.drives)
         table = all_cells.where(all_cells.regime == OVERALL)
-        fullest, self._ticks = fullest_subset(table), table.count()
+        fullest = fullest_subset(table)
+        self._ticks = table.count()
         known = table.where(table.basis != Basis.UNSCORED)
         drives = [self._drive(index, table.where(table.drive == index)) for index in range(len(self.audited))]
         return Audit(
@@ -119,30 +127,34 @@ class AuditMerger:
         )
 
     def _cautions(self) -> list[str]:
-        found, recordings = [], [each.drive.recording for each in self.audited if each.drive.recording]
-        if self._theirs and (count := sum(each.seen_as[1] is not None for each in self.audited)):
+        found = []
+        recordings = [audited.drive.recording for audited in self.audited if audited.drive.recording]
+        if self._theirs and (count := sum(audited.seen_as[1] is not None for audited in self.audited)):
             found.append(f"The other model, {self._theirs.name}, has seen {count} of these drives, which flatters it.")
         ours = self._ours.bundle.graphs_hash, self._ours.bundle.calibration
-        ran = [each.header.model for each in recordings]
-        if count := sum((facts.graphs_hash, facts.calibration) != ours for facts in ran if facts):
+        ran = [recording.header.model for recording in recordings]
+        count = sum((facts.graphs_hash, facts.calibration) != ours for facts in ran if facts)
+        if count:
             found.append(
                 f"Another model or calibration ran on {count} of these drives. The answers here are this bundle's."
             )
-        if lost_s := sum(each.lost_s for each in self.audited):
+        lost_s = sum(audited.lost_s for audited in self.audited)
+        if lost_s:
             found.append(f"The recordings lack {lost_s:.1f} s in gaps. What happened then is not known.")
-        if played := dict.fromkeys(fault for each in recordings for fault in each.rig.played_faults):
+        played = dict.fromkeys(fault for recording in recordings for fault in recording.rig.played_faults)
+        if played:
             found.append(f"Some recordings are of a bench test, with these faults injected: {', '.join(played)}.")
-        if count := sum(
-            seen.group != own.group for seen, own in zip(self._duplicates.drives, self.audited, strict=True)
-        ):
+        count = sum(seen.group != own.group for seen, own in zip(self._duplicates.drives, self.audited, strict=True))
+        if count:
             found.append(f"{count} of these drives hold the data of another, so they do not narrow the intervals.")
-        longest_ns = max(each.length_ns for each in self.audited)
+        longest_ns = max(audited.length_ns for audited in self.audited)
         if any(fault.from_ns > longest_ns for fault in self._faults):
             found.append("A fault begins after every drive has ended, so it does nothing.")
         return found
 
     def _drive(self, index: int, table: SumsQuery) -> DriveAudit:
-        own, sensors = self.audited[index], self._rig.sensor_names
+        own = self.audited[index]
+        sensors = self._rig.sensor_names
         return DriveAudit(
             own.drive.name,
             own.group,
@@ -164,7 +176,8 @@ class AuditMerger:
         for number, (regime, value) in enumerate(self._regimes.names):
             cells = table.where(table.regime == number)
             if 0 < cells.count() < self._ticks:  # one that holds throughout says nothing new
-                figures, seconds = vars(degradation(cells, self._ours, fullest)), cells.count() / self._rig.tick_hz
+                figures = vars(degradation(cells, self._ours, fullest))
+                seconds = cells.count() / self._rig.tick_hz
                 audit = RegimeAudit(
                     **figures, regime=regime, value=value, seconds=seconds, uses=uses(cells, self._ours)
                 )

@@ -107,10 +107,12 @@ class SumsQuery:
 
     def gain(self, column: Column, over: Column) -> Estimate | None:
         """Return the difference in accuracy, paired, on the ticks that both columns have."""
-        ours, theirs = self._of(column), self._of(over)
+        ours = self._of(column)
+        theirs = self._of(over)
         windows = np.minimum(ours[:, WINDOWS].sum(axis=1), theirs[:, WINDOWS].sum(axis=1))
         more_right = (ours - theirs)[:, RIGHT].sum(axis=1) * (windows > 0)
-        units, count = self._units[self._cells], int(self._units.max()) + 1
+        units = self._units[self._cells]
+        count = int(self._units.max()) + 1
         return mean_by_unit(summed(units, count, more_right), summed(units, count, windows))
 
 

@@ -64,13 +64,16 @@ def fullest_subset(table: SumsQuery) -> int:
     used = [subset for subset in ordered(table.present.tolist()) if ("subset", subset) in table.columns]
     ticks = {subset: table.where(table.present == subset).count(place) for subset in used}
     enough = min(MIN_FULLEST_SHARE * sum(ticks.values()), max(ticks.values(), default=0))
-    return max((each for each in used if ticks[each] >= enough), key=lambda s: (s.bit_count(), ticks[s]), default=0)
+    return max(
+        (subset for subset in used if ticks[subset] >= enough), key=lambda s: (s.bit_count(), ticks[s]), default=0
+    )
 
 
 def degradation(table: SumsQuery, scorer: SubsetScorer, fullest: int) -> Degradation:
     sensors = scorer.bundle.rig.sensor_names
     subsets = [_subset(table, scorer, subset, fullest) for subset in scorer.subsets]
-    least_gains, leave_one_out = [], []
+    least_gains = []
+    leave_one_out = []
     for index, sensor in enumerate(sensors):
         found = {}
         for subset in scorer.subsets:
@@ -78,15 +81,17 @@ def degradation(table: SumsQuery, scorer: SubsetScorer, fullest: int) -> Degrada
             if subset >> index & 1 and others in table.columns and (gain := table.gain(("subset", subset), others)):
                 found[subset] = Difference(sensor, names_of(others[1], sensors), gain)
         if found:  # the surest harm, or else the least gain
-            least_gains.append(min(found.values(), key=lambda each: (min(each.gain.high or 0, 0), each.gain.value)))
+            least_gains.append(
+                min(found.values(), key=lambda difference: (min(difference.gain.high or 0, 0), difference.gain.value))
+            )
         if fullest in found:
             leave_one_out.append(found[fullest])
-    singles = [each for each in subsets if len(each.sensors) == 1 and each.windows]
+    singles = [subset for subset in subsets if len(subset.sensors) == 1 and subset.windows]
     return Degradation(
         subsets=subsets,
         least_gains=least_gains,
         leave_one_out=leave_one_out,
-        worst_single=min(singles, key=lambda each: each.accuracy or 0, default=None),
+        worst_single=min(singles, key=lambda single: single.accuracy or 0, default=None),
         fusion=_fusion(table.where((table.present == fullest) & (table.basis == Basis.REDONE)), sensors, fullest),
     )
 
@@ -104,7 +109,7 @@ def _subset(table: SumsQuery, scorer: SubsetScorer, subset: int, fullest: int) -
         sensors=names_of(subset, scorer.bundle.rig.sensor_names),
         expected_accuracy=scorer.confidence.of(subset).accuracy,
         ticks_in_use=table.where(table.present == subset).count(),
-        intervals={name: each for name, each in intervals.items() if each},
+        intervals={name: interval for name, interval in intervals.items() if interval},
         reliability=metrics.reliability_of(table.total(column)),
         mean_confidence=table.mean(column, ALL_CONFIDENCE),
         agreement=table.where(table.present == fullest).mean(column, AGREED),
@@ -116,10 +121,11 @@ def _fusion(table: SumsQuery, sensors: tuple[str, ...], fullest: int) -> Fusion 
     if fullest.bit_count() < 2 or not (fused := table.estimate(full, metrics.accuracy_of)):
         return None
     found = {name: table.estimate(("single", index), metrics.accuracy_of) for index, name in enumerate(sensors)}
-    singles = {name: each for name, each in found.items() if each}
+    singles = {name: figure for name, figure in found.items() if figure}
     best = max(singles, key=lambda name: singles[name].value, default=sensors[0])
     average, oracle = (table.estimate(column, metrics.accuracy_of) for column in (AVERAGE, ORACLE))
-    uplift, over_average = table.gain(full, ("single", sensors.index(best))), table.gain(full, AVERAGE)
+    uplift = table.gain(full, ("single", sensors.index(best)))
+    over_average = table.gain(full, AVERAGE)
     if not (average and oracle and uplift and over_average):
         return None
     return Fusion(fused, singles, best, average, oracle, uplift, over_average)
@@ -139,7 +145,8 @@ class Use(Scores):
 
 
 def uses(table: SumsQuery, scorer: SubsetScorer) -> list[Use]:
-    rig, found = scorer.bundle.rig, []
+    rig = scorer.bundle.rig
+    found = []
     for injected in np.unique(table.injected).tolist():
         alike = table.where(table.injected == injected)
         for subset in ordered(alike.present.tolist()):

@@ -30,7 +30,8 @@ class Limits:
     def __post_init__(self) -> None:
         for name in ("min_floor", "max_harm", "max_ece", "min_uplift"):
             lowest = -1 if name == "min_uplift" else 0
-            if (limit := getattr(self, name)) is not None and not lowest <= limit <= 1:
+            limit = getattr(self, name)
+            if limit is not None and not lowest <= limit <= 1:
                 raise InputError(f"{name} is a share from {lowest} to 1, such as 0.05 for 5%, not {limit:g}.")
 
 
@@ -54,10 +55,14 @@ def _check(name: str, cases: Sequence[tuple[str, Estimate]], limit: float, gates
 
 
 def checks(audit: Audit, limits: Limits) -> list[Check]:
-    scored, fusion = [each for each in audit.subsets if each.windows], audit.fusion
+    scored = [subset for subset in audit.subsets if subset.windows]
+    fusion = audit.fusion
     singles = [(f"accuracy of {s.sensors[0]} alone", s.intervals["accuracy"]) for s in scored if len(s.sensors) == 1]
-    harms = [(f"harm by {each.sensor} beside {joined(each.beside)}", -each.gain) for each in audit.least_gains]
-    eces = [(f"ECE of {joined(each.sensors)}", each.intervals["ece"]) for each in scored]
+    harms = [
+        (f"harm by {least_gain.sensor} beside {joined(least_gain.beside)}", -least_gain.gain)
+        for least_gain in audit.least_gains
+    ]
+    eces = [(f"ECE of {joined(subset.sensors)}", subset.intervals["ece"]) for subset in scored]
     uplifts = [(f"gain of fusion on {fusion.best_single} alone", fusion.uplift)] if fusion else []
     fuses = len(audit.sensors) > 1
     return [
@@ -81,35 +86,38 @@ def findings(audit: Audit, limits: Limits) -> list[Finding]:
 
 
 def _leaks(audit: Audit) -> Iterator[Finding]:
-    if seen := [d.name + f" (as {d.seen_as})" * (d.seen_as != d.name) for d in audit.drives if d.seen_as]:
+    seen = [d.name + f" (as {d.seen_as})" * (d.seen_as != d.name) for d in audit.drives if d.seen_as]
+    if seen:
         more = f" and {len(seen) - 5} more" if len(seen) > 5 else ""
         yield Finding("seen", f"Training or calibration saw {', '.join(seen[:5])}{more}.")
 
 
 def _harms(table: Degradation, most: float, regime: str | None = None) -> Iterator[Finding]:
-    for each in table.least_gains:
-        if (-each.gain).clearly_above(most):
+    for least_gain in table.least_gains:
+        if (-least_gain.gain).clearly_above(most):
             where = f"Where {regime}, " if regime else ""
-            text = f"{where}{each.sensor} does harm: beside {joined(each.beside)} it adds {points(each.gain)}."
-            yield Finding("harm", text, [each.sensor], regime)
+            text = f"{where}{least_gain.sensor} does harm: beside {joined(least_gain.beside)} it adds {points(least_gain.gain)}."
+            yield Finding("harm", text, [least_gain.sensor], regime)
 
 
 def _of_subsets(audit: Audit) -> Iterator[Finding]:
-    for each in audit.subsets:
-        if not each.windows:
+    for subset in audit.subsets:
+        if not subset.windows:
             continue
-        name, gap, accuracy = joined(each.sensors), each.intervals["overconfidence"], each.intervals["accuracy"]
-        state = f"{percent(each.confidence)} sure and {percent(each.accuracy)} right"
+        name = joined(subset.sensors)
+        gap = subset.intervals["overconfidence"]
+        accuracy = subset.intervals["accuracy"]
+        state = f"{percent(subset.confidence)} sure and {percent(subset.accuracy)} right"
         if gap.clearly_above(CLEAR_GAP):
-            yield Finding("overconfident", f"With {name} the model is too sure: {state}.", each.sensors)
+            yield Finding("overconfident", f"With {name} the model is too sure: {state}.", subset.sensors)
         if (-gap).clearly_above(CLEAR_GAP):
-            yield Finding("underconfident", f"With {name} the model is too modest: {state}.", each.sensors)
-        if (-accuracy).clearly_above(CLEAR_GAP - each.expected_accuracy):
-            text = f"With {name} it is {percent(accuracy)} right, and {percent(each.expected_accuracy)} was promised."
-            yield Finding("below_promise", text, each.sensors)
-        if each.expected_accuracy >= audit.accuracy_floor and (-accuracy).clearly_above(-audit.accuracy_floor):
+            yield Finding("underconfident", f"With {name} the model is too modest: {state}.", subset.sensors)
+        if (-accuracy).clearly_above(CLEAR_GAP - subset.expected_accuracy):
+            text = f"With {name} it is {percent(accuracy)} right, and {percent(subset.expected_accuracy)} was promised."
+            yield Finding("below_promise", text, subset.sensors)
+        if subset.expected_accuracy >= audit.accuracy_floor and (-accuracy).clearly_above(-audit.accuracy_floor):
             text = f"With {name} it answers, but is {percent(accuracy)} right, which is below the rig's floor."
-            yield Finding("below_floor", text, each.sensors)
+            yield Finding("below_floor", text, subset.sensors)
     if audit.fusion and (-audit.fusion.uplift).clearly_above(0):
         fusion = audit.fusion
         yield Finding("no_uplift", f"Fusion loses to {fusion.best_single} alone, by {points(-fusion.uplift)}.")
@@ -129,20 +137,22 @@ def _of_regimes(audit: Audit) -> Iterator[Finding]:
     """Find each sensor that clearly matters in one regime, and clearly less in all the others of its kind."""
     gains: dict[tuple[str, str], dict[str, Estimate]] = {}
     for regime in audit.regimes:
-        for each in regime.leave_one_out:
-            if each.gain.low is not None:
-                gains.setdefault((regime.regime, each.sensor), {})[regime.name] = each.gain
+        for difference in regime.leave_one_out:
+            if difference.gain.low is not None:
+                gains.setdefault((regime.regime, difference.sensor), {})[regime.name] = difference.gain
     for (_, sensor), by_regime in gains.items():
         name, gain = max(by_regime.items(), key=lambda item: item[1].value)
-        others = [each for key, each in by_regime.items() if key != name]
-        slight = all(each.value <= MAX_HARM and gain.clearly_above(each.high or 0) for each in others)
+        others = [other for key, other in by_regime.items() if key != name]
+        slight = all(other.value <= MAX_HARM and gain.clearly_above(other.high or 0) for other in others)
         if others and slight and gain.clearly_above(CLEAR_GAP):
             text = f"{sensor} matters only where {name}: there it adds {points(gain)}."
             yield Finding("one_regime", text, [sensor], name)
 
 
 def _drifts(audit: Audit) -> Iterator[Finding]:
-    for each in audit.drift:
-        if each.outside > MAX_OUTSIDE:
-            text = f"The {each.of} of {each.signal} is beyond the range of training in {each.outside:.0%} of windows."
-            yield Finding("drift", text, [each.sensor])
+    for drift in audit.drift:
+        if drift.outside > MAX_OUTSIDE:
+            text = (
+                f"The {drift.of} of {drift.signal} is beyond the range of training in {drift.outside:.0%} of windows."
+            )
+            yield Finding("drift", text, [drift.sensor])

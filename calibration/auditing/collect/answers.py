@@ -36,7 +36,8 @@ class SubsetScorer:
 
     def of_subsets(self, present: Bools, windows: Sequence[Windows]) -> tuple[Answers, dict[int, Answers]]:
         """Return the answers as driven, and those of each subset wherever its sensors were present."""
-        driven, listed = subsets_of(present), np.array(self.subsets)[:, None]
+        driven = subsets_of(present)
+        listed = np.array(self.subsets)[:, None]
         first, *others = self.of_choices(np.vstack([driven, listed * (driven & listed == listed)]), windows)
         return first, dict(zip(self.subsets, others, strict=True))
 
@@ -55,12 +56,15 @@ class SubsetScorer:
             DRIVEN: path.only(~self.confidence.below(floor, subsets_of(present))),
             PATH: path,
         }
-        found |= {("subset", subset): each for subset, each in by_subset.items()}
+        found |= {("subset", subset): answers for subset, answers in by_subset.items()}
         probs = self.of_singles(present, windows)
-        no_sets, heard = np.zeros(probs.shape[1:], bool), (~np.isnan(probs[:, :, :1])).sum(axis=0)
-        singles = [Answers.of(each, no_sets) for each in probs]
+        no_sets = np.zeros(probs.shape[1:], bool)
+        heard = (~np.isnan(probs[:, :, :1])).sum(axis=0)
+        singles = [Answers.of(single_probs, no_sets) for single_probs in probs]
         average = Answers.of(np.nansum(probs, axis=0) / np.where(heard, heard, np.nan), no_sets)
-        any_right = np.any([each.right(truth) for each in singles], axis=0)
+        any_right = np.any([single.right(truth) for single in singles], axis=0)
         # Where none is right, it names some other class than the true one.
         oracle = Answers(np.where(any_right, truth, truth == 0), average.confidence, no_sets).only(average.answered)
-        return found | {("single", at): each for at, each in enumerate(singles)} | {AVERAGE: average, ORACLE: oracle}
+        return (
+            found | {("single", at): single for at, single in enumerate(singles)} | {AVERAGE: average, ORACLE: oracle}
+        )

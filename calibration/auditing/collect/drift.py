@@ -35,9 +35,14 @@ class DriftCounts:
 class DriftWatch:
     def __init__(self, rig: Rig, profiles: Sequence[SensorProfile]) -> None:
         self._rig = rig
-        self._quantiles = [np.array([each.levels, each.spreads]) for each in profiles]  # [2, signals, quantiles]
-        self.counts = DriftCounts(np.zeros(len(profiles)), [np.zeros((2, *each.shape)) for each in self._quantiles])
-        self._windows, self._counts = self.counts.windows, self.counts.by_quantile
+        self._quantiles = [
+            np.array([profile.levels, profile.spreads]) for profile in profiles
+        ]  # [2, signals, quantiles]
+        self.counts = DriftCounts(
+            np.zeros(len(profiles)), [np.zeros((2, *quantile.shape)) for quantile in self._quantiles]
+        )
+        self._windows = self.counts.windows
+        self._counts = self.counts.by_quantile
 
     def merge(self, counts: DriftCounts) -> None:
         for ours, theirs in zip([self._windows, *self._counts], [counts.windows, *counts.by_quantile], strict=True):

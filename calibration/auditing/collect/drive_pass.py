@@ -77,7 +77,7 @@ class CountSubsets:
 
     def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> dict[int, int]:
         opened, faults = self.read_options.open(backends[0], drive)
-        return dict(Counter(each for step in opened.steps(faults)[1] for each in subsets_of(step.present).tolist()))
+        return dict(Counter(subset for step in opened.steps(faults)[1] for subset in subsets_of(step.present).tolist()))
 
 
 @dataclass(frozen=True)
@@ -202,5 +202,6 @@ def _compared(theirs: SubsetScorer, answers: dict[Column, Answers], step: Step, 
     found: dict[Column, Answers] = {}
     for subset, their in theirs.of_subsets(other.present, other.windows)[1].items():
         our = answers["subset", subset]
-        found["ours", subset], found["theirs", subset] = our.only(their.answered), their.only(our.answered)
+        found["ours", subset] = our.only(their.answered)
+        found["theirs", subset] = their.only(our.answered)
     return found

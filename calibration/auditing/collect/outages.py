@@ -199,7 +199,8 @@ class OutageWatch:
             known = others == 0
             right_without = np.zeros(len(truth), bool)
             for subset in np.unique(others).tolist():
-                if without := answers.get(("subset", subset)):
+                without = answers.get(("subset", subset))
+                if without:
                     known |= (others == subset) & without.answered
                     right_without |= (others == subset) & without.right(truth)
             scored = known & answers[PATH].answered & (truth != UNLABELLED)

@@ -27,13 +27,13 @@ class SeenCollector:
 
     def __init__(self, bundles: Sequence[Bundle]) -> None:
         self._seen = list(map(_seen_by, bundles))
-        self._fingerprinter = Fingerprinter(bundles[0].rig, [drive for each in self._seen for drive in each], MARKS)
+        self._fingerprinter = Fingerprinter(bundles[0].rig, [drive for drives in self._seen for drive in drives], MARKS)
 
     def add(self, step: Step) -> None:
         self._fingerprinter.add(step)
 
     def seen(self) -> SeenResult:
-        names = [found.name if (found := self._fingerprinter.original(each)) else None for each in self._seen]
+        names = [found.name if (found := self._fingerprinter.original(drives)) else None for drives in self._seen]
         return SeenResult(names, self._fingerprinter.fingerprint("", "").marks, dict(self._fingerprinter.values))
 
 

@@ -59,14 +59,16 @@ class Ledger:
         keys = np.stack(np.broadcast_arrays(*parts), axis=2)
         changes = np.diff(keys, axis=1, prepend=-1).any(axis=2)  # ticks come in long runs, which is quicker to sort
         distinct, of_run = np.unique(keys[changes], axis=0, return_inverse=True)
-        cells, count = of_run.ravel()[changes.cumsum() - 1].reshape(changes.shape), len(distinct)
+        cells = of_run.ravel()[changes.cumsum() - 1].reshape(changes.shape)
+        count = len(distinct)
         self._columns = list(answers)
-        sums, driven = np.zeros((count, len(answers), WIDTH), np.float32), self._columns.index(DRIVEN)
+        sums = np.zeros((count, len(answers), WIDTH), np.float32)
+        driven = self._columns.index(DRIVEN)
         sums[:, driven, TICKS] = summed(cells, count, np.ones(len(truth)))
         sums[:, driven, LABELLED] = summed(cells, count, truth != UNLABELLED)
-        for index, each in enumerate(answers.values()):
-            sums[:, index, :SUMS] = sums_of(each, truth, cells, count)
-            for place, values in enumerate((each.answered, each.confidence, each.right(answers[PATH].labels))):
+        for index, column in enumerate(answers.values()):
+            sums[:, index, :SUMS] = sums_of(column, truth, cells, count)
+            for place, values in enumerate((column.answered, column.confidence, column.right(answers[PATH].labels))):
                 sums[:, index, ANSWERED + place] = summed(cells, count, values)
         for key, cell in zip(distinct.tolist(), sums, strict=True):
             kept = np.flatnonzero(cell.any(axis=1))
@@ -91,7 +93,10 @@ class Ledger:
             self._coarsen()
 
     def _coarsen(self) -> None:
-        finer, self._cells, self._later_blocks, self.block_ns = self._cells, {}, set(), 2 * self.block_ns
+        finer = self._cells
+        self._cells = {}
+        self._later_blocks = set()
+        self.block_ns = 2 * self.block_ns
         for owner, block, *rest in list(finer):
             self._put((owner, block // 2, *rest), *finer.pop((owner, block, *rest)))
 
@@ -102,17 +107,21 @@ class Ledger:
             whole = np.zeros((len(self._columns), WIDTH), np.float32)
             for at, values in (self._cells[key], (columns, sums)):
                 whole[at] += values
-            sums = whole[columns := np.flatnonzero(whole.any(axis=1))]
+            columns = np.flatnonzero(whole.any(axis=1))
+            sums = whole[columns]
         self._cells[key] = columns, sums
 
     def close(self) -> tuple[dict[Column, Ints], Floats, Ints]:
         """Hand over each column's rows in the sums, the sums, and each cell's key."""
-        keys, cells = np.array(list(self._cells)), list(self._cells.values())
+        keys = np.array(list(self._cells))
+        cells = list(self._cells.values())
         self._cells.clear()
         rows = np.zeros((len(self._columns), len(keys)), np.int64)
-        sums, done = np.zeros((1 + sum(len(at) for at, _ in cells), WIDTH), np.float32), 1
+        sums = np.zeros((1 + sum(len(at) for at, _ in cells), WIDTH), np.float32)
+        done = 1
         while cells:
             at, values = cells.pop()
-            rows[at, len(cells)], sums[done : done + len(at)] = np.arange(done, done + len(at)), values
+            rows[at, len(cells)] = np.arange(done, done + len(at))
+            sums[done : done + len(at)] = values
             done += len(at)
         return dict(zip(self._columns, rows, strict=True)), sums, keys

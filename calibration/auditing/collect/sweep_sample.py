@@ -22,7 +22,7 @@ class Clips:
     facts: Ints  # [clips, 5]: number in the stream, drive, elapsed time, subset present, truth
 
     def __getitem__(self, which: Ints | Bools) -> "Clips":
-        return Clips([each[which] for each in self.rows], self.facts[which])
+        return Clips([rows[which] for rows in self.rows], self.facts[which])
 
     @property
     def drives(self) -> Ints:
@@ -53,26 +53,27 @@ class ClipSampler:
         fair = max(MIN_CLIPS, wanted * FULL_SAMPLE_SENSORS // len(rig.sensors))
         self._wanted = min(wanted, fair, max(1, MAX_VALUES // values))
         self._parts: list[Clips] = []
-        self._seen, self._stride = 0, 1
+        self._seen = 0
+        self._stride = 1
         self._tails = [np.full(sensor.shape[::-1], np.nan, np.float32) for sensor in rig.sensors]
 
     def add(self, elapsed_ns: Ints, step: Step, truth: Ints) -> None:
         if step.block.gap:
-            self._tails = [np.full_like(each, np.nan) for each in self._tails]
+            self._tails = [np.full_like(tail, np.nan) for tail in self._tails]
         longer = []
-        for index, each in enumerate(step.windows):
-            longer.append(Windows(np.concatenate([self._tails[index], each.rows]), each.starts, 2 * each.length))
-            self._tails[index] = longer[-1].rows[-2 * each.length : -each.length].copy()
-        whole = np.column_stack([~np.isnan(each.rows[each.starts, 0]) for each in longer])
+        for index, window in enumerate(step.windows):
+            longer.append(Windows(np.concatenate([self._tails[index], window.rows]), window.starts, 2 * window.length))
+            self._tails[index] = longer[-1].rows[-2 * window.length : -window.length].copy()
+        whole = np.column_stack([~np.isnan(windows.rows[windows.starts, 0]) for windows in longer])
         present = subsets_of(step.present & whole)
         ticks = np.flatnonzero((truth != UNLABELLED) & (present > 0))
         if not (len(ticks) and self._wanted):
             return
         numbers = self._seen + np.arange(len(ticks))
         self._count(len(ticks))
-        ticks, numbers = (each[numbers % self._stride == 0] for each in (ticks, numbers))
+        ticks, numbers = (array[numbers % self._stride == 0] for array in (ticks, numbers))
         facts = np.column_stack(np.broadcast_arrays(numbers, 0, elapsed_ns[ticks], present[ticks], truth[ticks]))
-        self._parts.append(Clips([each.take(ticks) for each in longer], facts))
+        self._parts.append(Clips([windows.take(ticks) for windows in longer], facts))
 
     def _count(self, more: int) -> None:
         self._seen += more
@@ -95,7 +96,7 @@ class ClipSampler:
         """Return those with these sensors present, shuffled so that a slow drift meets every kind of ground."""
         if not self._parts:
             return None
-        rows = [np.concatenate(each) for each in zip(*(part.rows for part in self._parts), strict=True)]
+        rows = [np.concatenate(arrays) for arrays in zip(*(part.rows for part in self._parts), strict=True)]
         found = Clips(rows, np.concatenate([part.facts for part in self._parts]))
         chosen = evenly(np.flatnonzero(found.facts[:, 3] & subset == subset), self._wanted)
         return found[np.random.default_rng(0).permutation(chosen)] if len(chosen) else None

@@ -36,7 +36,9 @@ class TickRows:
     """Keeps each block of one drive in a file of its own, since another drive may bring further columns."""
 
     def __init__(self, rig: Rig, scratch: Path, drive: Path) -> None:
-        self._rig, self._folder, self._count = rig, _folder_for(scratch, drive), 0
+        self._rig = rig
+        self._folder = _folder_for(scratch, drive)
+        self._count = 0
         self._folder.mkdir(exist_ok=True)
         self._text = _text_for(scratch)
 
@@ -53,7 +55,7 @@ class TickRows:
     ) -> None:
         classes = self._rig.classes
         sets, of_tick = np.unique(driven.in_set & driven.answered[:, None], axis=0, return_inverse=True)
-        set_names = [" | ".join(np.array(classes)[each]) or None for each in sets]
+        set_names = [" | ".join(np.array(classes)[members]) or None for members in sets]
         scored = driven.answered & (truth != UNLABELLED)
         columns = {
             "t": step.block.ticks_ns / SECOND,
@@ -75,7 +77,8 @@ class TickRows:
 
 @contextlib.contextmanager
 def scratch_for(path: Path) -> Iterator[Path]:
-    if (suffix := path.suffix.lower()) not in SUFFIXES:
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
         raise InputError(f"{path}: the rows are written as {' or '.join(SUFFIXES)}, so end the name with one of them.")
     require_replaceable(path, "an audit's rows", _holds_rows)
     is_device = path.exists() and not path.is_file()

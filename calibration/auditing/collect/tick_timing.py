@@ -30,15 +30,16 @@ class TimingWatch:
     throttled: list[bool] = field(default_factory=list)
 
     def add(self, stretch: RecordedSpan) -> None:
-        hosts, latencies_ms = stretch.host_states(), (each.latency_ms for each in stretch.predictions())
+        hosts = stretch.host_states()
+        latencies_ms = (prediction.latency_ms for prediction in stretch.predictions())
         self.merge(
             TimingWatch(
                 sum(tick.tick is not None for tick in stretch.ticks),
                 sum(tick.skipped for tick in stretch.ticks),
                 [event.until_ns - event.t_ns for event in stretch.events() if event.kind == "stall"],
-                Counter(round(1000 * each) for each in latencies_ms if each is not None),
-                [each.temperature_c for each in hosts if each.temperature_c is not None],
-                [each.throttled for each in hosts if each.throttled is not None],
+                Counter(round(1000 * latency_ms) for latency_ms in latencies_ms if latency_ms is not None),
+                [host.temperature_c for host in hosts if host.temperature_c is not None],
+                [host.throttled for host in hosts if host.throttled is not None],
             )
         )
 

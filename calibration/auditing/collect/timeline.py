@@ -43,7 +43,7 @@ class TimelineWatch:
         sums = self._sums[:, : np.flatnonzero(self._sums[TICKS]).max(initial=-1) + 1]
         return Timeline(
             self._step_ns / SECOND,
-            {name: _shares(each, sums[TICKS]) for name, each in zip(self._sensors, sums[ABSENT:], strict=True)},
+            {name: _shares(absent, sums[TICKS]) for name, absent in zip(self._sensors, sums[ABSENT:], strict=True)},
             _shares(sums[ANSWERED], sums[KNOWN]),
             _shares(sums[CONFIDENCE], sums[ANSWERED]),
             _shares(sums[RIGHT], sums[SCORED]),

@@ -34,8 +34,13 @@ def report_text(audit: Audit) -> str:
         parts.append(tabulate(("check", "measured", "limit", "outcome"), rows))
     if audit.against:
         compared = [
-            (text_of(each.sensors), percent(each.ours.accuracy), percent(each.theirs.accuracy), points(each.gain))
-            for each in audit.against.subsets[:MOST_ROWS]
+            (
+                text_of(subset.sensors),
+                percent(subset.ours.accuracy),
+                percent(subset.theirs.accuracy),
+                points(subset.gain),
+            )
+            for subset in audit.against.subsets[:MOST_ROWS]
         ]
         parts.append(tabulate(("sensors", audit.bundle, audit.against.bundle, "difference"), compared))
     if audit.scored:
@@ -48,22 +53,25 @@ def _wrapped(text: str) -> str:
 
 
 def _subsets(audit: Audit) -> str:
-    labelled, listed = audit.scored, audit.subsets
+    labelled = audit.scored
+    listed = audit.subsets
     if len(listed) > MOST_ROWS:
-        used = sorted((each for each in listed if len(each.sensors) > 1), key=lambda each: -each.ticks_in_use)
-        listed = [each for each in used[:MOST_USED] if each.ticks_in_use] + [s for s in listed if len(s.sensors) == 1]
+        used = sorted((subset for subset in listed if len(subset.sensors) > 1), key=lambda subset: -subset.ticks_in_use)
+        listed = [subset for subset in used[:MOST_USED] if subset.ticks_in_use] + [
+            s for s in listed if len(s.sensors) == 1
+        ]
     rows = [
         (
-            text_of(each.sensors),
-            percent(each.ticks_in_use / audit.ticks),
-            percent(each.expected_accuracy),
+            text_of(subset.sensors),
+            percent(subset.ticks_in_use / audit.ticks),
+            percent(subset.expected_accuracy),
             *(
-                (percent(each.intervals.get("accuracy")), percent(each.confidence), decimals(each.ece))
+                (percent(subset.intervals.get("accuracy")), percent(subset.confidence), decimals(subset.ece))
                 if labelled
-                else (percent(each.mean_confidence), percent(each.agreement))
+                else (percent(subset.mean_confidence), percent(subset.agreement))
             ),
         )
-        for each in listed
+        for subset in listed
     ]
     measured = ("accuracy", "confidence", "ECE") if labelled else ("confidence", "agrees with all")
     return tabulate(("sensors", "in use", "promised", *measured), rows)
@@ -86,8 +94,8 @@ def _paths(timeline: Timeline) -> list[tuple[int, int, list[str]]]:
     """Return the stretches of steps in which the same sensors were present most of the time."""
     shares = zip(*timeline.absent.values(), strict=True)
     steps = [
-        [name for name, out in zip(timeline.absent, each, strict=True) if out is not None and out <= 0.5]
-        for each in shares
+        [name for name, out in zip(timeline.absent, share, strict=True) if out is not None and out <= 0.5]
+        for share in shares
     ]
     runs = [(value, list(run)) for value, run in groupby(range(len(steps)), steps.__getitem__)]
     return [(run[0], len(run), value) for value, run in runs]
@@ -112,7 +120,9 @@ def report_html(audit: Audit) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     spellings = (percent, points, decimals, wording.duration, wording.joined, wording.counted)
-    environment.filters.update({each.__name__: each for each in spellings}, line=_line, paths=_paths, gaps=_gaps)
+    environment.filters.update(
+        {spelling.__name__: spelling for spelling in spellings}, line=_line, paths=_paths, gaps=_gaps
+    )
     environment.globals.update(zip=zip, figure_and_limit=_figure_and_limit)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(audit=audit, method=wording.method(audit))

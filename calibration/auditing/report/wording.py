@@ -22,7 +22,7 @@ def _spelt(figure: Estimate | float | None, form: str, scale: int, unit: str) ->
         return f"{_plain(scale * figure, form)}{unit}"
     if figure.low is None or figure.high is None:
         return f"{_plain(scale * figure.value, form)}{unit} (too little data)"
-    value, low, high = (_plain(scale * each, form) for each in (figure.value, figure.low, figure.high))
+    value, low, high = (_plain(scale * number, form) for number in (figure.value, figure.low, figure.high))
     return f"{value}{unit} ({low} to {high})"
 
 
@@ -74,13 +74,15 @@ def _cannot_be_redone(ticks: int, audit: Audit) -> str:
 def cautions(audit: Audit) -> list[str]:
     """What a reader must know before the figures."""
     found = []
-    if seen := audit.seen_groups:
+    seen = audit.seen_groups
+    if seen:
         listed = ", ".join(seen[:MOST_NAMED]) + (", ..." if len(seen) > MOST_NAMED else "")
         found.append(
             f"The model has seen {len(seen)} of these groups in training or calibration ({listed}), "
             "so the figures flatter it."
         )
-    if simulated := sum(drive.tags.get("source") == "simulated" for drive in audit.drives):
+    simulated = sum(drive.tags.get("source") == "simulated" for drive in audit.drives)
+    if simulated:
         found.append(f"{simulated} of these {len(audit.drives)} drives are simulated.")
     if audit.faults:
         found.append(f"Every figure is with these faults injected: {', '.join(audit.faults)}.")
@@ -127,7 +129,7 @@ def _outages(outages: Sequence[DriveOutage], never: Sequence[str]) -> str:
 
 
 def _failures(audit: Audit) -> str:
-    real, injected = ([each for each in audit.outages if each.injected == kind] for kind in (False, True))
+    real, injected = ([outage for outage in audit.outages if outage.injected == kind] for kind in (False, True))
     never = [name for name in audit.sensors if not any(name in use.sensors for use in audit.uses)]
     text = f"In {duration(audit.seconds)} of driving, " + (f"{_outages(real, never)}." if real else "no sensor failed.")
     if injected:
@@ -173,6 +175,7 @@ def _contract(audit: Audit) -> str:
         outcomes.setdefault(check.outcome, []).append("ECE" if check.name == "ece" else check.name)
     words = {"fail": "Broken", "unclear": "In doubt", "too little data": "Too little data", "pass": "Kept"}
     text = " ".join(f"{word}: {', '.join(outcomes[key])}." for key, word in words.items() if key in outcomes)
-    if fusion := audit.fusion:
+    fusion = audit.fusion
+    if fusion:
         text += f" Against {fusion.best_single} alone, the best single sensor, fusion gives {points(fusion.uplift)}."
     return text

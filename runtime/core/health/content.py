@@ -15,14 +15,17 @@ class ContentJudge:
     """Tells whether a window is unfit by what its rows hold: it is frozen or has been, or it was not recorded."""
 
     def __init__(self, sensor: Sensor, *, pushed: bool, after_gap: bool) -> None:
-        still, self._pushed, self._window_rows = sensor.frozen_limit, pushed, sensor.window_rows
+        still = sensor.frozen_limit
+        self._pushed = pushed
+        self._window_rows = sensor.window_rows
         limited = still is not None and math.isfinite(still.seconds)
         self._repeats = Repeats(at_zero=still.at_zero) if still and limited else None
         self._limit = max(2, round(still.seconds * sensor.rate_hz)) if still and limited else 0
         self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}  # rows since the last such one
         self._verdict = 0
         if after_gap:  # the first row may be the tail of a line
-            self._since[State.UNRECORDED], self._verdict = -1, State.UNRECORDED.value
+            self._since[State.UNRECORDED] = -1
+            self._verdict = State.UNRECORDED.value
 
     def verdicts(self, rows: Doubles) -> Ints | None:
         """Return the state before the first row and after each row, or None if all are 0, which is PRESENT."""

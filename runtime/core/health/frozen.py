@@ -41,7 +41,10 @@ class Repeats:
         """Return None if no row repeats the one before it."""
         if not len(rows):
             return None
-        last, self._last, before, self._run = self._last, rows[-1].copy(), self._run, 1
+        last = self._last
+        self._last = rows[-1].copy()
+        before = self._run
+        self._run = 1
         if len(rows) <= FEW_ROWS and len({last.item(0) if last is not None else None, *rows[:, 0].tolist()}) > len(
             rows
         ):
@@ -62,17 +65,20 @@ class FrozenLimitLearner:
     def __init__(self, sensor: Sensor) -> None:
         self._sensor = sensor
         self._repeats = {at_zero: Repeats(at_zero=at_zero) for at_zero in (True, False)}
-        self._longest, self._rows = dict.fromkeys(self._repeats, 1), 0
+        self._longest = dict.fromkeys(self._repeats, 1)
+        self._rows = 0
 
     def add(self, rows: Doubles) -> None:
         self._rows += len(rows)
         for at_zero, repeats in self._repeats.items():
-            if (runs := repeats.of(rows)) is not None:
+            runs = repeats.of(rows)
+            if runs is not None:
                 self._longest[at_zero] = max(self._longest[at_zero], int(runs.max()))
 
     def frozen_limit(self, profile: SensorProfile) -> FrozenLimit | None:
         """Return a limit for a sensor that never stood still, other than at zero."""
-        sensor, at_zero = self._sensor, _feels_gravity(profile) or self._sensor.width > len(self._sensor.signals)
+        sensor = self._sensor
+        at_zero = _feels_gravity(profile) or self._sensor.width > len(self._sensor.signals)
         longest = self._longest[at_zero]
         lively = longest <= max(MAX_LIVELY_RUN, MAX_LIVELY_S * sensor.rate_hz)
         if self._rows < MIN_ROWS_TO_LEARN or not lively or all(map(POSITION.match, sensor.signals)):
@@ -82,7 +88,8 @@ class FrozenLimitLearner:
 
 def _feels_gravity(profile: SensorProfile) -> bool:
     """Wheels read zero at rest. An IMU cannot: some of its signals keep a level that adds up to gravity."""
-    levels, mean = np.array(profile.levels), np.array(profile.mean)
+    levels = np.array(profile.levels)
+    mean = np.array(profile.mean)
     sizes = np.abs(levels)
     steady = (levels[:, 0] * levels[:, -1] > 0) & (sizes.min(axis=1) > STEADY_LEVEL * sizes.max(axis=1))
     units = GRAVITY if len(mean) >= 6 else GRAVITY[:2]  # a robot's odometry may well keep to 1 m/s

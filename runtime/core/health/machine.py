@@ -63,7 +63,8 @@ class Health:
         if blocking_states is not None or not self._stays(arrivals, link_events, until_ns):
             changes = self._changes(arrivals, oldest_ns, blocking_states, link_events, until_ns)
         if len(oldest_ns):
-            self._arrival_ns, self._deadline_ns = arrivals.t_ns.item(-1), arrivals.deadline_ns.item(-1)
+            self._arrival_ns = arrivals.t_ns.item(-1)
+            self._deadline_ns = arrivals.deadline_ns.item(-1)
             self._oldest_ns = oldest_ns.item(-1)
         if len(arrivals.rejected_ns):
             self._rejected_ns = arrivals.rejected_ns[-1]
@@ -79,7 +80,7 @@ class Health:
             return until_ns < expiry_ns
         moments_ns = expiry_ns, self._deadline_ns, self._start_ends_ns, self._rejected_ns + self._timeout_ns
         eventful = len(arrivals.t_ns) or len(arrivals.rejected_ns) or link_events
-        return not eventful and not any(self._until_ns < each <= until_ns for each in moments_ns)
+        return not eventful and not any(self._until_ns < moment_ns <= until_ns for moment_ns in moments_ns)
 
     def _changes(
         self,
@@ -117,7 +118,7 @@ class Health:
         others = [
             self._start_ends_ns,
             self._rejected_ns + self._timeout_ns,
-            *(each.t_ns for each in link_events),
+            *(event.t_ns for event in link_events),
         ]
         at_ns: Ints = np.concatenate(
             (
@@ -140,12 +141,14 @@ class Health:
         return np.where(link_up, np.where(garbled, State.INVALID, State.TIMEOUT), State.LINK_DOWN)
 
     def _states(self, line: _Timeline, blocking_states: Ints, at_ns: Ints, silence: Ints) -> Ints:
-        arrived_ns, blocked = line.t_ns[1:], blocking_states > 0
+        arrived_ns = line.t_ns[1:]
+        blocked = blocking_states > 0
         fresh = (line.t_ns - line.oldest_ns <= self._return_age_ns) & (line.t_ns < line.deadline_ns) & ~blocked
         admitted = _latch(self._admitted, fresh[1:], (arrived_ns > line.expiry_ns[:-1]) | blocked[1:])
         ends_gap = np.where(arrived_ns > line.deadline_ns[:-1], arrived_ns, NEVER)
         resumed_ns = np.maximum.accumulate(np.concatenate(([self._resumed_ns], ends_gap)))
-        self._admitted, self._resumed_ns = admitted[-1], resumed_ns[-1]
+        self._admitted = admitted[-1]
+        self._resumed_ns = resumed_ns[-1]
 
         i = _latest(line.t_ns, at_ns)
         gap_in_window = resumed_ns[i] > line.oldest_ns[i]

@@ -56,6 +56,8 @@ class RateJudge:
             factor = RETURN_FACTOR if self._fast_spans >= FAST_SPANS else LEAVE_FACTOR
             self._fast_spans = self._fast_spans + 1 if rate_hz > factor * self._rate_hz else 0
             verdicts[closing + 1 :] = self._fast_spans >= FAST_SPANS
-            self._began_ns, self._rows, done = now_ns, 0, closing
+            self._began_ns = now_ns
+            self._rows = 0
+            done = closing
         self._rows += len(row_ns) - done
         return verdicts

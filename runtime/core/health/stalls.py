@@ -35,7 +35,8 @@ def drop_stall_transitions(
     before: State, at_ns: Ints, states: Ints, stalls_ns: Sequence[tuple[int, int]]
 ) -> tuple[Ints, Ints]:
     """Drop the changes within each stall that a sensor leaves as it entered it, or present: its data was waiting."""
-    kept, held = np.ones(len(at_ns), bool), np.concatenate(([before], states))
+    kept = np.ones(len(at_ns), bool)
+    held = np.concatenate(([before], states))
     for span_ns in stalls_ns:
         first, last = at_ns.searchsorted(span_ns, "right")
         if first < last and held[last] in (held[first], State.PRESENT):

@@ -85,13 +85,16 @@ def parse_dbc(content: bytes, j1939: bool | None = None) -> dict[str, Signal]:
 
     # canmatrix prints the lines that it cannot read, and standard output is for results.
     with contextlib.redirect_stdout(io.StringIO()):
-        matrix = dbc.load(io.BytesIO(essentials(lines := lines_of(content))))
-    messages, is_j1939 = [], j1939_test(lines)
+        lines = lines_of(content)
+        matrix = dbc.load(io.BytesIO(essentials(lines)))
+    messages = []
+    is_j1939 = j1939_test(lines)
     for frame in matrix.frames:
         frame_id = frame.arbitration_id.id | (EXTENDED_FLAG if frame.arbitration_id.extended else 0)
         by_group = frame.arbitration_id.extended and (is_j1939(frame_id) if j1939 is None else j1939)
         messages.append(Message(frame.name, frame_id, frame.size, mask=group_mask(frame_id) if by_group else ALL_BITS))
-    listed, signals = Counter(each.frame_id & each.mask for each in messages), dict[str, Signal]()
+    listed = Counter(message.frame_id & message.mask for message in messages)
+    signals = dict[str, Signal]()
     for frame, message in zip(matrix.frames, messages, strict=True):
         if message.j1939 and listed[message.frame_id & message.mask] > 1:  # the DBC tells its senders apart
             message = dataclasses.replace(message, mask=message.mask | 0xFFFF)

@@ -26,10 +26,13 @@ def lines_of(content: bytes) -> list[str]:
 
 
 def essentials(lines: list[str]) -> bytes:
-    messages, rest, in_message = list[str](), list(_LONG_NAMES), False
+    messages = list[str]()
+    rest = list(_LONG_NAMES)
+    in_message = False
     for line in lines:
         if line.startswith("BO_ "):
-            in_message = bool(found := _MESSAGE.match(line))
+            found = _MESSAGE.match(line)
+            in_message = bool(found)
             if found:
                 messages += ["", f"BO_ {_frame_id(found[1])} {found[2]}: {found[3]} Vector__XXX"]
         elif line.startswith("SG_ ") and in_message:

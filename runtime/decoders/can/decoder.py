@@ -86,14 +86,17 @@ class _Checker:
         self._counts: dict[int, float] = {}  # by ID, since each J1939 sender has a counter of its own
 
     def sound(self, packets: Packets, frames: Ints, words: Words, starts: Ints) -> Bools:
-        checks, ids, lengths = self._checks, packets.ids[frames], packets.lengths[frames]
+        checks = self._checks
+        ids = packets.ids[frames]
+        lengths = packets.lengths[frames]
         counts, sums, *flags = self._fields.read(words, starts[frames], lengths).T
         sound = np.ones(len(frames), bool)
         if checks.checksum:
             places = zip(ids.tolist(), starts[frames].tolist(), lengths.tolist(), strict=True)
             sound &= sums == [checks.checksum_of(number, packets.data[at : at + size]) for number, at, size in places]
         for number in set(ids.tolist()) if checks.counter else ():  # one that skips has only lost frames on the way
-            if len(own := np.flatnonzero(sound & (ids == number))):
+            own = np.flatnonzero(sound & (ids == number))
+            if len(own):
                 sound[own] = ~np.isnan(counts[own]) & (np.diff(counts[own], prepend=self._counts.get(number, -1)) != 0)
                 self._counts[number] = counts[own[-1]]
         for values, (_, valid) in zip(flags, checks.flags, strict=True):
@@ -105,17 +108,20 @@ class _Senders:
     """Several units may send one J1939 group. They are not mixed: the lowest address that has values is heard."""
 
     def __init__(self) -> None:
-        self._address, self._heard_ns = 0, NEVER
+        self._address = 0
+        self._heard_ns = NEVER
 
     def heard(self, t_ns: Ints, addresses: Ints, values: Doubles) -> Bools:
-        useful, heard = np.isfinite(values).sum(axis=1) > 0, np.ones(len(t_ns), bool)
+        useful = np.isfinite(values).sum(axis=1) > 0
+        heard = np.ones(len(t_ns), bool)
         if (addresses == self._address).all():
             self._heard_ns = int(t_ns[useful].max(initial=self._heard_ns))
             return heard
         for index, (t, address) in enumerate(zip(t_ns.tolist(), addresses.tolist(), strict=True)):
             vacant = t - self._heard_ns > SENDER_HOLD_NS
             if useful[index] and (vacant or address <= self._address):
-                self._address, self._heard_ns = address, t
+                self._address = address
+                self._heard_ns = t
             heard[index] = vacant or address == self._address
         return heard
 

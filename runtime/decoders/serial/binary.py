@@ -26,7 +26,7 @@ class Binary(StreamProtocol):
             declared = presets.sections(section.choice("preset", presets.values)) | declared
         if not declared:
             section.fail("frames", "a binary link needs a preset, or a table for each kind of frame.")
-        self._frames = {name: _frame(name, each) for name, each in declared.items()}
+        self._frames = {name: _frame(name, table) for name, table in declared.items()}
         self.messages = {name: tuple(words) for name, (_, words) in self._frames.items()}
 
     def _frame_of(self, signal: str) -> tuple[Framing, dict[str, Word]]:
@@ -59,22 +59,22 @@ def _order(section: TomlTable, key: str, default: str) -> ByteOrder:
 
 def _frame(name: str, section: TomlTable) -> tuple[Framing, dict[str, Word]]:
     section.allow("sync", "length", "byte_order", "checksum", "checksum_from", "checksum_order", "fields")
-    sync, checksum = section.hexadecimal("sync"), CHECKSUMS[section.choice("checksum", CHECKSUMS)]
-    length, order = (
-        section.whole("length", len(sync) + checksum.size, MAX_FRAME_BYTES),
-        _order(section, "byte_order", "little"),
-    )
+    sync = section.hexadecimal("sync")
+    checksum = CHECKSUMS[section.choice("checksum", CHECKSUMS)]
+    length = section.whole("length", len(sync) + checksum.size, MAX_FRAME_BYTES)
+    order = _order(section, "byte_order", "little")
     start = section.whole("checksum_from", 0, length - checksum.size - 1, 0)
     if not checksum.size:
         section.ignore("checksum_from", "the frame has no checksum.")
     if checksum.size < 2:
         section.ignore("checksum_order", "only a checksum of several bytes has an order.")
     words = {}
-    for field, each in section.sections("fields").items():
-        each.allow("at", "type", "scale", "offset", "range")
-        form = {"little": "<", "big": ">"}[order] + TYPES[each.choice("type", TYPES)]
-        at = each.whole("at", 0, length - checksum.size - struct.calcsize(form))
-        scale, offset = each.number("scale", -1e30, 1e30, 1), each.number("offset", -1e30, 1e30, 0)
-        valid = each.span("range") if "range" in each else (-math.inf, math.inf)
-        words[f"{name}.{field}"] = Word(at, form, scale or each.fail("scale", "it cannot be 0."), offset, valid)
+    for field, field_table in section.sections("fields").items():
+        field_table.allow("at", "type", "scale", "offset", "range")
+        form = {"little": "<", "big": ">"}[order] + TYPES[field_table.choice("type", TYPES)]
+        at = field_table.whole("at", 0, length - checksum.size - struct.calcsize(form))
+        scale = field_table.number("scale", -1e30, 1e30, 1)
+        offset = field_table.number("offset", -1e30, 1e30, 0)
+        valid = field_table.span("range") if "range" in field_table else (-math.inf, math.inf)
+        words[f"{name}.{field}"] = Word(at, form, scale or field_table.fail("scale", "it cannot be 0."), offset, valid)
     return Framing(sync, length, checksum, start, _order(section, "checksum_order", order)), words

@@ -82,12 +82,16 @@ class FrameReader:
         self._tail = b""
 
     def __call__(self, data: bytes) -> Iterator[Reading]:
-        text, held, taken = self._tail + data, len(self._tail), 0
+        text = self._tail + data
+        held = len(self._tail)
+        taken = 0
         for end, start, index in sorted(self._candidates(text, held)):
             if start >= taken:
-                kind, frame = self._kinds[index], text[start:end]
+                kind = self._kinds[index]
+                frame = text[start:end]
                 if kind.framing.is_sound(frame):
-                    rows, taken = kind.rows_of(frame), end
+                    rows = kind.rows_of(frame)
+                    taken = end
                 else:
                     rows = [(signals, [math.nan] * len(signals)) for signals in kind.messages]
                 yield from ((end - held, signals, values) for signals, values in rows)
@@ -95,7 +99,8 @@ class FrameReader:
 
     def _candidates(self, text: bytes, held: int) -> Iterator[tuple[int, int, int]]:
         for index, kind in enumerate(self._kinds):
-            framing, start = kind.framing, -1
+            framing = kind.framing
+            start = -1
             while (start := text.find(framing.sync, start + 1)) >= 0:
                 header = text[start : start + self.HEADER_BYTES]
                 length = framing.length_of(header) if framing.length_of else framing.longest

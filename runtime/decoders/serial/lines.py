@@ -45,7 +45,8 @@ class Lines(SerialProtocol):
 
 class LinesDecoder:
     def __init__(self, protocol: Lines, baud: int) -> None:
-        self._signals, self._separator = protocol.fields, protocol.separator
+        self._signals = protocol.fields
+        self._separator = protocol.separator
         whole = rb"(?![A-Za-z0-9_])" * protocol.prefix[-1:].isalnum()  # so that IMU2 is no IMU
         self._prefix = re.compile(re.escape(protocol.prefix) + whole + rb"[ \t,;:=]*") if protocol.prefix else None
         self._labels = [name.encode().lower() for name in protocol.fields]
@@ -62,7 +63,8 @@ class LinesDecoder:
         t_ns, lines = self.split(packets)
         if self._prefix:  # other lines are someone else's
             own = {at: line[found.end() :] for at, line in enumerate(lines) if (found := self._prefix.match(line))}
-            t_ns, lines = t_ns[list(own)], list(own.values())
+            t_ns = t_ns[list(own)]
+            lines = list(own.values())
         return [Samples(self._signals, t_ns, np.arange(len(lines)), self._parse(lines))] if lines else []
 
     def split(self, packets: Packets) -> tuple[Ints, list[bytes]]:
@@ -70,7 +72,8 @@ class LinesDecoder:
         text = self._partial + packets.data.translate(NORMALISE)
         if len(packets) == 1 and not self._partial and self._torn_until_ns == NEVER and len(text) <= MAX_LINE_BYTES:
             *lines, self._partial = text.split(b"\n")  # all of one time, as in most live ticks, so none is broken
-            self._partial_ns, lines = packets.t_ns.item(0), list(filter(None, lines))
+            self._partial_ns = packets.t_ns.item(0)
+            lines = list(filter(None, lines))
             return packets.t_ns.repeat(len(lines)), lines
         ends = np.flatnonzero(np.frombuffer(text, np.uint8) == NEWLINE)
         starts = np.concatenate(([0], ends + 1))
@@ -80,7 +83,8 @@ class LinesDecoder:
         began_ns = packet_ns[packet_starts.searchsorted(starts, "right") - 1]
         ended_ns = packet_ns[packet_starts.searchsorted(ends, "right") - 1]
         *lines, partial = text.split(b"\n")
-        self._partial, self._partial_ns = partial[: MAX_LINE_BYTES + 1], int(began_ns[-1])
+        self._partial = partial[: MAX_LINE_BYTES + 1]
+        self._partial_ns = int(began_ns[-1])
         if not lines:
             return ended_ns, lines
         sizes = ends - starts[:-1]
@@ -93,7 +97,8 @@ class LinesDecoder:
         return ended_ns[keep], [line for line, kept in zip(lines, keep.tolist(), strict=True) if kept]
 
     def _parse(self, lines: list[bytes]) -> Doubles:
-        width, separator = len(self._signals), self._separator or b","
+        width = len(self._signals)
+        separator = self._separator or b","
         values: list[float] = []
         for line in lines:
             fields = line.split(separator)
@@ -105,7 +110,7 @@ class LinesDecoder:
 
     def _dressed(self, line: bytes) -> list[float]:
         """Read a line with another separator, one at its end, or each field's own name before its number."""
-        separator = self._separator.strip() or next((each for each in SEPARATORS if each in line), None)
+        separator = self._separator.strip() or next((separator for separator in SEPARATORS if separator in line), None)
         fields = _LABEL_END.sub(b":", line).strip().removesuffix(separator or b"").split(separator)
         try:
             pairs = zip(fields, self._labels, strict=True)

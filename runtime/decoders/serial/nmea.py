@@ -97,14 +97,15 @@ class Nmea(StreamProtocol):
 
     def __init__(self, section: TomlTable) -> None:
         super().__init__(section)
-        self._talker, declared = section.get("talker", str, "").upper(), section.section("sentences")
+        self._talker = section.get("talker", str, "").upper()
+        declared = section.section("sentences")
         if not re.fullmatch(f"({ANY_TALKER})?", self._talker):
             section.fail("talker", f"expected two letters, such as GN, found {self._talker!r}.")
         own = {}
         for name in declared.values:
             names = declared.get(name, list)
             if not re.fullmatch(r"[A-Z0-9]{3,12}(,[A-Z0-9]+)?", name) or not all(
-                isinstance(each, str) for each in names
+                isinstance(name, str) for name in names
             ):
                 declared.fail(name, 'expected a name as it stands after the $, and its cells\' names, or "" to skip.')
             own[name] = _Sentence({cell: _Number(at) for at, cell in enumerate(names) if cell})
@@ -119,28 +120,35 @@ class Nmea(StreamProtocol):
         return "nmea", self._field(signal).at
 
     def reader(self, wanted: Mapping[str, Signals]) -> Reader:
-        talker, tail = self._talker or ANY_TALKER, b""
+        talker = self._talker or ANY_TALKER
+        tail = b""
         heads = "|".join(talker + name if len(name) == 3 else name for name in wanted)
         pattern = re.compile(
             rf"\$(({heads}),([ -#%-)+-~]{{0,{MAX_BODY_BYTES}}}))(?:\*([0-9A-Fa-f]{{2}})|[\r\n])".encode()
         )
         kinds = {
-            name.encode(): (signals, self._sentences[name].has_fix, [self._field(each).read for each in signals])
+            name.encode(): (signals, self._sentences[name].has_fix, [self._field(signal).read for signal in signals])
             for name, signals in wanted.items()
         }
 
         def read(data: bytes) -> Iterator[Reading]:
             nonlocal tail
-            text, held, end = tail + data, len(tail), 0
+            text = tail + data
+            held = len(tail)
+            end = 0
             for match in pattern.finditer(text):
                 whole, head, body, checksum = match.groups()
                 signals, has_fix, fields = kinds.get(head) or kinds[head[2:]]
-                cells, end = body.split(b","), match.end()
+                cells = body.split(b",")
+                end = match.end()
                 try:
                     sound = checksum and xor8(whole) == int(checksum, 16) and has_fix(cells)
-                    values = [each(cells) for each in fields] if sound else [math.nan] * len(fields)
+                    values = [read_field(cells) for read_field in fields] if sound else [math.nan] * len(fields)
                 except (ValueError, LookupError):
-                    values = [_or_nan(each, cells) if _or_nan(has_fix, cells) is True else math.nan for each in fields]
+                    values = [
+                        _or_nan(read_field, cells) if _or_nan(has_fix, cells) is True else math.nan
+                        for read_field in fields
+                    ]
                 yield end - held, signals, values
             start = text.rfind(b"$", max(end, len(text) - 2 * MAX_BODY_BYTES))
             tail = text[start:] if start >= 0 else b""

@@ -12,7 +12,8 @@ from limphome.runtime.decoders.base import Reader, Signals, StreamProtocol
 from limphome.runtime.decoders.checksums import CHECKSUMS
 from limphome.runtime.decoders.serial.framing import FrameReader, Framing, Kind, Rows, Word
 
-HEADER, TRAILER = 6, 2
+HEADER = 6
+TRAILER = 2
 
 
 def _framing(number: int, lengths: Collection[int]) -> Framing:
@@ -20,7 +21,8 @@ def _framing(number: int, lengths: Collection[int]) -> Framing:
         length = int.from_bytes(header[4:HEADER], "little")
         return HEADER + length + TRAILER if len(header) >= HEADER and length in lengths else None
 
-    sync, longest = b"\xb5\x62" + number.to_bytes(2, "big"), HEADER + max(lengths) + TRAILER
+    sync = b"\xb5\x62" + number.to_bytes(2, "big")
+    longest = HEADER + max(lengths) + TRAILER
     return Framing(sync, longest, CHECKSUMS["fletcher16"], 2, length_of=length_of)
 
 
@@ -70,7 +72,8 @@ FIXED = {
 ACCELERATIONS = {"xAccel": (16, 2**-10), "yAccel": (17, 2**-10), "zAccel": (18, 2**-10)}
 TURNS = {"xAngRate": (14, 2**-12), "yAngRate": (13, 2**-12), "zAngRate": (5, 2**-12), "temperature": (12, 0.01)}
 TYPES = ACCELERATIONS | TURNS
-RAW, MEASURED = _framing(0x1003, range(12, 2053, 8)), _framing(0x1002, range(12, 137, 4))
+RAW = _framing(0x1003, range(12, 2053, 8))
+MEASURED = _framing(0x1002, range(12, 137, 4))
 # A receiver sends accelerations and turns in separate ESF-MEAS frames, so they are two messages.
 LISTED = {"ESF-RAW": TYPES, "ESF-MEAS.accelerations": ACCELERATIONS, "ESF-MEAS.turns": TURNS}
 
@@ -83,9 +86,9 @@ def _rows_in(words: Collection[int], messages: Collection[Signals]) -> Rows:
     values = {word >> 24 & 0x3F: (word & 0xFFFFFF ^ 0x800000) - 0x800000 for word in words}
     types = {signals: list(map(_type_of, signals)) for signals in messages}
     return [
-        (signals, [values.get(number, math.nan) * scale for number, scale in each])
-        for signals, each in types.items()
-        if any(number in values for number, _ in each)
+        (signals, [values.get(number, math.nan) * scale for number, scale in parts])
+        for signals, parts in types.items()
+        if any(number in values for number, _ in parts)
     ]
 
 
@@ -104,23 +107,30 @@ class Ubx(StreamProtocol):
     def __init__(self, section: TomlTable) -> None:
         super().__init__(section)
         named = {name: fixed.words for name, fixed in FIXED.items()} | LISTED
-        self.messages = {key: tuple(f"{key.partition('.')[0]}.{name}" for name in each) for key, each in named.items()}
+        self.messages = {
+            key: tuple(f"{key.partition('.')[0]}.{name}" for name in names) for key, names in named.items()
+        }
 
     def reader(self, wanted: Mapping[str, Signals]) -> Reader:
         kinds = [
-            Kind.of_words(fixed.framing, {each: fixed.words[each.partition(".")[2]] for each in signals}, fixed.holds)
+            Kind.of_words(
+                fixed.framing, {signal: fixed.words[signal.partition(".")[2]] for signal in signals}, fixed.holds
+            )
             for name, signals in wanted.items()
             if (fixed := FIXED.get(name))
         ]
         for name, framing, rows_of in (("ESF-RAW", RAW, _raw_rows), ("ESF-MEAS", MEASURED, _measured_rows)):
-            if messages := [signals for key, signals in wanted.items() if key.startswith(name)]:
+            messages = [signals for key, signals in wanted.items() if key.startswith(name)]
+            if messages:
                 kinds.append(Kind(framing, messages, partial(rows_of, messages)))
         return FrameReader(kinds)
 
     def encode(self, values: Mapping[str, float]) -> bytes:
         name = next(iter(values)).partition(".")[0]
-        if fixed := FIXED.get(name):
-            framing, body = fixed.framing, bytearray(fixed.framing.longest - TRAILER)
+        fixed = FIXED.get(name)
+        if fixed:
+            framing = fixed.framing
+            body = bytearray(fixed.framing.longest - TRAILER)
             for at, byte in fixed.holding:
                 body[HEADER + at] = byte
             for signal, value in values.items():

@@ -65,13 +65,15 @@ class Sheet:
         """Find the header: the first line with the most of the `wanted` columns."""
         _, text = next(pieces(path), (1, ""))
         keys = set(map(_plain, wanted))
-        best, matches = cls(path, ",", [], 0), 0
+        best = cls(path, ",", [], 0)
+        matches = 0
         for number, line in enumerate(text.split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES], 1):
             for separator in filter(line.__contains__, SEPARATORS):
                 names = next(csv.reader([line[:100_000].replace("\0", "?")], delimiter=separator))
                 found = len(keys & set().union(*map(_spellings, names)))
                 if found > matches or (not matches and len(names) > len(best.names)):
-                    best, matches = cls(path, separator, names, number), found
+                    best = cls(path, separator, names, number)
+                    matches = found
         if matches:
             return best
         if "\0" in text:
@@ -95,7 +97,8 @@ class Sheet:
         return None
 
     def need(self, *names: str) -> int:
-        if (column := self.find(*names)) is None:
+        column = self.find(*names)
+        if column is None:
             raise self.lacks(names[0])
         return column
 
@@ -193,11 +196,13 @@ class Sheet:
 
     def _measure(self, text: str, first_line: int, rows: int) -> tuple[Ints, Ints]:
         """Return each row's line and its number of cells. Rows are walked only if the totals are off."""
-        width, lines = len(self.names), text.count("\n") + (not text.endswith("\n"))
+        width = len(self.names)
+        lines = text.count("\n") + (not text.endswith("\n"))
         if lines == rows and text.count(self.separator) == rows * (width - 1):
             return np.arange(first_line, first_line + rows), np.full(rows, width)
         reader = csv.reader(io.StringIO(text.replace("\0", "?")), delimiter=self.separator)
-        found, line = [], first_line
+        found = []
+        line = first_line
         with contextlib.suppress(csv.Error):
             for cells in reader:
                 # A note may span lines. One with whole rows inside has swallowed them.

@@ -39,7 +39,8 @@ class ParquetSheet(Sheet):
     def cells(self, columns: Collection[int], *, forgiving: bool = False) -> Iterator[Cells]:
         with failing_as(self.path, "Parquet"), self.path.open("rb") as file:
             table = pl.scan_parquet(file)
-            types, first = table.collect_schema().dtypes(), 1
+            types = table.collect_schema().dtypes()
+            first = 1
             table = table.rename({name: str(at) for at, name in enumerate(self.names)})
             texts = {str(at): _as_text(str(at), types[at]) for at in columns} | {str(len(types)): pl.lit("")}
             while len(frame := table.slice(first - 1, PIECE_ROWS).select(**texts).collect()):

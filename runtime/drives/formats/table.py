@@ -47,7 +47,8 @@ class Table:
         columns: dict[str, int] = {}
         for signal, short in zip(signals, short_names, strict=True):
             mapped = file.column_for(signal)
-            if (column := sheet.need(mapped) if mapped else sheet.find(signal, short, besides=time_column)) is None:
+            column = sheet.need(mapped) if mapped else sheet.find(signal, short, besides=time_column)
+            if column is None:
                 continue
             for other in (other for other, taken in columns.items() if taken == column and not mapped):
                 raise InputError(
@@ -72,7 +73,8 @@ def read_tables(
 
     A row holds a sample of each message of which it has a cell; with all of them empty, it holds none.
     """
-    time_order, last_order = TimeOrder(), NEVER
+    time_order = TimeOrder()
+    last_order = NEVER
     for table in tables:
         far_ns = MAX_SILENCE_NS  # a lone row may be all that there is of one message among several
         if period_ns and len(messages) == 1:

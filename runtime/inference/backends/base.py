@@ -33,7 +33,7 @@ def logit_error(found: Floats, expected: Floats) -> float:
 def hide_absent(windows: Sequence[Floats], subset: int) -> list[Floats]:
     """Fill the windows of absent sensors with NaN, which spoils any output that it reaches."""
     present = mask_of(subset, len(windows))
-    return [each if here else np.full_like(each, np.nan) for each, here in zip(windows, present, strict=True)]
+    return [window if here else np.full_like(window, np.nan) for window, here in zip(windows, present, strict=True)]
 
 
 def drop_locals(error: BaseException | None) -> None:
@@ -72,7 +72,9 @@ class Backend(ABC):
         logits = np.empty((*subsets.shape, len(self.bundle.rig.classes)), np.float32)
         for choice, chosen in enumerate(subsets.tolist()):
             for tick, subset in enumerate(chosen):
-                logits[choice, tick] = self.infer(subset, [each.one(tick) for each in windows]) if subset else np.nan
+                logits[choice, tick] = (
+                    self.infer(subset, [window.one(tick) for window in windows]) if subset else np.nan
+                )
         return logits
 
     def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
@@ -81,7 +83,8 @@ class Backend(ABC):
 
     def check_known(self, tolerance: float | None = None) -> float:
         """Run every path on the bundle's known inputs, which also warms it. Return the largest error."""
-        known, worst = self.bundle.known, 0.0
+        known = self.bundle.known
+        worst = 0.0
         tolerance = tolerance or TOLERANCES[self.bundle.manifest.precision]
         for subset, expected in zip(known.subsets.tolist(), known.logits, strict=True):
             cases = zip(*hide_absent(known.windows, subset), strict=True)

@@ -51,8 +51,8 @@ class _Graph:
                 self._session = open_session(file, threads=1)
         except Exception as error:  # its errors share no base class
             raise InputError(f"ONNX Runtime cannot load {bundle.folder / name}: {error}") from error
-        self._inputs = [each.name for each in self._session.get_inputs()]
-        self._outputs = [each.name for each in self._session.get_outputs()]
+        self._inputs = [tensor.name for tensor in self._session.get_inputs()]
+        self._outputs = [tensor.name for tensor in self._session.get_outputs()]
         self.masked = PRESENT_INPUT in self._inputs
         names = map(input_name, bundle.rig.sensors)
         self.sensors = [(index, name) for index, name in enumerate(names) if name in self._inputs]
@@ -65,7 +65,7 @@ class _Graph:
 
 def _in_batches(work: Callable[[Ints], None], ticks: Ints, windows: Sequence[Windows]) -> None:
     """Each batch runs on one core, which scales better than splitting small layers and rounds alike on any count."""
-    size = max(1, BATCH_VALUES // sum(each.length * each.rows.shape[1] for each in windows))
+    size = max(1, BATCH_VALUES // sum(window.length * window.rows.shape[1] for window in windows))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "limphome-batch") as pool:
         list(pool.map(work, (ticks[start : start + size] for start in range(0, len(ticks), size))))
 

@@ -23,7 +23,8 @@ log = logging.getLogger(__name__)
 
 
 def _require_onnx_runtime() -> None:
-    if problem := offline_cores.onnx_runtime_problem():
+    problem = offline_cores.onnx_runtime_problem()
+    if problem:
         raise InputError(f"{problem}. Choose a power mode with all cores, or run: {offline_cores.FIX}")
 
 
@@ -104,7 +105,8 @@ def open_standby(bundle: Bundle) -> Backend | None:
 def build_engines(bundle: Bundle | PathLike) -> list[Path]:
     """Build the engines that this machine lacks, check them if it has a GPU, and return their files."""
     bundle = as_bundle(bundle)
-    trt, device = discovery.find_tensorrt(), None
+    trt = discovery.find_tensorrt()
+    device = None
     try:
         _, device = discovery.find_gpu()
     except discovery.UnavailableError as error:

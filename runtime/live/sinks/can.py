@@ -47,7 +47,7 @@ def dbc_of(rig: Rig, frame_id: int) -> str:
         "",
         f'CM_ SG_ {frame_id} CHECKSUM "CRC-8 SAE J1850 of the first seven bytes.";',
         f'VAL_ {frame_id} CLASS {_values(rig.classes)} {NO_CLASS} "no answer" ;',
-        f"VAL_ {frame_id} STATUS {_values([each or 'answered' for each in STATUSES])} ;",
+        f"VAL_ {frame_id} STATUS {_values([status or 'answered' for status in STATUSES])} ;",
     ]
     return "\n".join(lines) + "\n"
 

@@ -52,8 +52,10 @@ class Journal:
         self._outlet = ConsumerQueue[tuple[int, str]]("log", lambda line: log.log(*line), MAX_WAITING_LINES)
         self._scoreboard = Scoreboard()
         # What may happen at every tick is added up, and told now and then.
-        self._counts, self._counts_due_ns = Counter[str](), 0
-        self._summary_due_s, self._host = float(SUMMARY_EVERY_S), HostState()
+        self._counts = Counter[str]()
+        self._counts_due_ns = 0
+        self._summary_due_s = float(SUMMARY_EVERY_S)
+        self._host = HostState()
         self._budgets_told: set[str] = set()
 
     def say(self, level: int, t_ns: float, line: str) -> None:
@@ -75,7 +77,8 @@ class Journal:
         if self._counts and (tick.block.until_ns >= self._counts_due_ns or tick.last):
             for line, count in self._counts.items():
                 self.say(logging.WARNING, tick.block.until_ns, line.format(count))
-            self._counts, self._counts_due_ns = Counter(), tick.block.until_ns + COUNTS_EVERY_NS
+            self._counts = Counter()
+            self._counts_due_ns = tick.block.until_ns + COUNTS_EVERY_NS
         if prediction:
             self._scoreboard.add(prediction)
 
@@ -89,13 +92,17 @@ class Journal:
             self.say(logging.WARNING, event.t_ns, f"{line}. To keep more of each minute, raise it in the rig.")
 
     def add_status(self, status: Status) -> None:
-        host, before, self._host = status.host, self._host, status.host
+        host = status.host
+        before = self._host
+        self._host = status.host
         if (host.throttled_by, host.power_mode) != (before.throttled_by, before.power_mode):
             self.say(logging.WARNING if host.throttled else logging.INFO, status.t * SECOND, f"host: {host_line(host)}")
         if status.t >= self._summary_due_s:
             self._summary_due_s = status.t + SUMMARY_EVERY_S
             facts = [
-                ", ".join(f"{name} {each.state} at {each.rate_hz:.3g} Hz" for name, each in status.sensors.items()),
+                ", ".join(
+                    f"{name} {sensor.state} at {sensor.rate_hz:.3g} Hz" for name, sensor in status.sensors.items()
+                ),
                 answer_line(status.prediction) if status.prediction else "",
                 f"latency {status.latency_ms['median']:.2f} ms" if status.latency_ms else "",
                 f"recording {status.disk.keeps}" if status.disk.keeps != EVERYTHING else "",
@@ -106,7 +113,8 @@ class Journal:
             self._score()
 
     def _score(self) -> None:
-        if table := self._scoreboard.table():
+        table = self._scoreboard.table()
+        if table:
             self._outlet.put((logging.INFO, f"Accuracy so far:\n{table}"))
 
     def close(self) -> None:

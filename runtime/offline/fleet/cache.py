@@ -40,7 +40,7 @@ def code_digest() -> str:
 def is_cacheable(rig: Rig) -> bool:
     """There is no telling when the code of a plug-in's protocol has changed."""
     protocols = (type(link.protocol) for link in rig.links.values() if isinstance(link, SerialLink))
-    return all(each in SERIAL_PROTOCOLS.values() for each in protocols)
+    return all(protocol in SERIAL_PROTOCOLS.values() for protocol in protocols)
 
 
 def files_of(drive: Path, rigs: Iterable[Rig]) -> dict[Path, tuple[int, int]]:
@@ -71,7 +71,9 @@ class Cache:
     def trim(self) -> None:
         """Those that have gone unused for longest give way."""
         with contextlib.suppress(OSError):
-            room, stats = MAX_MB * 2**20, {path: path.stat() for path in self._folder.glob("?" * 64)}
+            room = MAX_MB * 2**20
+            stats = {path: path.stat() for path in self._folder.glob("?" * 64)}
             for path in sorted(stats, key=lambda path: -stats[path].st_mtime):
-                if (room := room - stats[path].st_size) < 0:
+                room = room - stats[path].st_size
+                if room < 0:
                     path.unlink()

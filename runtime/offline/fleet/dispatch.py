@@ -104,7 +104,10 @@ class _Dispatcher:
         fleet: Fleet,
         stack: contextlib.ExitStack,
     ) -> None:
-        self._work, self._backends, self._fleet, self._stack = work, backends, fleet, stack
+        self._work = work
+        self._backends = backends
+        self._fleet = fleet
+        self._stack = stack
         self._specs = list(map(BackendSpec.of, backends))
         self._rigs = rigs
         self._cache = Cache() if fleet.cache and all(map(is_cacheable, rigs)) else None

@@ -45,7 +45,8 @@ class _Replay:
     check: bool
 
     def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> _Result:
-        packer, encoder = zstandard.ZstdCompressor().compressobj(), msgspec.json.Encoder()
+        packer = zstandard.ZstdCompressor().compressobj()
+        encoder = msgspec.json.Encoder()
         blocks = replay_on(backends[0], drive, self.faults) if self.predict else ()
         lines = b"".join([*(packer.compress(encoder.encode_lines(block)) for block in blocks), packer.flush()])
         return _Result(lines, check_on(backends[0], drive) if self.check else None)
@@ -62,9 +63,10 @@ def replay_drives(
     fleet: Fleet | None = None,
 ) -> Iterator[Replayed]:
     """Yield the replay of each drive, in order. One that cannot be read has an `error`, and stops no other."""
-    bundle, work = as_bundle(bundle), _Replay(list(faults), predict, check)
+    bundle = as_bundle(bundle)
+    work = _Replay(list(faults), predict, check)
     parse_faults(work.faults, bundle.rig, bundle.profiles)
     with open_backend(bundle, backend) as runner:
-        for each in over_drives(work, _Result, [runner], distinct_folders(drives), fleet or Fleet()):
-            found = each.result or _Result(b"", None)
-            yield Replayed(each.drive, each.error, found.check, found.lines)
+        for outcome in over_drives(work, _Result, [runner], distinct_folders(drives), fleet or Fleet()):
+            found = outcome.result or _Result(b"", None)
+            yield Replayed(outcome.drive, outcome.error, found.check, found.lines)

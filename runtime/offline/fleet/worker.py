@@ -90,7 +90,8 @@ def _marked(message: str, drive: Path) -> str:
 class _Listener(logging.Handler):
     def __init__(self, drive: Path) -> None:
         super().__init__(logging.WARNING)
-        self._drive, self._thread = drive, threading.get_ident()
+        self._drive = drive
+        self._thread = threading.get_ident()
         self.messages: list[tuple[int, str]] = []
 
     def emit(self, record: logging.LogRecord) -> None:

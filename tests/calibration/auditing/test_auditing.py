@@ -59,7 +59,7 @@ def test_uplift_average_and_oracle_are_those_of_the_checkpoints_baselines_in_pyt
     fused = accuracy_score(dataset.labels, loaded.model(*windows, torch.ones(len(dataset), 3)).argmax(dim=1))
     average = accuracy_score(dataset.labels, probs.mean(axis=1).argmax(axis=1))
     found = audit(bundle, material.held_out, sweep_windows=0).fusion
-    assert [each.value for each in found.singles.values()] == pytest.approx(right.mean(axis=0))
+    assert [single.value for single in found.singles.values()] == pytest.approx(right.mean(axis=0))
     assert [each.value for each in (found.fused, found.average, found.oracle, found.uplift, found.over_average)] == (
         pytest.approx([fused, average, right.any(axis=1).mean(), fused - right.mean(axis=0).max(), fused - average])
     )
@@ -227,7 +227,7 @@ def test_with_no_labels_accuracy_is_an_estimate_and_drift_is_the_distance_that_s
     confidence = [tick.confidence for drive in drives for tick in replay(planted.sound, drive) if tick.label]
     assert (found.driven.accuracy, found.estimated_accuracy) == (None, pytest.approx(np.mean(confidence)))
     assert "right: an estimate" in found.answer["What it cost"]
-    assert [(each.kind, each.sensors) for each in found.findings] == [("drift", ["b"])]
+    assert [(finding.kind, finding.sensors) for finding in found.findings] == [("drift", ["b"])]
     assert found.drift[1].distance == pytest.approx(stats.ks_2samp(*windows).statistic, abs=0.03)
     assert found.drift[1].outside == pytest.approx(np.mean(windows[1] > np.quantile(windows[0], 0.995)), abs=0.03)
     assert "agrees with all" in limphome("audit", planted.sound, *drives, "--html", tmp_path / "page.html").stdout

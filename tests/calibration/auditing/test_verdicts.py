@@ -11,7 +11,7 @@ from support.planted import Bayes, write_drives
 
 
 def kinds(found):
-    return {(each.kind, "".join(each.sensors), each.regime) for each in found.findings}
+    return {(finding.kind, "".join(finding.sensors), finding.regime) for finding in found.findings}
 
 
 @pytest.mark.parametrize(("seed", "count"), [(10, 8), (11, 5), (12, 1), (13, 2)])
@@ -96,7 +96,7 @@ def test_a_drive_with_one_sensor_dead_throughout_gets_a_useful_audit(planted, co
     (drive / "all.csv").write_text((drive / "all.csv").read_text().replace("time,a", "time,gone"))
     found = audit(planted.sound, [drive], limits=Limits(gate=True))
     assert "a was out throughout (timeout)" in found.answer["What failed"]
-    assert all((each.accuracy is None) == ("a" in each.sensors) for each in found.subsets)
+    assert all((subset.accuracy is None) == ("a" in subset.sensors) for subset in found.subsets)
     assert found.fullest == [each.sensor for each in found.leave_one_out] == ["b", "c"]
     assert found.fusion.uplift.low > 0
     assert {curve.sensor for curve in found.sweeps.curves} == {None, "b", "c"}
@@ -113,7 +113,7 @@ def test_too_little_data_is_not_judged_and_passes_no_gate(planted, tmp_path):
         == {curve.verdict for curve in found.sweeps.curves}
         == {"too little data"}
     )
-    assert {each.kind for each in found.findings} <= {"drift"}
+    assert {finding.kind for finding in found.findings} <= {"drift"}
     assert not found.passed
 
 
@@ -158,7 +158,7 @@ def test_a_tag_divides_all_of_the_time_in_any_letter_case(planted, tmp_path):
     (first / "labels.csv").write_text("start,end,label,Weather\n0,110,up,WET\n")
     (first / "drive.toml").write_text("tags = {weather = 'Sunny'}")
     regimes = audit(planted.sound, [second, first], sweep_windows=0).regimes
-    seconds = {each.value: round(each.seconds) for each in regimes if each.regime == "weather"}
+    seconds = {regime.value: round(regime.seconds) for regime in regimes if regime.regime == "weather"}
     assert seconds == {"wet": 110, "sunny": 190, "unknown": 300}
 
 

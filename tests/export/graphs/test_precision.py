@@ -45,7 +45,7 @@ def test_int8_is_symmetric_and_its_confidence_is_fitted_to_the_graphs_that_ship(
     constants = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
     zeros = [constants[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"]
     assert len(zeros) == 2 * 3  # input and weights of each sensor's second convolution
-    assert all(each.dtype == np.int8 and not each.any() for each in zeros)
+    assert all(zero.dtype == np.int8 and not zero.any() for zero in zeros)
     fits = bundle.calibration.subsets, exact.calibration.subsets
     for fit, before, scored in zip(*fits, audit(bundle, drives, sweep_windows=0).subsets, strict=True):
         assert fit.accuracy == scored.accuracy
@@ -98,7 +98,9 @@ def test_int8_gives_each_output_of_a_large_linear_layer_its_own_step(layer, tran
     middle = rng.normal(size=(300, 256)) * sizes
     weights = {"u": rng.normal(size=(2, 300)), "w": middle.T if transposed else middle, "v": np.eye(256, 2) / sizes[0]}
     model = model_of(f"{{ a = MatMul(x, u)  b = {layer}(a, w)  logits = MatMul(b, v) }}")
-    model.graph.initializer.extend(numpy_helper.from_array(each.astype("f4"), name) for name, each in weights.items())
+    model.graph.initializer.extend(
+        numpy_helper.from_array(weight.astype("f4"), name) for name, weight in weights.items()
+    )
     feeds = [{"x": x} for x in rng.normal(size=(50, 1, 2)).astype("f4")]
     session = open_session(precision.lower(model, "int8", feeds).SerializeToString(), 1)
     found = np.array([session.run(None, feed)[0] for feed in feeds])

@@ -171,7 +171,7 @@ def test_the_model_fuses_and_each_sensor_alone_beats_chance(bundle, material):
 
 def test_the_model_discounts_a_noisy_sensor(bundle, material):
     found = audit(bundle, material.held_out, faults=["current:noise=1sd"], sweep_windows=0)
-    accuracy = {"+".join(each.sensors): each.accuracy for each in found.subsets}
+    accuracy = {"+".join(subset.sensors): subset.accuracy for subset in found.subsets}
     assert accuracy["imu+current+odometry"] > accuracy["imu+odometry"] - 0.03
 
 

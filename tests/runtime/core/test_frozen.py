@@ -62,7 +62,11 @@ def test_a_sensor_that_stood_still_in_training_gets_no_limit_and_the_rig_has_the
         material.rig.read_text().replace("rate_hz = 100", "rate_hz = 100\nfrozen_s = inf")
     )
     learned = load_dataset(load_rig(tmp_path / "rig.toml"), [drive]).rig
-    assert [each.frozen_limit for each in learned.sensors] == [FrozenLimit(np.inf), None, FrozenLimit(1, at_zero=False)]
+    assert [sensor.frozen_limit for sensor in learned.sensors] == [
+        FrozenLimit(np.inf),
+        None,
+        FrozenLimit(1, at_zero=False),
+    ]
 
 
 def test_on_borealtc_the_imu_gets_a_limit_and_the_wheels_and_motors_none(data, tmp_path):
@@ -70,6 +74,8 @@ def test_on_borealtc_the_imu_gets_a_limit_and_the_wheels_and_motors_none(data, t
 
     made = copy_runs(find_runs(data / "borealtc"), tmp_path)
     learned = load_dataset(made.rig, made.training[::2]).rig
-    assert [each.frozen_limit for each in learned.sensors] == [FrozenLimit(0.1, at_zero=True), None, None]
-    outages = [o for drive in made.held_out for each in inspect(learned, drive).sensors.values() for o in each.outages]
+    assert [sensor.frozen_limit for sensor in learned.sensors] == [FrozenLimit(0.1, at_zero=True), None, None]
+    outages = [
+        o for drive in made.held_out for sensor in inspect(learned, drive).sensors.values() for o in sensor.outages
+    ]
     assert "frozen" not in {outage.reason for outage in outages}

@@ -201,7 +201,7 @@ def test_each_signal_of_a_j1939_group_may_come_from_another_sender():
 def test_the_marine_engines_speed_is_canboats(data):
     folder = data / "wire/can_j1939"
     lines = map(str.split, (folder / "marine_engine.candump.txt").read_text().splitlines())
-    frames = [(t, int(each[1], 16) | EXTENDED_FLAG, bytes.fromhex("".join(each[3:]))) for t, each in enumerate(lines)]
+    frames = [(t, int(line[1], 16) | EXTENDED_FLAG, bytes.fromhex("".join(line[3:]))) for t, line in enumerate(lines)]
     rig = make_rig(sensor("EEC1.EngineSpeed"), dbc=(folder / "CSS-Electronics-SAE-J1939-DEMO.dbc").read_bytes())
     expected = re.findall(r"61444 .*Engine RPM = ([\d.]+) rpm", (folder / "marine_engine.expected.txt").read_text())
     assert len(expected) == 495

@@ -31,7 +31,7 @@ def test_wheel_speeds_and_steering_equal_the_expected_files(rav4, tmp_path):
 
 def test_the_healthy_drive_has_no_outage(rav4):
     sensors = json.loads(limphome("inspect", *rav4, "--json").stdout)["sensors"]
-    assert [(each["outages"], each["rejected"]) for each in sensors.values()] == [([], 0)] * 3
+    assert [(sensor["outages"], sensor["rejected"]) for sensor in sensors.values()] == [([], 0)] * 3
     assert sensors["wheels"]["rows"] == 4974
     assert sensors["wheels"]["max_gap_s"] == pytest.approx(0.02646, abs=1e-5)
 

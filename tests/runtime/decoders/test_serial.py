@@ -38,7 +38,7 @@ def test_damage_costs_one_frame_or_two_however_the_bytes_are_split(name, seed):
     (rows,) = decoded(rig, stream)
     np.testing.assert_allclose([rows[:5], rows[-5:]], [values[:5], values[-5:]], atol=0.04)
     for chunks in (cut(stream, rng, 9), [bytes([byte]) for byte in stream]):
-        steps = run_core(rig, {"port": [(n, 0, each) for n, each in enumerate(chunks)]}, MS, cuts_ns=range(0, 999, 7))
+        steps = run_core(rig, {"port": [(n, 0, chunk) for n, chunk in enumerate(chunks)]}, MS, cuts_ns=range(0, 999, 7))
         np.testing.assert_array_equal(np.concatenate([step.arrivals[0].rows for step in steps]), rows)
 
 

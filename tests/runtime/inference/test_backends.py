@@ -45,7 +45,7 @@ def test_every_subset_gives_what_pytorch_does_whatever_the_absent_buffers_hold(b
 
 
 def test_a_switch_leaves_nothing_behind(backend, windows):
-    first, other = [each[0] for each in windows], [each[1] * np.nan for each in windows]
+    first, other = [window[0] for window in windows], [window[1] * np.nan for window in windows]
     expected = {subset: backend.infer(subset, first).tolist() for subset in SUBSETS}
     for before in SUBSETS:
         for subset in SUBSETS:
@@ -55,7 +55,7 @@ def test_a_switch_leaves_nothing_behind(backend, windows):
 
 def test_many_ticks_at_once_give_what_each_does(backend, windows):
     ticks = np.arange(700) % len(windows[0])
-    arguments = np.random.default_rng(0).integers(8, size=(2, 700)), [Windows.of(each[ticks]) for each in windows]
+    arguments = np.random.default_rng(0).integers(8, size=(2, 700)), [Windows.of(window[ticks]) for window in windows]
     np.testing.assert_allclose(backend.infer_many(*arguments), backend.infer_each(*arguments), atol=1e-5)
 
 

@@ -69,8 +69,8 @@ def mismatches(double, real):
                 yield f"{kind_name}.{name}"
             elif inspect.isfunction(member):
                 ours = [
-                    (each.name, each.default is not each.empty)
-                    for each in inspect.signature(member).parameters.values()
+                    (parameter.name, parameter.default is not parameter.empty)
+                    for parameter in inspect.signature(member).parameters.values()
                 ]
                 if not any(
                     [each[0] for each in theirs] == [each[0] for each in ours]

@@ -103,7 +103,7 @@ def test_it_sends_no_frame(trial):
 
 def test_it_answers_through_a_link_that_goes_down_and_a_bus_off(trial, masked_bundle):
     events = [each for each in trial.recorded["/events"] if each.get("name") == "chassis" and "link" in each["kind"]]
-    assert [each.get("detail") for each in events] == [None, "can0 is down.", None, "can0 is bus-off.", None]
+    assert [event.get("detail") for event in events] == [None, "can0 is down.", None, "can0 is bus-off.", None]
     assert 0 < events[2]["t_ns"] / 1e9 - trial.marks["up"] < 1.5  # with the emulated `ip` command's own time
     for after, before, absent in (("first", "down", None), ("down", "up", "link_down"), ("up", "bus-off", None)):
         last = [tick for tick in trial.recorded["/predictions"] if tick["t"] < trial.marks[before]][-1]

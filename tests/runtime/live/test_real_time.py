@@ -63,7 +63,7 @@ def command(model, vehicle, out, *options):
     )
 
 
-def await_status(out, wanted=lambda found: all(each.present for each in found.sensors.values())):
+def await_status(out, wanted=lambda found: all(sensor.present for sensor in found.sensors.values())):
     give_up = time.monotonic() + 60
     while not (found := [each for each in status(out) if wanted(each)]):
         assert time.monotonic() < give_up
@@ -125,12 +125,12 @@ def test_a_long_run_with_failing_sensors_accounts_for_everything(model, vehicle,
         process.terminate()
         assert process.wait() == 0
     ticks = [each for each in topics(out)["/ticks"] if each["tick"]]
-    skipped = sum(each["skipped"] for each in ticks)
+    skipped = sum(tick["skipped"] for tick in ticks)
     assert len(ticks) + skipped == ticks[-1]["tick"] == pytest.approx(ticks[-1]["t_ns"] / 1e7, abs=1)
     found, zero_s = inspect(vehicle.rig, out), Recording(out).header.start_monotonic_ns / 1e9
     assert not found.gaps
     for name, kind, began, ended in spells.result():
-        (outage,) = [each for each in found.sensors[name].outages if each.start_s < ended - zero_s < each.end_s]
+        (outage,) = [outage for outage in found.sensors[name].outages if outage.start_s < ended - zero_s < outage.end_s]
         assert outage.reason == kind
         assert 0 < outage.start_s - (began - zero_s) < 0.35
         assert outage.end_s - (ended - zero_s) < 1.5
@@ -140,7 +140,7 @@ def test_a_long_run_with_failing_sensors_accounts_for_everything(model, vehicle,
     assert growth < 5
     print(
         f"\n{found.duration_s:.0f} s: {len(ticks)} ticks and {skipped} skipped; {len(spells.result())} faults and "
-        f"{sum(len(each.outages) for each in found.sensors.values())} outages; {memory[10]:.0f} MB, then {growth:+.1f}"
+        f"{sum(len(sensor.outages) for sensor in found.sensors.values())} outages; {memory[10]:.0f} MB, then {growth:+.1f}"
     )
 
 
@@ -203,7 +203,7 @@ def test_a_stop_of_two_seconds_is_one_stall_and_no_sensors_fault(model, vehicle,
     assert "ticks were skipped" in stopped(process)
     recorded = topics(out)
     events = [each for each in recorded["/events"] if each["t_ns"] > began_s * 1e9]
-    (stall,) = [each for each in events if each["kind"] != "stall" or each["until_ns"] - each["t_ns"] > 1e8]
+    (stall,) = [event for event in events if event["kind"] != "stall" or event["until_ns"] - event["t_ns"] > 1e8]
     assert stall["until_ns"] - stall["t_ns"] == pytest.approx(2e9, abs=2e8)
     after = [tick for tick in recorded["/predictions"] if tick["t"] > began_s]
     assert not any(tick["absent"] for tick in after)
@@ -217,7 +217,7 @@ def test_a_slow_model_skips_ticks_and_blames_no_sensor(model, vehicle, out, monk
     summary = run(model, out, rig=vehicle.rig, duration_s=3, heartbeat=lambda: beats.append(1))
     assert (summary.ticks + summary.skipped, len(beats)) == (300, summary.ticks)
     assert summary.skipped > 200
-    assert not any(each.outages for each in inspect(vehicle.rig, out).sensors.values())
+    assert not any(sensor.outages for sensor in inspect(vehicle.rig, out).sensors.values())
 
 
 def test_jumps_of_the_wall_clock_change_nothing(model, vehicle, out, monkeypatch):
@@ -226,7 +226,7 @@ def test_jumps_of_the_wall_clock_change_nothing(model, vehicle, out, monkeypatch
     monkeypatch.setattr(time, "time_ns", lambda: int(next(jumps) * 1e9))
     summary = run(model, out, rig=vehicle.rig, duration_s=1.5)
     assert summary.ticks + summary.skipped == 150
-    assert not any(each.outages for each in inspect(vehicle.rig, out).sensors.values())
+    assert not any(sensor.outages for sensor in inspect(vehicle.rig, out).sensors.values())
 
 
 def test_floods_and_endless_lines_are_bounded_and_the_other_sensors_carry_on(model, vehicle, out):
@@ -240,7 +240,7 @@ def test_floods_and_endless_lines_are_bounded_and_the_other_sensors_carry_on(mod
             vehicle.write(name, data)
         time.sleep(0.001)
     (found,) = status(out)
-    assert {name: each.state for name, each in found.sensors.items()} == {
+    assert {name: sensor.state for name, sensor in found.sensors.items()} == {
         "imu": "link_down",
         "wheels": "link_down",
         "sonar": "invalid",

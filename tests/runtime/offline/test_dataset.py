@@ -16,7 +16,7 @@ def test_a_drive_that_lacks_a_sensor_is_still_of_use(material, copy):
 
 def test_past_its_memory_a_dataset_is_an_even_sample_of_every_group_and_class(material):
     whole, small = (load_dataset(material.rig, material.training, max_mb=limit) for limit in (256, 0.2))
-    assert sum(each.rows.nbytes for each in small.windows) < 0.2 * 2**20 < whole.windows[0].rows.nbytes
+    assert sum(window.rows.nbytes for window in small.windows) < 0.2 * 2**20 < whole.windows[0].rows.nbytes
     kinds = [np.bincount(each.groups * 4 + each.labels) for each in (whole, small)]
     assert (np.ceil(kinds[0] / 32) == kinds[1]).all()
     real = {(*kind, window.tobytes()) for *kind, window in zip(whole.groups, whole.labels, whole.take(slice(None))[1])}  # noqa: B905

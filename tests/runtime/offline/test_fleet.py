@@ -148,7 +148,7 @@ def test_a_bad_drive_is_reported_and_fails_only_a_gate(bundle, drives, tmp_path)
     done = limphome("replay", bundle, *listed, "--jsonl", "--workers=2")
     assert done.stderr.count("Left out: ") == 2
     expected = [
-        {"drive": str(each), **json.loads(tick.to_json())} for each in drives[::2] for tick in replay(bundle, each)
+        {"drive": str(drive), **json.loads(tick.to_json())} for drive in drives[::2] for tick in replay(bundle, drive)
     ]
     assert list(map(json.loads, done.stdout.splitlines())) == expected
     (tmp_path / os.fsdecode(b"caf\xe9")).mkdir()

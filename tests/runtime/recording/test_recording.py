@@ -99,7 +99,7 @@ def test_a_segment_cut_at_any_byte_or_ending_in_zeros_gives_its_whole_chunks_and
 def test_damage_costs_its_chunk_only_and_is_a_gap_and_no_outage(drive, masked_bundle, copy, caplog):
     folder, whole, rng = copy(drive), read(drive), random.Random(0)
     rig, outages = load_bundle(masked_bundle).rig, {"imu": set(), "current": {"link_down"}}
-    settling_s = max(each.window_rows / each.rate_hz + each.frozen_limit.seconds for each in rig.sensors)
+    settling_s = max(sensor.window_rows / sensor.rate_hz + sensor.frozen_limit.seconds for sensor in rig.sensors)
     for path in segments_in(folder)[:2]:
         content = path.read_bytes()
         for start, end, times in chunks_of(path)[:: 1 if SOAK else 3]:
@@ -111,7 +111,7 @@ def test_damage_costs_its_chunk_only_and_is_a_gap_and_no_outage(drive, masked_bu
             assert (check.passed, check.gaps, check.ticks + check.in_gaps) == (True, 1, 150 - len(times))
             assert check.in_gaps <= 10 * (settling_s + 2)  # the bus may be down for 2 s of it
             for name, allowed in outages.items():
-                assert {each.reason for each in found.sensors[name].outages} <= allowed
+                assert {outage.reason for outage in found.sensors[name].outages} <= allowed
             assert found.sensors["imu"].max_gap_s < 0.05
         path.write_bytes(content)
 

@@ -33,7 +33,7 @@ def rig(material, tmp_path):
 
 
 def failures(findings, topic):
-    found = [each for each in findings if each.status == "fail"]
+    found = [finding for finding in findings if finding.status == "fail"]
     for each in found:
         subprocess.run(["bash", "-n", "-c", each.fix], check=True)
     return [f"{each.detail} $ {each.fix}" for each in found if each.topic == topic]
@@ -146,7 +146,7 @@ def test_on_a_jetson_a_missing_gpu_fails_and_the_power_mode_is_shown(tmp_path, m
     assert "Jetson Linux R36.4.3" in findings[0].detail
     assert "--system-site-packages" in failures(findings, "TensorRT")[0]
     assert "pip install pycuda" in failures(findings, "GPU")[0]
-    assert [each.detail for each in findings if each.topic == "power mode"] == ["15W, which limits the clocks"]
+    assert [finding.detail for finding in findings if finding.topic == "power mode"] == ["15W, which limits the clocks"]
 
 
 def test_a_nearly_full_disk(monkeypatch, tmp_path):

@@ -27,7 +27,7 @@ def test_every_path_and_switch_is_timed_at_the_tick_rate_beside_the_plain_loop(b
     double.integrated = False
     result = selftest(copy(bundle), duration_s=30)
     assert (result.passed, result.cuda_graphs, result.memory) == (True, True, {})
-    assert len({(tuple(each.before), tuple(each.after)) for each in result.switches}) == 7 * 6
+    assert len({(tuple(switch.before), tuple(switch.after)) for switch in result.switches}) == 7 * 6
     assert [(path.steady.ticks, path.plain_loop.ticks) for path in result.paths] == [(14, 14)] * 7
     assert len(no_waiting) == 294
     assert max(no_waiting) == 0.1
@@ -37,7 +37,7 @@ def test_every_path_and_switch_is_timed_at_the_tick_rate_beside_the_plain_loop(b
 
 def test_the_plain_loop_does_the_same_work(mixed_bundle, copy, double, windows):
     with open_backend(load_bundle(copy(mixed_bundle))) as backend:
-        plain, window = module.PlainLoop(backend), [each[0] for each in windows]
+        plain, window = module.PlainLoop(backend), [window[0] for window in windows]
         for subset in range(1, 8):
             assert plain.infer(subset, window).tolist() == backend.infer(subset, window).tolist()
         plain.close()

@@ -22,7 +22,8 @@ LENGTHS = {f"{code:{form}}": length for code, length in enumerate(FRAME_LENGTHS)
 
 _HEADER = re.compile(r"(?im)^\s*base\s+(hex|dec)(\s+timestamps\s+relative)?")
 _TIMED = r"^[\s\x00]*(?<minus>-)?(?<whole>[0-3]?[0-9]{1,9})(?:[.,](?<fraction>[0-9]{1,9}))?\s+(?:CAN\s+)?(?<rest>.*)$"
-_ID, _BYTES = r"(?<id>[0-9a-f]{1,9})(?<extended>x)?", r"(?<bytes>(?:\s+[0-9a-f]{1,3}\b){0,64})"
+_ID = r"(?<id>[0-9a-f]{1,9})(?<extended>x)?"
+_BYTES = r"(?<bytes>(?:\s+[0-9a-f]{1,3}\b){0,64})"
 _CLASSIC = rf"(?i)^(?<channel>[0-9]+)\s+{_ID}\s+[rt]x\s+(?:(?<remote>r)\b|d\s+(?<code>[0-9a-f]{{1,2}})\b{_BYTES})"
 # No length code and no bytes, then a duration, a count of bits, and flags with 0x10 among them.
 _EMPTY_REMOTE = r"0\s+0\s+[0-9]+\s+[0-9]+\s+[0-9a-f]*(?<remote>[13579bdf])[0-9a-f]\b"
@@ -41,7 +42,9 @@ _EIGHT_OF_MORE_BYTES = re.compile(r"(?i)\sd\s+(9|[a-f]|1[0-5])(\s+[0-9a-f]+){8}\
 
 
 def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]:
-    base, relative, latest_ns = 16, False, 0
+    base = 16
+    relative = False
+    latest_ns = 0
 
     def is_whole(line: str, earlier: str) -> bool:
         header = _HEADER.search(earlier[:4096])
@@ -49,9 +52,11 @@ def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]
 
     for first_line, piece in whole_pieces(path, is_whole):
         if first_line == 1:
-            if not (header := _HEADER.search(piece[:4096])):
+            header = _HEADER.search(piece[:4096])
+            if not header:
                 raise InputError(f"{path} is no ASC log: it has no line 'base hex' or 'base dec' at its top.")
-            base, relative = 16 if header[1].lower() == "hex" else 10, bool(header[2])
+            base = 16 if header[1].lower() == "hex" else 10
+            relative = bool(header[2])
         lines = lines_of(piece, first_line).with_columns(parts=pl.col("text").str.extract_groups(_TIMED))
         t_ns = nanoseconds(pl.col("whole"), pl.col("fraction").fill_null("0"))
         lines = lines.unnest("parts").with_columns(t_ns=pl.when(pl.col("minus").is_null()).then(t_ns).otherwise(-t_ns))
@@ -77,8 +82,8 @@ def _is_whole(line: str, decimal: bool) -> bool:
 
 def _frames(lines: pl.DataFrame, base: int) -> pl.DataFrame:
     kinds = [
-        lines.select("line", "t_ns", pl.col("rest").str.extract_groups(each)).unnest("rest").drop_nulls("channel")
-        for each in (_CLASSIC, _FD, _ERROR)
+        lines.select("line", "t_ns", pl.col("rest").str.extract_groups(pattern)).unnest("rest").drop_nulls("channel")
+        for pattern in (_CLASSIC, _FD, _ERROR)
     ]
     cells = pl.col("bytes").fill_null("").str.extract_all(r"\S+")
     if base == 10:
@@ -87,7 +92,8 @@ def _frames(lines: pl.DataFrame, base: int) -> pl.DataFrame:
     # On a classic bus, a length code over 8 still means 8 bytes. Some converters write FD frames as classic lines.
     classic = pl.when(cells.list.len() == 8).then(code.clip(0, 8)).otherwise(code)
     length = pl.coalesce(pl.col("length").str.to_integer(), pl.when(pl.col("code").is_null()).then(0), classic)
-    data, error = cells.list.head(length.fill_null(0)).list.join(""), pl.col("id").is_null()
+    data = cells.list.head(length.fill_null(0)).list.join("")
+    error = pl.col("id").is_null()
     remote = pl.col("remote").is_not_null() | ((length == 0) & (code > 0))
     number = pl.col("id").fill_null("0").str.to_integer(base=base, strict=False)
     return (

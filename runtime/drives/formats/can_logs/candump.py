@@ -34,7 +34,8 @@ MAX_FRAME_CHARS = 400
 MAX_LAYOUTS = 256  # of the lines of one length
 
 # A digit's code has its kind in the high half and its value in the low. Other characters stand as they are.
-_HEX, _DECIMAL = 0x80, 0xC0
+_HEX = 0x80
+_DECIMAL = 0xC0
 _DIGITS = {ord(digit): int(digit, 16) | (_DECIMAL if digit.isdigit() else _HEX) for digit in "0123456789abcdefABCDEF"}
 _CODES = bytes(_DIGITS.get(byte, byte if byte < _HEX else 0) for byte in range(256))
 
@@ -76,13 +77,17 @@ class _Piece:
     """A log's lines come in a few layouts. The pattern reads one line of each, and the rest are held against that."""
 
     def __init__(self, path: Path, text: str, first_line: int, wanted: Collection[Message] | None) -> None:
-        self._path, self._first_line, self._wanted = path, first_line, wanted
+        self._path = path
+        self._first_line = first_line
+        self._wanted = wanted
         self._text = text.encode() + b"\n" * 8
         self._codes = self._text.translate(_CODES)
         ends = np.flatnonzero(np.frombuffer(self._text, np.uint8) == ord("\n"))
         self._starts = np.concatenate(([0], ends[:-1] + 1))
         self._sizes = ends - self._starts
-        self.count, self.parts, self.unread = 0, list[Frames](), list[tuple[int, str]]()
+        self.count = 0
+        self.parts = list[Frames]()
+        self.unread = list[tuple[int, str]]()
         sizes = np.minimum(self._sizes, MAX_FRAME_CHARS + 1).astype(np.int16)
         for size in np.flatnonzero(np.bincount(sizes)).tolist():
             lines = np.flatnonzero(sizes == size)
@@ -103,7 +108,8 @@ class _Piece:
         return lines[:0]
 
     def _take_like(self, match: re.Match[bytes], lines: Ints) -> Ints:
-        width, point = -(-match.end() // 8) * 8, match.end("whole")
+        width = -(-match.end() // 8) * 8
+        point = match.end("whole")
         mask = np.where(np.arange(width) < match.end(), 0xFF, 0).astype(np.uint8)
         mask[max(match.start("whole"), point - 9) : point] = mask[slice(*match.span("fraction"))] = _DECIMAL
         mask[slice(*match.span("id"))] = mask[slice(*match.span("data"))] = _HEX
@@ -112,9 +118,11 @@ class _Piece:
         differing = np.zeros(len(lines), np.uint64)
         for column, bits in zip(words.T, mask.view(np.uint64), strict=True):
             differing |= (column ^ column[0]) & bits
-        codes, others = words.view(np.uint8), lines[differing > 0]
+        codes = words.view(np.uint8)
+        others = lines[differing > 0]
         if len(others):
-            codes, lines = codes[differing == 0], lines[differing == 0]
+            codes = codes[differing == 0]
+            lines = lines[differing == 0]
         self._add(match, codes, lines)
         return others
 
@@ -124,12 +132,14 @@ class _Piece:
             ids |= (ids & ERROR_FLAG == 0) * EXTENDED_FLAG
         ids |= REMOTE_FLAG * bool(match["remote"])
         kept = needed(ids, self._wanted)
-        self.count, codes = self.count + len(ids), codes.take(kept, axis=0)
+        self.count = self.count + len(ids)
+        codes = codes.take(kept, axis=0)
         t_ns = _number(codes, match.span("whole"), 10) * 10**9
         t_ns += _number(codes, match.span("fraction"), 10) * 10 ** (9 - len(match["fraction"]))
         digits = codes[:, slice(*match.span("data"))]
         payloads = (digits[:, ::2] << 4 | digits[:, 1::2] & 0x0F).view(np.uint8)
-        channels, lengths = np.zeros_like(kept), np.full_like(kept, payloads.shape[1])
+        channels = np.zeros_like(kept)
+        lengths = np.full_like(kept, payloads.shape[1])
         names = [match["channel"].decode()]
         self.parts.append(Frames(self._first_line + lines[kept], t_ns, channels, ids[kept], lengths, payloads, names))
 
@@ -145,14 +155,16 @@ def _number(codes: Codes, span: tuple[int, int], base: int) -> Ints:
 def _from_screen(lines: pl.DataFrame, path: Path) -> pl.DataFrame:
     """Write the whole lines of the screen format anew, in that of a log."""
     parts = lines.with_columns(parts=pl.col("text").str.extract_groups(SCREEN)).unnest("parts")
-    if len(untimed := parts.filter(pl.col("id").is_not_null() & pl.col("time").is_null())):
+    untimed = parts.filter(pl.col("id").is_not_null() & pl.col("time").is_null())
+    if len(untimed):
         raise InputError(
             f"{path}, line {untimed['line'][0]}: its frames have no times, so it cannot be a drive. "
             "Capture with `candump -l` or `candump -ta`."
         )
     date_us = epoch_us(pl.col("time"))
     dated = pl.format("{}.{}", date_us // 10**6, (date_us % 10**6).cast(pl.String).str.pad_start(6, "0"))
-    data, remote = pl.col("data").str.replace_all(" ", ""), pl.col("remote").is_not_null()
+    data = pl.col("data").str.replace_all(" ", "")
+    remote = pl.col("remote").is_not_null()
     whole = remote | (data.str.len_bytes() == 2 * pl.col("length").str.to_integer(strict=False))
     anew = pl.format(
         "({}) {} {}#{}", pl.coalesce(dated, "time"), "channel", "id", pl.when(remote).then(pl.lit("R")).otherwise(data)

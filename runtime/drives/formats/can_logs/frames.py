@@ -39,11 +39,12 @@ class Frames:
     @classmethod
     def of(cls, table: pl.DataFrame) -> "Frames":
         """From the columns `line`, `t_ns`, `channel`, `id` and `data`, which is hexadecimal."""
-        lengths, names = (table["data"].str.len_bytes() // 2).to_numpy(), table["channel"].unique().sort()
+        lengths = (table["data"].str.len_bytes() // 2).to_numpy()
+        names = table["channel"].unique().sort()
         width = int(lengths.max(initial=0))
         data = bytes.fromhex(table["data"].str.pad_end(2 * width, "0").str.join().item())
         columns = table["line"], table["t_ns"], names.search_sorted(table["channel"]), table["id"]
-        lines, t_ns, channels, ids = (each.cast(pl.Int64).to_numpy() for each in columns)
+        lines, t_ns, channels, ids = (column.cast(pl.Int64).to_numpy() for column in columns)
         payloads = np.frombuffer(data, np.uint8).reshape(len(table), width)
         return cls(lines, t_ns, channels, ids, lengths.astype(np.int64), payloads, names.to_list())
 
@@ -66,11 +67,12 @@ class Frames:
 
     def __getitem__(self, which: Ints) -> "Frames":
         columns = self.lines, self.t_ns, self.channels, self.ids, self.lengths
-        lines, t_ns, channels, ids, lengths = (each.take(which) for each in columns)
+        lines, t_ns, channels, ids, lengths = (column.take(which) for column in columns)
         return Frames(lines, t_ns, channels, ids, lengths, self.payloads.take(which, axis=0), self.names)
 
     def packets(self) -> Packets:
-        width, data = self.payloads.shape[1], self.payloads
+        width = self.payloads.shape[1]
+        data = self.payloads
         if (self.lengths < width).any():
             data = data[np.arange(width) < self.lengths[:, None]]
         return Packets(self.t_ns, self.ids, self.lengths, data.tobytes())

@@ -46,7 +46,7 @@ def fields_of(message: Any, prefix: str = "") -> dict[str, Any]:
         return {prefix[:-1]: message}
     names = [name for name in getattr(message, "__dataclass_fields__", ()) if not name.isupper()]
     return {
-        path: each for name in names for path, each in fields_of(getattr(message, name), f"{prefix}{name}.").items()
+        path: value for name in names for path, value in fields_of(getattr(message, name), f"{prefix}{name}.").items()
     }
 
 
@@ -58,7 +58,8 @@ class _Fields:
             if not re.fullmatch(rf"({_STEP})+", f".{path}"):
                 raise InputError(f"{where}: {path!r} is not the path of a field, such as pose.position.x or ranges[3].")
         self._steps = {path: re.findall(_STEP, f".{path}") for path in paths}
-        self._array, self._where = array, where
+        self._array = array
+        self._where = where
         self._joints: list[str] | None = None
 
     def row(self, message: Any) -> Any:
@@ -69,7 +70,8 @@ class _Fields:
         if self._array and message.__msgtype__.endswith("/Image") and "data" in self._steps:
             values = [self._pixels(message, self._array.shape)]
         width = self._array.size if self._array else len(values)
-        if len(row := np.hstack(values) if np.ndarray in map(type, values) else values) != width:
+        row = np.hstack(values) if np.ndarray in map(type, values) else values
+        if len(row) != width:
             names = ", ".join(self._steps)
             raise InputError(f"{self._where}: {names} has {len(row):,} values, and the rig expects {width:,}.")
         no_fix = message.__msgtype__.endswith("/NavSatFix") and message.status.status == NO_FIX

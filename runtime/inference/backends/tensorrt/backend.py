@@ -110,9 +110,11 @@ class TensorRtBackend(Backend):
             self.engines[path.graph] = self._load(path, plans[path.graph])
 
     def _load(self, path: ModelPath, plan: bytes) -> Any:
-        if (engine := self._gpu.runtime.deserialize_cuda_engine(plan)) is None:
+        engine = self._gpu.runtime.deserialize_cuda_engine(plan)
+        if engine is None:
             log.warning("TensorRT refuses %s, so it is built again.", self.cache.file_of(path))
-            if (engine := self._gpu.runtime.deserialize_cuda_engine(self.cache.build(path))) is None:
+            engine = self._gpu.runtime.deserialize_cuda_engine(self.cache.build(path))
+            if engine is None:
                 raise CheckError(f"{self.description} cannot load {self.cache.file_of(path)}, freshly built.")
         return engine
 
@@ -133,7 +135,8 @@ class TensorRtBackend(Backend):
             )
 
     def _capture_graphs(self) -> None:
-        if (driver := find_graph_driver()) is None:
+        driver = find_graph_driver()
+        if driver is None:
             return
         for name, path in self._gpu.paths.items():
             self._enqueue(path)

@@ -26,7 +26,8 @@ class Buffers:
         self._allocations: list[Any] = []
         shapes: dict[str, tuple[int, ...]] = {input_name(sensor): sensor.shape for sensor in rig.sensors}
         shapes[PRESENT_INPUT] = (len(rig.sensors),)
-        self._spans, end = {}, 0
+        self._spans = {}
+        end = 0
         for name, shape in shapes.items():
             self._spans[name] = slice(end, end + math.prod(shape))
             end += math.ceil(math.prod(shape) / ALIGNMENT_FLOATS) * ALIGNMENT_FLOATS

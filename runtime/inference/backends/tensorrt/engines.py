@@ -71,7 +71,8 @@ class Engines:
         """Return each graph's engine, after building those that are missing or damaged."""
         paths = self._bundle.paths.values()
         plans = {path.graph: plan for path in paths if (plan := _read_sealed(self.file_of(path)))}
-        if lacking := [path for path in paths if path.graph not in plans]:
+        lacking = [path for path in paths if path.graph not in plans]
+        if lacking:
             log.info("Building engines with %s: %s.", self._facts["compiler"], self._why(lacking))
             for path in progress_bar("Building", "engine", lacking):
                 plans[path.graph] = self.build(path)
@@ -93,7 +94,8 @@ class Engines:
         return "the bundle has none yet"
 
     def build(self, path: ModelPath) -> bytes:
-        trt, graph = self._trt, self._bundle.folder / path.graph
+        trt = self._trt
+        graph = self._bundle.folder / path.graph
         logger = discovery.logger_of(trt)
         builder = discovery.new_builder(trt)
         network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
