@@ -7,7 +7,8 @@ FOLDERS = ("runtime", "calibration", "export", "tools")
 setup(
     package_dir={f"limphome.{folder}": folder for folder in FOLDERS},
     packages=[
-        f"limphome.{package}" for package in find_packages(include=[*FOLDERS, *(f"{folder}.*" for folder in FOLDERS)])
+        f"limphome.{package}"
+        for package in find_packages(include=[*FOLDERS, *(f"{folder}.*" for folder in FOLDERS)])
     ],
     package_data={"": ["py.typed", "*.html", "*.dbc", "*.template", "*.toml", "kit/*"]},
 )

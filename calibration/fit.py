@@ -20,18 +20,23 @@ from limphome.runtime.subsets import names_of, text_of
 
 COVERAGE = 0.9
 MIN_WINDOWS = 20
-WINDOW_RANGE = (2000, 20_000)  # fitted on, spread evenly over the drives; more would not move the fit
+# fitted on, spread evenly over the drives; more would not move the fit
+WINDOW_RANGE = (2000, 20_000)
 MAX_LOGITS = 8_000_000  # of all subsets together
 
 
-def fit_subset(sensors: list[str], logits: Floats, labels: Ints, coverage: float = COVERAGE) -> SubsetFit:
+def fit_subset(
+    sensors: list[str], logits: Floats, labels: Ints, coverage: float = COVERAGE
+) -> SubsetFit:
     scaling = fit_scaling(logits, labels)
     unmeasured = SubsetFit(sensors, scaling.temperature, 0, 0, 0, scaling.shares, scaling.biases)
     return measured(unmeasured, logits, labels, coverage)
 
 
 def measured(fit: SubsetFit, logits: Floats, labels: Ints, coverage: float) -> SubsetFit:
-    """Return the fit with the threshold and the accuracy that its probabilities have on these windows."""
+    """Return the fit with the threshold and the accuracy that its probabilities have on these
+    windows.
+    """
     probs = fit.probs(logits)
     truth = np.sort(probs[np.arange(len(labels)), labels])
     # Split conformal prediction: the truth may fall below the threshold in this many windows.
@@ -44,24 +49,29 @@ def measured(fit: SubsetFit, logits: Floats, labels: Ints, coverage: float) -> S
 def require_windows(dataset: Dataset, subsets: Iterable[int]) -> None:
     """Refuse a dataset on which one of these subsets cannot be fitted."""
     if len(np.unique(dataset.labels)) < 2:
-        raise InputError("The calibration drives hold one class only. Confidence cannot be fitted on that.")
+        raise InputError(
+            "The calibration drives hold one class only. Confidence cannot be fitted on that."
+        )
     for subset in subsets:
         count = len(dataset.with_subset(subset))
         if count < MIN_WINDOWS:
             raise InputError(
                 f"The calibration drives have {count} labelled windows with "
-                f"{text_of(names_of(subset, dataset.rig.sensor_names))} present, and confidence cannot be "
-                f"fitted on fewer than {MIN_WINDOWS}. Add drives, in other groups, that have these sensors."
+                f"{text_of(names_of(subset, dataset.rig.sensor_names))} present, and confidence "
+                f"cannot be fitted on fewer than {MIN_WINDOWS}. Add drives, in other groups, that "
+                "have these sensors."
             )
 
 
 def check_coverage(coverage: float) -> None:
     if not 0.5 <= coverage < 1:
-        raise InputError(f"The coverage must be from 0.5 to below 1, such as {COVERAGE}, not {coverage:g}.")
+        raise InputError(
+            f"The coverage must be from 0.5 to below 1, such as {COVERAGE}, not {coverage:g}."
+        )
 
 
 def windows_to_fit(dataset: Dataset, subsets: Sequence[int], among: Bools | bool = True) -> Ints:
-    """Return examples from all over the dataset, with enough for a subset that was seldom present."""
+    """Return examples from all over the dataset, with enough of each subset, however rare."""
     most = int(np.clip(MAX_LOGITS // (len(subsets) * len(dataset.rig.classes)), *WINDOW_RANGE))
     allowed = np.broadcast_to(among, len(dataset))
     chosen = np.zeros(len(dataset), bool)
@@ -80,20 +90,26 @@ def calibration_windows(
     training_drives: Sequence[DriveFingerprint],
     subsets: Sequence[int],
 ) -> Dataset:
-    """Read drives to calibrate on. A model is too sure of itself on what it was trained on, so that is refused."""
+    """Read drives to calibrate on.
+
+    A model is too sure of itself on what it was trained on, so that is refused.
+    """
     opened = list(map(with_recorded_rig, open_drives(drives, rig)))
     seen = sorted({group for group in groups_of(opened) if shares_group(group, training_groups)})
     if seen:
         raise InputError(
-            f"The model was trained on {', '.join(seen[:10])}, so calibrating there would make it too sure of itself. "
-            "Calibrate on drives from other groups."
+            f"The model was trained on {', '.join(seen[:10])}, so calibrating there would make it "
+            "too sure of itself. Calibrate on drives from other groups."
         )
     dataset = read_dataset(rig, opened, trained_on=training_drives)
     return dataset.select(windows_to_fit(dataset, subsets))
 
 
 def fit_calibration(
-    dataset: Dataset, subsets: Sequence[int], logits_of: Callable[[int, Ints], Floats], coverage: float
+    dataset: Dataset,
+    subsets: Sequence[int],
+    logits_of: Callable[[int, Ints], Floats],
+    coverage: float,
 ) -> Calibration:
     """Fit each subset on the examples in which its sensors were present.
 
@@ -105,6 +121,8 @@ def fit_calibration(
         examples = dataset.with_subset(subset)
         logits = logits_of(subset, examples)
         if not np.isfinite(logits).all():
-            raise CheckError(f"The model's output is not finite for some windows of {text_of(sensors)}.")
+            raise CheckError(
+                f"The model's output is not finite for some windows of {text_of(sensors)}."
+            )
         fits.append(fit_subset(sensors, logits, dataset.labels[examples], coverage))
     return Calibration(coverage, dataset.groups_used(), fits)

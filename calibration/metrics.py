@@ -31,7 +31,11 @@ class Answers:
         return cls(probs.argmax(axis=1), confidence, in_set).only(~np.isnan(confidence))
 
     def only(self, ticks: Bools) -> "Answers":
-        return Answers(np.where(ticks, self.labels, NO_ANSWER), np.where(ticks, self.confidence, 0), self.in_set)
+        return Answers(
+            np.where(ticks, self.labels, NO_ANSWER),
+            np.where(ticks, self.confidence, 0),
+            self.in_set,
+        )
 
     @property
     def answered(self) -> Bools:
@@ -63,15 +67,22 @@ class Scores:
 
 
 def summed(cells: Ints, count: int, values: ArrayLike) -> Doubles:
-    """Add up each tick's value in its cell. `cells` is [ticks], or [ways, ticks] to count each tick in several."""
-    return np.bincount(cells.ravel(), np.broadcast_to(values, cells.shape).ravel(), count).astype(np.float64)
+    """Add up each tick's value in its cell.
+
+    `cells` is [ticks], or [ways, ticks] to count each tick in several.
+    """
+    return np.bincount(cells.ravel(), np.broadcast_to(values, cells.shape).ravel(), count).astype(
+        np.float64
+    )
 
 
 def sums_of(answers: Answers, truth: Ints, cells: Ints | None = None, count: int = 1) -> Doubles:
     """Return [cells, SUMS], over the ticks that have both an answer and a label."""
     cells = np.zeros(len(truth), np.int64) if cells is None else cells
     scored = answers.answered & (truth != UNLABELLED)
-    bins = cells * ECE_BINS + np.minimum((answers.confidence * ECE_BINS).astype(np.int64), ECE_BINS - 1)
+    bins = cells * ECE_BINS + np.minimum(
+        (answers.confidence * ECE_BINS).astype(np.int64), ECE_BINS - 1
+    )
     by_bin = (scored, scored * answers.confidence, answers.right(truth))
     of_sets = (answers.in_set[np.arange(len(truth)), truth], answers.in_set.sum(axis=1))
     return np.column_stack(
@@ -109,9 +120,16 @@ def scores_of(sums: Doubles) -> Scores:
         return Scores(0)
     confidence = sums[CONFIDENCE].sum() / windows
     set_size = sums[SET_SIZES] / windows
-    return Scores(windows, *map(float, (accuracy_of(sums), confidence, ece_of(sums), coverage_of(sums), set_size)))
+    return Scores(
+        windows,
+        *map(float, (accuracy_of(sums), confidence, ece_of(sums), coverage_of(sums), set_size)),
+    )
 
 
 def reliability_of(sums: Doubles) -> list[Bin]:
     bins = zip(*(sums[part].tolist() for part in (WINDOWS, CONFIDENCE, RIGHT)), strict=True)
-    return [Bin(round(windows), sure / windows, right / windows) for windows, sure, right in bins if windows]
+    return [
+        Bin(round(windows), sure / windows, right / windows)
+        for windows, sure, right in bins
+        if windows
+    ]

@@ -1,4 +1,7 @@
-"""Refitting a bundle's calibration on labelled drives from the field. The old one stays in the bundle."""
+"""Refitting a bundle's calibration on labelled drives from the field.
+
+The old one stays in the bundle.
+"""
 
 import itertools
 import logging
@@ -8,7 +11,13 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from limphome.calibration.fit import MIN_WINDOWS, calibration_windows, check_coverage, fit_subset, measured
+from limphome.calibration.fit import (
+    MIN_WINDOWS,
+    calibration_windows,
+    check_coverage,
+    fit_subset,
+    measured,
+)
 from limphome.calibration.metrics import SUMS, Answers, Scores, scores_of, sums_of
 from limphome.calibration.scaling import cross_entropy, shares_loss
 from limphome.runtime.common.files import json_file
@@ -23,7 +32,13 @@ from limphome.runtime.inference.bundle import (
     version_for,
     write_bundle_files,
 )
-from limphome.runtime.inference.confidence import Calibration, Confidence, SubsetFit, label_sets, warn_of_weak_subsets
+from limphome.runtime.inference.confidence import (
+    Calibration,
+    Confidence,
+    SubsetFit,
+    label_sets,
+    warn_of_weak_subsets,
+)
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.subsets import key_subsets, ordered, subset_of, subsets_of, text_of
 
@@ -50,7 +65,11 @@ class Refit:
 
 
 def calibrate(
-    bundle: Bundle | PathLike, drives: Iterable[PathLike], *, coverage: float | None = None, backend: str = "auto"
+    bundle: Bundle | PathLike,
+    drives: Iterable[PathLike],
+    *,
+    coverage: float | None = None,
+    backend: str = "auto",
 ) -> Refit:
     """Refit each subset that the drives have enough of, and make that the bundle's calibration."""
     bundle = _as_on_disk(bundle)
@@ -67,13 +86,19 @@ def calibrate(
         raise InputError(f"These drives have {lack}. The calibration is left as it was.")
     missing = [name for index, name in enumerate(rig.classes) if index not in dataset.labels]
     if missing:
-        log.warning("These drives have no %s, so confidence is fitted without.", " or ".join(missing))
+        log.warning(
+            "These drives have no %s, so confidence is fitted without.", " or ".join(missing)
+        )
     with open_backend(bundle, backend) as runner:
-        all_logits = runner.infer_many(subsets * (subsets_of(dataset.present) & subsets == subsets), dataset.windows)
+        all_logits = runner.infer_many(
+            subsets * (subsets_of(dataset.present) & subsets == subsets), dataset.windows
+        )
     fits = []
     refitted = []
     kept = []
-    for fit, logits in zip(map(Confidence(old, rig.sensor_names).of, subsets[:, 0].tolist()), all_logits, strict=True):
+    for fit, logits in zip(
+        map(Confidence(old, rig.sensor_names).of, subsets[:, 0].tolist()), all_logits, strict=True
+    ):
         answered = np.isfinite(logits).all(axis=1)
         usable = dataset.select(answered)
         if _lack(usable):
@@ -83,8 +108,12 @@ def calibrate(
             refitted.append(_refit(fit, logits[answered], usable.labels, usable.groups, coverage))
             fits.append(refitted[-1].new)
     if not refitted or (kept and coverage != old.coverage):
-        which = f"{text_of(kept[0])} to change its coverage" if refitted else "each subset to refit it"
-        raise InputError(f"These drives have too little of {which}. The calibration is left as it was.")
+        which = (
+            f"{text_of(kept[0])} to change its coverage" if refitted else "each subset to refit it"
+        )
+        raise InputError(
+            f"These drives have too little of {which}. The calibration is left as it was."
+        )
     new = Calibration(coverage, dataset.groups_used(), fits)
     install_calibration(bundle, new, SeenDrives([], list(dataset.drives)))
     warn_of_weak_subsets(new, rig.accuracy_floor)
@@ -96,7 +125,10 @@ def undo_calibration(bundle: Bundle | PathLike) -> Calibration:
     bundle = _as_on_disk(bundle)
     *earlier, _ = bundle.manifest.calibrations
     if not earlier:
-        raise InputError(f"{bundle.folder} has the calibration that it was exported with, so there is nothing to undo.")
+        raise InputError(
+            f"{bundle.folder} has the calibration that it was exported with, so there is nothing "
+            "to undo."
+        )
     version = version_for(bundle.read(name, Calibration) for name in earlier)
     manifest = msgspec.structs.replace(bundle.manifest, version=version, calibrations=earlier)
     write_bundle_files(bundle.folder, manifest, {})
@@ -119,20 +151,28 @@ def _lack(dataset: Dataset) -> str | None:
         )
     if np.count_nonzero(np.bincount(dataset.groups) >= MIN_WINDOWS) < MIN_GROUPS:
         return (
-            f"too few groups ({', '.join(dataset.groups_used()[:10])}): a fit needs {MIN_GROUPS}, such as two days, "
-            "so that it can be tried on one that it never saw"
+            f"too few groups ({', '.join(dataset.groups_used()[:10])}): a fit needs {MIN_GROUPS}, "
+            "such as two days, so that it can be tried on one that it never saw"
         )
-    pairs = np.count_nonzero(np.bincount(dataset.groups * len(classes) + dataset.labels) >= MIN_WINDOWS)
+    pairs = np.count_nonzero(
+        np.bincount(dataset.groups * len(classes) + dataset.labels) >= MIN_WINDOWS
+    )
     wanted = max(2 * MIN_GROUPS, len(classes))
     if pairs < wanted:
-        return f"too few groups for their classes: a class in a group counts once, and {pairs} is less than {wanted}"
+        return (
+            f"too few groups for their classes: a class in a group counts once, and {pairs} is "
+            f"less than {wanted}"
+        )
     return None
 
 
-def _refit(old: SubsetFit, logits: Floats, labels: Ints, groups: Ints, coverage: float) -> SubsetRefit:
+def _refit(
+    old: SubsetFit, logits: Floats, labels: Ints, groups: Ints, coverage: float
+) -> SubsetRefit:
     """Refit one subset.
 
-    The old probabilities stay if the classes' shares do no better, nor a new fit on groups that it was not fitted on.
+    The old probabilities stay if the classes' shares do no better, nor a new fit on groups that it
+    was not fitted on.
     """
     folds = np.unique(groups, return_inverse=True)[1] % FOLDS
 
@@ -163,7 +203,9 @@ def _refit(old: SubsetFit, logits: Floats, labels: Ints, groups: Ints, coverage:
 def install_calibration(bundle: Bundle, calibration: Calibration, seen: SeenDrives) -> None:
     """Add a calibration to the bundle, as the one in use."""
     manifest = bundle.manifest
-    name = next(name for n in itertools.count(2) if (name := f"calibration-{n}.json") not in manifest.files)
+    name = next(
+        name for n in itertools.count(2) if (name := f"calibration-{n}.json") not in manifest.files
+    )
     files = {name: json_file(calibration), seen_file(name): json_file(seen)}
     version = max(manifest.version, version_for([calibration]))
     calibrations = [*manifest.calibrations, name]

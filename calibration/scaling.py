@@ -1,4 +1,6 @@
-"""Finding how a subset's logits become probabilities, whatever their scale and however little they know."""
+"""Finding how a subset's logits become probabilities, whatever their scale and however little they
+know.
+"""
 
 import math
 from dataclasses import dataclass
@@ -17,9 +19,11 @@ SETTLED_LOSS = 1e-10
 USUAL_QUANTILE = 0.9
 WILD_SPREAD = 10  # times the usual one
 
-# Knowledge is measured as the part of the cross-entropy of the classes' shares that the logits save.
+# Knowledge is measured as the part of the cross-entropy of the classes' shares that the logits
+# save.
 EVIDENT_KNOWLEDGE = 0.05  # this much needs no further test
-KEPT_KNOWLEDGE = 0.5  # a temperature serves alone if it gives this part of what it would with biases
+# a temperature serves alone if it gives this part of what it would with biases
+KEPT_KNOWLEDGE = 0.5
 BLOCKS = 20
 STANDARD_ERRORS = 2.5
 
@@ -34,17 +38,22 @@ class Scaling:
 
 
 def fit_scaling(logits: Floats, labels: Ints) -> Scaling:
-    """Return a temperature alone if it serves. Otherwise add biases or, if the logits know nothing, ignore them.
+    """Return a temperature alone if it serves.
 
-    A temperature keeps the model's own answers, so it is preferred. But it cannot undo an offset in one class's logit,
-    and the most that it can doubt is to make all classes equally likely.
+    Otherwise add biases or, if the logits know nothing, ignore them.
+
+    A temperature keeps the model's own answers, so it is preferred. But it cannot undo an offset in
+    one class's logit, and the most that it can doubt is to make all classes equally likely.
     """
     shares = class_shares(labels, logits.shape[1])
     blind_loss = shares_loss(labels, logits.shape[1])
     temperature = fit_temperature(logits, labels)
-    # Classes that these windows lack are left out here, or lacking them would count in favour of the shares.
+    # Classes that these windows lack are left out here, or lacking them would count in favour of
+    # the shares.
     seen, seen_labels = np.unique(labels, return_inverse=True)
-    plain_gain = blind_loss - cross_entropy(softmax(_tamed(logits)[0][:, seen], temperature), seen_labels)
+    plain_gain = blind_loss - cross_entropy(
+        softmax(_tamed(logits)[0][:, seen], temperature), seen_labels
+    )
     if plain_gain >= KEPT_KNOWLEDGE * blind_loss:
         return Scaling(temperature)
 
@@ -101,8 +110,8 @@ def cross_entropy(probs: Doubles, labels: Ints) -> float:
 def _targets(labels: Ints, classes: int) -> Doubles:
     """Return the probabilities to aim for, as [windows, classes].
 
-    One window's worth of weight is spread over all classes, so that a set with no mistake in it does not drive the
-    temperature to zero.
+    One window's worth of weight is spread over all classes, so that a set with no mistake in it
+    does not drive the temperature to zero.
     """
     doubt = 1 / (len(labels) + 2)
     targets = np.full((len(labels), classes), doubt / classes)
@@ -113,7 +122,8 @@ def _targets(labels: Ints, classes: int) -> Doubles:
 def _tamed(logits: Floats | Doubles) -> tuple[Doubles, float]:
     """Return each window's logits less their mean, and their usual spread from lowest to highest.
 
-    A window with a wild spread is scaled down, since one such mistake would outweigh all the other windows.
+    A window with a wild spread is scaled down, since one such mistake would outweigh all the other
+    windows.
     """
     centred = logits - logits.mean(axis=1, keepdims=True, dtype=np.float64)
     spreads = np.ptp(centred, axis=1, keepdims=True)
@@ -123,7 +133,9 @@ def _tamed(logits: Floats | Doubles) -> tuple[Doubles, float]:
 
 
 def _fit_slope_and_biases(logits: Doubles, labels: Ints, shares: Doubles) -> tuple[float, Doubles]:
-    """Minimise the cross-entropy of `slope * logits + biases` by Newton's method, starting from the shares."""
+    """Minimise the cross-entropy of `slope * logits + biases` by Newton's method, starting from the
+    shares.
+    """
     targets = _targets(labels, len(shares))
 
     def probs_of(parameters: Doubles) -> Doubles:
@@ -163,6 +175,9 @@ def _newton_step(logits: Doubles, probs: Doubles, targets: Doubles) -> Doubles:
 
 
 def _clearly_positive(values: Doubles) -> bool:
-    """Tell whether the mean is above zero by more than chance. Blocks are counted, as neighbours are alike."""
+    """Tell whether the mean is above zero by more than chance.
+
+    Blocks are counted, as neighbours are alike.
+    """
     means = np.array([block.mean() for block in np.array_split(values, min(BLOCKS, len(values)))])
     return bool(means.mean() > STANDARD_ERRORS * means.std(ddof=1) / math.sqrt(len(means)))

@@ -19,10 +19,12 @@ EXTENDED_FLAG = 0x80000000
 REMOTE_FLAG = 0x40000000
 ERROR_FLAG = 0x20000000
 ID_MASK = 0x1FFFFFFF
-DROPPED_ID = ERROR_FLAG | 0x10000000  # no frame, but a count of those that the kernel had no room for
+# no frame, but a count of those that the kernel had no room for
+DROPPED_ID = ERROR_FLAG | 0x10000000
 FRAME_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)  # by length code
 
-# A pushed array that was left out of the recording has this flag in its ID, and decodes to this value throughout.
+# A pushed array that was left out of the recording has this flag in its ID, and decodes to this
+# value throughout.
 OMITTED_FLAG = 0x80000000
 UNRECORDED = float(np.finfo(np.float32).min)
 
@@ -37,7 +39,9 @@ def frame_id_of(message: Any) -> int:
 
 @dataclass(slots=True)
 class Packets:
-    """Raw data from one link, in arrival order: CAN frames, pushed arrays, or serial reads with an ID of 0."""
+    """Raw data from one link, in arrival order: CAN frames, pushed arrays, or serial reads with an
+    ID of 0.
+    """
 
     t_ns: Ints
     ids: Ints
@@ -81,7 +85,10 @@ class Packets:
 
     def each(self) -> list[Packet]:
         lengths = self.lengths.tolist()
-        payloads = [self.data[end - size : end] for end, size in zip(accumulate(lengths), lengths, strict=True)]
+        payloads = [
+            self.data[end - size : end]
+            for end, size in zip(accumulate(lengths), lengths, strict=True)
+        ]
         return list(zip(self.t_ns.tolist(), self.ids.tolist(), payloads, strict=True))
 
 
@@ -132,7 +139,8 @@ class Block:
     until_ns: int
     ticks_ns: Ints = field(default_factory=lambda: NO_TIMES)
     packets: Mapping[str, Packets] = field(default_factory=dict)  # by link
-    samples: Mapping[str, Sequence[Samples]] = field(default_factory=dict)  # from tables, by `Feed.key`
+    # from tables, by `Feed.key`
+    samples: Mapping[str, Sequence[Samples]] = field(default_factory=dict)
     link_events: Sequence[LinkEvent] = ()
     stalls_ns: Sequence[tuple[int, int]] = ()  # spans in which the host did not read its links
     gap: bool = False  # nothing is known of this time, but which links were down at its end

@@ -19,7 +19,10 @@ class CheckError(LimphomeError):
 
 
 def cause_of(error: Exception) -> str:
-    """Return what went wrong, to end a sentence with. An OSError's number and file name are left out."""
+    """Return what went wrong, to end a sentence with.
+
+    An OSError's number and file name are left out.
+    """
     return str(getattr(error, "strerror", None) or error).rstrip(".")
 
 
@@ -46,5 +49,6 @@ def check_version(what: str, found: int, newest: int) -> None:
     """Refuse a file whose format is newer than this release."""
     if found > newest:
         raise InputError(
-            f"{what} has format version {found}, and this Limphome reads up to {newest}. Upgrade Limphome."
+            f"{what} has format version {found}, and this Limphome reads up to {newest}. Upgrade "
+            "Limphome."
         )

@@ -1,4 +1,7 @@
-"""Subsets of a rig's sensors. A subset is an integer whose bit `i` stands for the rig's sensor `i`."""
+"""Subsets of a rig's sensors.
+
+A subset is an integer whose bit `i` stands for the rig's sensor `i`.
+"""
 
 import random
 import re
@@ -46,13 +49,17 @@ def mask_of(subsets: Ints | int, count: int) -> Bools:
 
 def ordered(subsets: Iterable[int]) -> list[int]:
     """Sort subsets as tables list them: the largest first, then in the rig's order."""
-    return sorted(set(subsets), key=lambda subset: (-subset.bit_count(), [-int(b) for b in bin(subset)[:1:-1]]))
+    return sorted(
+        set(subsets),
+        key=lambda subset: (-subset.bit_count(), [-int(b) for b in bin(subset)[:1:-1]]),
+    )
 
 
 def key_subsets(count: int) -> list[int]:
     """Return the subsets that are checked, fitted and audited.
 
-    That is all of them or, for many sensors, the full set, the singles, leave-one-out and a fixed sample.
+    That is all of them or, for many sensors, the full set, the singles, leave-one-out and a fixed
+    sample.
     """
     full = (1 << count) - 1
     if count <= MAX_SENSORS_FOR_ALL_SUBSETS:

@@ -1,7 +1,9 @@
-"""The reference model on BorealTC's five folds, through `limphome train`, `export` and `audit`: `make bench-accuracy`.
+"""The reference model on BorealTC's five folds, through `limphome train`, `export` and `audit`:
+`make bench-accuracy`.
 
-Each fold is audited by a model trained on the other four. The audits are pooled, and the intervals come from a
-bootstrap over runs. What is already in the work folder is not made again, so empty it after a change to the code.
+Each fold is audited by a model trained on the other four. The audits are pooled, and the intervals
+come from a bootstrap over runs. What is already in the work folder is not made again, so empty it
+after a change to the code.
 """
 
 import argparse
@@ -22,7 +24,8 @@ from support.data import DATA
 from support.shapes import write_shapes
 
 SEEDS = (0, 1, 2)
-# Each subset's better result of a forest and of MiniRocket, trained for that subset alone on the same folds.
+# Each subset's better result of a forest and of MiniRocket, trained for that subset alone on the
+# same folds.
 SPECIALISTS = {
     "imu+current+odometry": 85.6,
     "imu+current": 87.6,
@@ -58,20 +61,34 @@ def build(folder, rig, training, options, layout=()):
 
 def audit(folder, drives, name, *options):
     if not (folder / name).exists():
-        limphome("audit", folder / "bundle", *drives, "--sweep-windows=0", "--json", folder / name, *options)
+        limphome(
+            "audit",
+            folder / "bundle",
+            *drives,
+            "--sweep-windows=0",
+            "--json",
+            folder / name,
+            *options,
+        )
     return json.loads((folder / name).read_text())
 
 
 class Pooled:
     def __init__(self, audits, leaked=True):
         self.audits = audits
-        self.runs = [drive for each in audits for drive in each["drives"] if leaked or not drive["seen_as"]]
-        drawn = np.random.default_rng(0).multinomial(len(self.runs), np.full(len(self.runs), 1 / len(self.runs)), 4000)
+        self.runs = [
+            drive for each in audits for drive in each["drives"] if leaked or not drive["seen_as"]
+        ]
+        drawn = np.random.default_rng(0).multinomial(
+            len(self.runs), np.full(len(self.runs), 1 / len(self.runs)), 4000
+        )
         self.weights = np.vstack([np.ones(len(self.runs)), drawn])
 
     def draws(self, subset, figure="accuracy", kind="subsets"):
         """Return the pooled figure in percent, and then its value in each draw of runs."""
-        windows, values = np.array([[run[kind][subset][key] for key in ("windows", figure)] for run in self.runs]).T
+        windows, values = np.array(
+            [[run[kind][subset][key] for key in ("windows", figure)] for run in self.runs]
+        ).T
         return 100 * (self.weights @ (windows * values)) / (self.weights @ windows)
 
     def ece(self, subset):
@@ -80,7 +97,9 @@ class Pooled:
             (found,) = [row for row in each["subsets"] if "+".join(row["sensors"]) == subset]
             total += found["windows"]
             for row in found["reliability"]:
-                gaps[min(14, int(15 * row["confidence"]))] += row["windows"] * (row["confidence"] - row["accuracy"])
+                gaps[min(14, int(15 * row["confidence"]))] += row["windows"] * (
+                    row["confidence"] - row["accuracy"]
+                )
         return np.abs(gaps).sum() / total
 
     def mean(self):
@@ -91,7 +110,11 @@ class Pooled:
 
     def least_gain(self, subset):
         """Against whichever of its own subsets comes nearest to beating it."""
-        smaller = [specialist for specialist in SPECIALISTS if set(specialist.split("+")) < set(subset.split("+"))]
+        smaller = [
+            specialist
+            for specialist in SPECIALISTS
+            if set(specialist.split("+")) < set(subset.split("+"))
+        ]
         gains = [self.draws(subset) - self.draws(each) for each in smaller]
         return min(gains, key=lambda gain: interval(gain)[1], default=None)
 
@@ -101,11 +124,18 @@ def interval(draws):
 
 
 def spelt(draws, form=".1f"):
-    return "-" if draws is None else "{:{f}} ({:{f}} to {:{f}})".format(draws[0], *interval(draws), f=form)
+    return (
+        "-"
+        if draws is None
+        else "{:{f}} ({:{f}} to {:{f}})".format(draws[0], *interval(draws), f=form)
+    )
 
 
 def table(header, rows):
-    print("\n" + "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)))
+    print(
+        "\n"
+        + "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows))
+    )
 
 
 def spread(values, form=".1f"):
@@ -127,11 +157,26 @@ def report(seeds, plain):
     first, rows = seeds[0], []
     for subset, specialist in SPECIALISTS.items():
         own = f"{first.draws(subset, kind='singles')[0]:.1f}" if "+" not in subset else "-"
-        over_seeds, least = spread([seed.draws(subset)[0] for seed in seeds]), spelt(first.least_gain(subset), "+.1f")
+        over_seeds, least = (
+            spread([seed.draws(subset)[0] for seed in seeds]),
+            spelt(first.least_gain(subset), "+.1f"),
+        )
         rows.append([subset, spelt(first.draws(subset)), over_seeds, str(specialist), own, least])
         rows[-1].append(f"{plain.draws(subset)[0]:.1f}")
-    means = [spelt(first.mean()), spread([seed.mean()[0] for seed in seeds]), f"{np.mean([*SPECIALISTS.values()]):.1f}"]
-    header = ["sensors", "accuracy, %", "three seeds", "specialist", "baseline", "least gain on a subset", "plain"]
+    means = [
+        spelt(first.mean()),
+        spread([seed.mean()[0] for seed in seeds]),
+        f"{np.mean([*SPECIALISTS.values()]):.1f}",
+    ]
+    header = [
+        "sensors",
+        "accuracy, %",
+        "three seeds",
+        "specialist",
+        "baseline",
+        "least gain on a subset",
+        "plain",
+    ]
     table(header, [*rows, ["mean", *means, "-", "-", f"{plain.mean()[0]:.1f}"]])
     rows = [
         [
@@ -144,21 +189,38 @@ def report(seeds, plain):
         ]
         for subset in SPECIALISTS
     ]
-    means = ["mean", f"{first.mean_ece():.3f}", spread([seed.mean_ece() for seed in seeds], ".3f"), "-", "-", "-"]
-    table(["sensors", "ECE", "three seeds", "confidence less accuracy", "coverage, %", "set size"], [*rows, means])
+    means = [
+        "mean",
+        f"{first.mean_ece():.3f}",
+        spread([seed.mean_ece() for seed in seeds], ".3f"),
+        "-",
+        "-",
+        "-",
+    ]
+    table(
+        ["sensors", "ECE", "three seeds", "confidence less accuracy", "coverage, %", "set size"],
+        [*rows, means],
+    )
 
 
 def targets(pooled):
-    gaps = [interval(pooled.draws(subset, "confidence") - pooled.draws(subset)) for subset in SPECIALISTS]
+    gaps = [
+        interval(pooled.draws(subset, "confidence") - pooled.draws(subset))
+        for subset in SPECIALISTS
+    ]
     gains = [gain for gain in map(pooled.least_gain, SPECIALISTS) if gain is not None]
     return {
         "all sensors at least 90%": pooled.draws(FULL)[0] >= 90,
         "mean at least 78%": pooled.mean()[0] >= 78,
-        "none clearly below its specialist": all(interval(pooled.draws(s))[1] >= at for s, at in SPECIALISTS.items()),
+        "none clearly below its specialist": all(
+            interval(pooled.draws(s))[1] >= at for s, at in SPECIALISTS.items()
+        ),
         "none clearly below a subset of its own": all(interval(gain)[1] >= 0 for gain in gains),
         "mean ECE at most 0.05": pooled.mean_ece() <= 0.05,
         "no confidence clearly off": all(low <= 0 <= high for low, high in gaps),
-        "no coverage clearly under 90%": all(interval(pooled.draws(s, "coverage"))[1] >= 90 for s in SPECIALISTS),
+        "no coverage clearly under 90%": all(
+            interval(pooled.draws(s, "coverage"))[1] >= 90 for s in SPECIALISTS
+        ),
     }
 
 
@@ -176,26 +238,44 @@ def shapes(work):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
-    parser.add_argument("--inner", action="store_true", help="leave out fold 0, as when choosing defaults")
+    parser.add_argument(
+        "--inner", action="store_true", help="leave out fold 0, as when choosing defaults"
+    )
     args = parser.parse_args()
     source, rig = DATA / "borealtc", args.work / "rig.toml"
     if not rig.exists():
         copy_runs(find_runs(source), args.work)
     listed = csv.DictReader((source / "folds.csv").read_text().splitlines())
-    fold_of = {args.work / "drives" / f"{CLASSES[row['class']]}-{row['run']}": int(row["fold"]) for row in listed}
+    fold_of = {
+        args.work / "drives" / f"{CLASSES[row['class']]}-{row['run']}": int(row["fold"])
+        for row in listed
+    }
     folds = range(args.inner, 5)
     runs = {f"seed {seed}": ([f"--seed={seed}"], []) for seed in SEEDS}
-    runs |= {name: ([*options, "--without=baselines"], ["--layout=masked"]) for name, options in VARIANTS.items()}
+    runs |= {
+        name: ([*options, "--without=baselines"], ["--layout=masked"])
+        for name, options in VARIANTS.items()
+    }
     home = args.work / ("inner" if args.inner else "outer")
 
     def one(name, fold):
-        folder, tested = home / name / str(fold), [drive for drive, at in fold_of.items() if at == fold]
-        build(folder, rig, [drive for drive, at in fold_of.items() if at != fold and at in folds], *runs[name])
+        folder, tested = (
+            home / name / str(fold),
+            [drive for drive, at in fold_of.items() if at == fold],
+        )
+        build(
+            folder,
+            rig,
+            [drive for drive, at in fold_of.items() if at != fold and at in folds],
+            *runs[name],
+        )
         return audit(folder, tested, "audit.json"), audit(folder, tested, "noisy.json", NOISE)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = {name: [pool.submit(one, name, fold) for fold in folds] for name in runs}
-    clean, noisy = ({name: Pooled([job.result()[at] for job in jobs[name]]) for name in runs} for at in (0, 1))
+    clean, noisy = (
+        {name: Pooled([job.result()[at] for job in jobs[name]]) for name in runs} for at in (0, 1)
+    )
     seeds = [clean[f"seed {seed}"] for seed in SEEDS]
     report(seeds, clean["no dropout and no votes"])
     rows = [
@@ -211,13 +291,24 @@ def main():
     ]
     table(["recipe", "all sensors", "mean", "against seed 0", "ECE", "noisy IMU"], rows)
     met = list(map(targets, seeds))
-    table(["target", "seeds that meet it"], [[name, f"{sum(each[name] for each in met)} of 3"] for name in met[0]])
-    leaked, rest = [run["name"] for run in seeds[0].runs if run["seen_as"]], Pooled(seeds[0].audits, leaked=False)
+    table(
+        ["target", "seeds that meet it"],
+        [[name, f"{sum(each[name] for each in met)} of 3"] for name in met[0]],
+    )
+    leaked, rest = (
+        [run["name"] for run in seeds[0].runs if run["seen_as"]],
+        Pooled(seeds[0].audits, leaked=False),
+    )
     print(f"\nRuns whose data is also in another fold: {', '.join(leaked) or 'none'}.")
-    print(f"Without them: {rest.draws(FULL)[0]:.1f}% with all sensors, and a mean of {rest.mean()[0]:.1f}%.")
+    print(
+        f"Without them: {rest.draws(FULL)[0]:.1f}% with all sensors, and a mean of "
+        f"{rest.mean()[0]:.1f}%."
+    )
     seconds = [float(path.read_text()) for path in home.glob("seed */*/seconds")]
     print(f"Training a fold: {spread(seconds, '.0f')} s, with {os.cpu_count()} running at once.")
-    print(f"One window with all sensors: {window_us(home / 'seed 0/1/bundle'):.0f} us at the median.")
+    print(
+        f"One window with all sensors: {window_us(home / 'seed 0/1/bundle'):.0f} us at the median."
+    )
     shapes(args.work)
 
 

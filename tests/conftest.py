@@ -48,7 +48,10 @@ def data(need):
 
 @contextlib.contextmanager
 def _alone_with(path):
-    """The processes of one test run share what is dear to make. Tell whether it still has to be made."""
+    """The processes of one test run share what is dear to make.
+
+    Tell whether it still has to be made.
+    """
     with path.with_name(f".{path.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield not path.exists()
@@ -91,7 +94,10 @@ def bare_checkpoint(checkpoint):
 def _export(checkpoint, name, **options):
     from limphome.export import export
 
-    with _alone_with(path := checkpoint.with_name(name)) as missing, pytest.MonkeyPatch.context() as patch:
+    with (
+        _alone_with(path := checkpoint.with_name(name)) as missing,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         for module in discovery.TENSORRT_MODULES:  # so that the bundle has no engines
             patch.setitem(sys.modules, module, None)
         return export(checkpoint, path, **options).folder if missing else path
@@ -159,7 +165,14 @@ def bench(material):
     players = []
 
     def play(*faults):
-        players.append(start("play", material.rig, material.held_out[0], *(f"--fault={fault}" for fault in faults)))
+        players.append(
+            start(
+                "play",
+                material.rig,
+                material.held_out[0],
+                *(f"--fault={fault}" for fault in faults),
+            )
+        )
         return players[-1].stdout.readline().strip()
 
     yield play

@@ -1,6 +1,8 @@
-"""Fuzz each serial parser with damaged, spliced and random bytes: `make fuzz`, or with the seconds for each.
+"""Fuzz each serial parser with damaged, spliced and random bytes: `make fuzz`, or with the seconds
+for each.
 
-It fails on an exception, on a slow call, on a row that depends on how the bytes were split, and on memory that grows.
+It fails on an exception, on a slow call, on a row that depends on how the bytes were split, and on
+memory that grows.
 """
 
 import sys
@@ -26,7 +28,9 @@ MAX_GROWTH_MB = 20
 
 
 def nasty(frames, protocol, rng):
-    """Some damage is done before the checksum is made, so that it reaches what lies behind that check."""
+    """Some damage is done before the checksum is made, so that it reaches what lies behind that
+    check.
+    """
     parts = []
     for frame in (frames[at] for at in rng.integers(len(frames), size=40)):
         choice = rng.integers(8)
@@ -46,7 +50,9 @@ def resealed(frame, protocol, rng):
 
     if protocol == "nmea":
         cells = frame[1:-5].split(b",")[: rng.integers(2, 20)]
-        cells[rng.integers(1, len(cells))] = rng.choice([b"", b"-", b"1e999", b"nan", b"9" * 300, b"N", b"6100.0"])
+        cells[rng.integers(1, len(cells))] = rng.choice(
+            [b"", b"-", b"1e999", b"nan", b"9" * 300, b"N", b"6100.0"]
+        )
         return b"$%s*%02X\r\n" % (text := b",".join(cells), xor8(text))
     if protocol.startswith("ubx"):
         size = len(frame) - 8 if rng.integers(2) else 4 * int(rng.integers(40))
@@ -55,18 +61,28 @@ def resealed(frame, protocol, rng):
     if protocol == "vectornav":
         body = frame[1:6] + rng.bytes(116)
         return frame[:1] + body + CHECKSUMS["crc16-xmodem"].of(body).to_bytes(2, "big")
-    return frame if protocol == "lines" else (body := frame[:2] + rng.bytes(len(frame) - 3)) + bytes([sum(body) % 256])
+    return (
+        frame
+        if protocol == "lines"
+        else (body := frame[:2] + rng.bytes(len(frame) - 3)) + bytes([sum(body) % 256])
+    )
 
 
 def fuzz(parser, seconds, most_turns=10**9):
     rng, end, fed, turn, start_mb = np.random.default_rng(0), time.monotonic() + seconds, 0, 0, None
     made = {name: frames_for(name, 50, rng) for name in PARSERS[parser]}
-    decoders = {name: [make_decoder(rig, "port") for _ in range(2)] for name, (rig, _, _) in made.items()}
+    decoders = {
+        name: [make_decoder(rig, "port") for _ in range(2)] for name, (rig, _, _) in made.items()
+    }
     while time.monotonic() < end and (turn := turn + 1) <= most_turns:
         name = PARSERS[parser][turn % len(made)]
         stream, began, found = nasty(made[name][2], name, rng), time.process_time(), []
         for decoder, chunks in zip(decoders[name], ([stream], cut(stream, rng, 6)), strict=True):
-            parts = [each.values for chunk in chunks for each in decoder.decode(Packets.of([(turn * 10**6, 0, chunk)]))]
+            parts = [
+                each.values
+                for chunk in chunks
+                for each in decoder.decode(Packets.of([(turn * 10**6, 0, chunk)]))
+            ]
             rows = np.concatenate([np.empty((0, len(PROTOCOLS[name][1]))), *parts])
             found.append(rows[~np.isnan(rows).any(axis=1)])
         np.testing.assert_array_equal(*found)
@@ -79,4 +95,6 @@ def fuzz(parser, seconds, most_turns=10**9):
 
 if __name__ == "__main__":
     with ProcessPoolExecutor(len(PARSERS)) as pool:
-        print(*pool.map(fuzz, PARSERS, [float((sys.argv[1:] or [600])[0])] * len(PARSERS)), sep="\n")
+        print(
+            *pool.map(fuzz, PARSERS, [float((sys.argv[1:] or [600])[0])] * len(PARSERS)), sep="\n"
+        )

@@ -29,17 +29,28 @@ def after_demo(material, bundle, tmp_path):
 
 
 def test_the_readmes_commands(after_demo):
-    commands = [line for line in "".join(examples("README.md", "sh")).splitlines() if line.startswith("limphome ")]
+    commands = [
+        line
+        for line in "".join(examples("README.md", "sh")).splitlines()
+        if line.startswith("limphome ")
+    ]
     assert len(commands) == 3
     assert all(limphome(*shlex.split(command)[1:], cwd=after_demo).stdout for command in commands)
 
 
 def test_the_python_examples(after_demo):
     (after_demo / "thermal.toml").write_text(examples("docs/own-model.md", "toml")[0])
-    for example in ("".join(examples("docs/own-model.md", "python")), *examples("docs/api.md", "python")):
-        done = subprocess.run([sys.executable, "-c", example], cwd=after_demo, stdout=subprocess.PIPE, check=True)
+    for example in (
+        "".join(examples("docs/own-model.md", "python")),
+        *examples("docs/api.md", "python"),
+    ):
+        done = subprocess.run(
+            [sys.executable, "-c", example], cwd=after_demo, stdout=subprocess.PIPE, check=True
+        )
     assert b"10.1 timeout" in done.stdout
-    found = audit(after_demo / "own-bundle", sorted(after_demo.glob("thermal/day-*"))[-2:], sweep_windows=0)
+    found = audit(
+        after_demo / "own-bundle", sorted(after_demo.glob("thermal/day-*"))[-2:], sweep_windows=0
+    )
     both, *alone = (subset.accuracy for subset in found.subsets)
     assert both > 0.9
     assert max(alone) < 0.6

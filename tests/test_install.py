@@ -1,4 +1,7 @@
-"""The project as users install it, outside the checkout. These take minutes: `make test-install`."""
+"""The project as users install it, outside the checkout.
+
+These take minutes: `make test-install`.
+"""
 
 import shutil
 import subprocess
@@ -17,7 +20,14 @@ ROOT = Path(__file__).parents[1]
 
 def environment(folder, *requirements, python=sys.executable):
     subprocess.run([python, "-m", "venv", folder], check=True)
-    install = [folder / "bin/pip", "install", "--quiet", "--no-compile", "--constraint", ROOT / "constraints.txt"]
+    install = [
+        folder / "bin/pip",
+        "install",
+        "--quiet",
+        "--no-compile",
+        "--constraint",
+        ROOT / "constraints.txt",
+    ]
     subprocess.run([*install, *requirements], check=True, cwd=folder)
     return partial(limphome, command=[folder / "bin/limphome"], cwd=folder)
 
@@ -27,7 +37,9 @@ def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
     subprocess.run(
-        [sys.executable, "-m", "build", "--outdir", folder, folder / "clone"], check=True, capture_output=True
+        [sys.executable, "-m", "build", "--outdir", folder, folder / "clone"],
+        check=True,
+        capture_output=True,
     )
     shutil.rmtree(folder / "clone")
     return next(folder.glob("*.whl"))
@@ -51,21 +63,33 @@ def test_the_demo_runs_from_a_wheel(demo):
         "runtime",
         "tools",
     ]
-    assert not any((packages / name).exists() for name in ("runtime", "tools", "export", "calibration", "tests"))
+    assert not any(
+        (packages / name).exists()
+        for name in ("runtime", "tools", "export", "calibration", "tests")
+    )
 
 
 def test_the_demo_runs_from_a_git_url(tmp_path):
-    assert "ticks agree" in environment(tmp_path, f"limphome[train] @ git+file://localhost{ROOT}")("demo").stdout
+    assert (
+        "ticks agree"
+        in environment(tmp_path, f"limphome[train] @ git+file://localhost{ROOT}")("demo").stdout
+    )
 
 
 def jetpack_6_environment(folder, *requirements):
-    return environment(folder, *requirements, "numpy==1.26.*", python=ROOT / "build/python3.10/bin/python")
+    return environment(
+        folder, *requirements, "numpy==1.26.*", python=ROOT / "build/python3.10/bin/python"
+    )
 
 
 def test_adapters_and_readers_work_with_the_older_libraries_of_jetpack_6(wheel, tmp_path):
-    jetpack_6_environment(tmp_path, f"{wheel}[mf4,ros]", "cantools", "hypothesis", "pytest", "pytest-xdist")
+    jetpack_6_environment(
+        tmp_path, f"{wheel}[mf4,ros]", "cantools", "hypothesis", "pytest", "pytest-xdist"
+    )
     files = ["tests/runtime/links/test_adapters.py", "tests/runtime/drives/formats"]
-    done = subprocess.run([tmp_path / "bin/pytest", "--quiet", *files], cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(
+        [tmp_path / "bin/pytest", "--quiet", *files], cwd=ROOT, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout
 
 
@@ -74,20 +98,46 @@ def test_a_copied_bundle_works_with_no_extras(wheel, demo, tmp_path):
     assert not list(tmp_path.glob("lib/python*/site-packages/torch*"))
     made = demo[0] / "limphome-demo"
     shutil.copytree(made / "bundle", tmp_path / "bundle")
-    play = [tmp_path / "bin/limphome", "play", made / "rig.toml", made / "drives/sim-20", "--fault=imu:drop@3-"]
+    play = [
+        tmp_path / "bin/limphome",
+        "play",
+        made / "rig.toml",
+        made / "drives/sim-20",
+        "--fault=imu:drop@3-",
+    ]
     with subprocess.Popen(play, stdout=subprocess.PIPE, text=True) as player:
         ran = device(
-            "run", "bundle", "--rig", player.stdout.readline().strip(), "--out", "drive", "--duration=4", "--jsonl"
+            "run",
+            "bundle",
+            "--rig",
+            player.stdout.readline().strip(),
+            "--out",
+            "drive",
+            "--duration=4",
+            "--jsonl",
         )
     assert '"present":["current","odometry"]' in ran.stdout.splitlines()[-1]
     assert "ticks agree" in device("replay", "bundle", "drive", "--check").stdout
     assert "ticks agree" in device("replay", "bundle", made / "trial", "--check").stdout
     assert (
         "imu+current+odometry"
-        in device("audit", "bundle", made / "trial", made / "drives/sim-20", "--html=page.html").stdout
+        in device(
+            "audit", "bundle", made / "trial", made / "drives/sim-20", "--html=page.html"
+        ).stdout
     )
-    assert "Before > after" in device("calibrate", "bundle", made / "drives/sim-21", made / "drives/sim-22").stdout
-    assert device("replay", "bundle", "drive", made / "trial", "--check", "--workers=2").stdout.count("agree") == 2
+    assert (
+        "Before > after"
+        in device("calibrate", "bundle", made / "drives/sim-21", made / "drives/sim-22").stdout
+    )
+    assert (
+        device("replay", "bundle", "drive", made / "trial", "--check", "--workers=2").stdout.count(
+            "agree"
+        )
+        == 2
+    )
     assert "chassis 100#" in device("candump", "drive").stdout
     assert "mud" in device("label", "drive", "mud", "--from=1").stdout
-    assert "[train] extra" in device("export", made / "checkpoint.safetensors", "--out", "other", status=2).stderr
+    assert (
+        "[train] extra"
+        in device("export", made / "checkpoint.safetensors", "--out", "other", status=2).stderr
+    )

@@ -26,17 +26,25 @@ def lines_of(path):
 
 
 def assert_same_predictions(predictions, expected):
-    """Every field that the release wrote has its value. Probabilities may differ by a processor's rounding."""
+    """Every field that the release wrote has its value.
+
+    Probabilities may differ by a processor's rounding.
+    """
     found = [json.loads(prediction.to_json()) for prediction in predictions]
     assert len(found) == len(expected)
     for tick, expected_tick in zip(found, expected, strict=True):
         for field, value in expected_tick.items():
             rounded = field in ("confidence", "probs") and value is not None
-            assert tick[field] == (pytest.approx(value, abs=1e-4) if rounded else value), (tick["t"], field)
+            assert tick[field] == (pytest.approx(value, abs=1e-4) if rounded else value), (
+                tick["t"],
+                field,
+            )
 
 
 def test_every_archive_is_listed(data):
-    assert sorted(path.name for path in (data / "released").glob("*.tar.xz")) == [f"{name}.tar.xz" for name in RELEASES]
+    assert sorted(path.name for path in (data / "released").glob("*.tar.xz")) == [
+        f"{name}.tar.xz" for name in RELEASES
+    ]
 
 
 @pytest.mark.parametrize(("name", "drive"), REPLAYS)
@@ -84,8 +92,16 @@ def test_the_audit_finds_the_freeze_in_frames_that_were_not_recorded(release):
     assert [tick["t"] for tick in live if outage.start_s <= tick["t"] < outage.end_s] == frozen
     assert found.driven.accuracy == pytest.approx(sum(right) / len(right))
     assert (found.ticks_as_recorded, found.ticks_unscored) == (117, 0)
-    (inspected,) = inspect(release / "camera/bundle/rig.toml", release / "camera/trial").sensors["camera"].outages
-    assert (inspected.start_s, inspected.end_s, inspected.reason) == (outage.start_s, outage.end_s, "frozen")
+    (inspected,) = (
+        inspect(release / "camera/bundle/rig.toml", release / "camera/trial")
+        .sensors["camera"]
+        .outages
+    )
+    assert (inspected.start_s, inspected.end_s, inspected.reason) == (
+        outage.start_s,
+        outage.end_s,
+        "frozen",
+    )
 
 
 def test_the_checkpoint_exports_the_model_that_undoing_the_refit_gives(release):

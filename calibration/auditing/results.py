@@ -109,7 +109,8 @@ class Audit(Degradation):
     drift: list[Drift]
     against: Against | None
     drives: list[DriveAudit]
-    failed: dict[str, str] = field(default_factory=dict)  # the drives that could not be read, each with why
+    # the drives that could not be read, each with why
+    failed: dict[str, str] = field(default_factory=dict)
 
     @property
     def scored(self) -> bool:

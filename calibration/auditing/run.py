@@ -1,4 +1,6 @@
-"""The degradation audit: one pass over the drives, and then the figures, the sweeps and the verdicts."""
+"""The degradation audit: one pass over the drives, and then the figures, the sweeps and the
+verdicts.
+"""
 
 import contextlib
 from collections import Counter
@@ -10,7 +12,12 @@ from limphome.calibration.auditing.analyse import verdicts
 from limphome.calibration.auditing.analyse.merge import AuditMerger
 from limphome.calibration.auditing.analyse.verdicts import Limits
 from limphome.calibration.auditing.collect.answers import SubsetScorer
-from limphome.calibration.auditing.collect.drive_pass import AuditDrive, CountSubsets, DriveResult, ReadOptions
+from limphome.calibration.auditing.collect.drive_pass import (
+    AuditDrive,
+    CountSubsets,
+    DriveResult,
+    ReadOptions,
+)
 from limphome.calibration.auditing.collect.regimes import tags_of
 from limphome.calibration.auditing.report import wording
 from limphome.calibration.auditing.results import Audit
@@ -47,13 +54,17 @@ def audit(
     backend: str = "auto",
     fleet: Fleet | None = None,
 ) -> Audit:
-    """Say what failed on these drives, what it cost, and how the model does with each subset of sensors."""
+    """Say what failed on these drives, what it cost, and how the model does with each subset of
+    sensors.
+    """
     bundle = as_bundle(bundle)
     limits = limits or Limits()
     faults = list(faults)
     other = None if against is None else _comparable(as_bundle(against), bundle)
     if sweep_windows < 0:
-        raise InputError(f"The number of windows to sweep on must be 0 or more, not {sweep_windows}.")
+        raise InputError(
+            f"The number of windows to sweep on must be 0 or more, not {sweep_windows}."
+        )
     given = bundle.rig_for_run(rig)
     folders = distinct_folders(drives)
     fleet = fleet or Fleet()
@@ -68,12 +79,16 @@ def audit(
 
             scratch = stack.enter_context(tick_rows.scratch_for(Path(rows)))
             fleet = replace(fleet, cache=False)
-        backends = [stack.enter_context(open_backend(model, backend)) for model in (bundle, other) if model]
+        backends = [
+            stack.enter_context(open_backend(model, backend)) for model in (bundle, other) if model
+        ]
         subsets = _subsets(read_options, backends[0], given, list(opened), fleet)
         merger = AuditMerger(SubsetScorer(backends[0], subsets), other, tags, parsed, sweep_windows)
         with progress_bar("Auditing", " ticks", unit_scale=True) as progress:
             work = AuditDrive(read_options, subsets, sweep_windows, scratch)
-            outcomes = over_drives(work, DriveResult, backends, list(opened), fleet, progress.update, given)
+            outcomes = over_drives(
+                work, DriveResult, backends, list(opened), fleet, progress.update, given
+            )
             for done, outcome in enumerate(outcomes, 1):
                 progress.set_postfix_str(f"{done} of {len(opened)} drives")
                 if outcome.result:
@@ -84,10 +99,17 @@ def audit(
             raise InputError(next(iter(failed.values()), "There is no drive to audit."))
         found = replace(merger.figures(faults, given.accuracy_floor), failed=failed)
         if rows is not None and scratch:
-            named = [(audited.drive.folder, audited.drive.name, audited.group) for audited in merger.audited]
+            named = [
+                (audited.drive.folder, audited.drive.name, audited.group)
+                for audited in merger.audited
+            ]
             tick_rows.write_rows(Path(rows), scratch, named)
-    found = replace(found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits))
-    return replace(found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions)
+    found = replace(
+        found, checks=verdicts.checks(found, limits), findings=verdicts.findings(found, limits)
+    )
+    return replace(
+        found, answer=wording.answer(found), cautions=wording.cautions(found) + found.cautions
+    )
 
 
 def _comparable(other: Bundle, bundle: Bundle) -> Bundle:
@@ -95,7 +117,9 @@ def _comparable(other: Bundle, bundle: Bundle) -> Bundle:
         theirs = getattr(other.rig, what)
         ours = getattr(bundle.rig, what)
         if theirs != ours:
-            raise InputError(f"{other.folder} cannot be compared: its {what} are {theirs}, and not {ours}.")
+            raise InputError(
+                f"{other.folder} cannot be compared: its {what} are {theirs}, and not {ours}."
+            )
     return other
 
 
@@ -113,15 +137,28 @@ def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[st
     return opened, list(tags), failed
 
 
-def _subsets(read_options: ReadOptions, backend: Backend, rig: Rig, folders: Sequence[Path], fleet: Fleet) -> list[int]:
-    """Return all subsets or, for many sensors, the singles, and the full and commonest sets with each left out."""
+def _subsets(
+    read_options: ReadOptions, backend: Backend, rig: Rig, folders: Sequence[Path], fleet: Fleet
+) -> list[int]:
+    """Return all subsets or, for many sensors, the singles, and the full and commonest sets with
+    each left out.
+    """
     count = len(backend.bundle.rig.sensors)
     if count <= MAX_SENSORS_FOR_ALL_SUBSETS:
         return key_subsets(count)
     seen = Counter[int]()
-    for outcome in over_drives(CountSubsets(read_options), dict[int, int], [backend], folders, fleet, rig=rig):
+    for outcome in over_drives(
+        CountSubsets(read_options), dict[int, int], [backend], folders, fleet, rig=rig
+    ):
         seen.update(outcome.result or {})
-    common = [subset for subset, _ in seen.most_common(MAX_SEEN_SUBSETS + 1) if subset][:MAX_SEEN_SUBSETS]
+    common = [subset for subset, _ in seen.most_common(MAX_SEEN_SUBSETS + 1) if subset][
+        :MAX_SEEN_SUBSETS
+    ]
     singles = [1 << index for index in range(count)]
     wholes = [(1 << count) - 1, *common[:1]]
-    return ordered(filter(None, [*wholes, *singles, *common, *(whole & ~one for whole in wholes for one in singles)]))
+    return ordered(
+        filter(
+            None,
+            [*wholes, *singles, *common, *(whole & ~one for whole in wholes for one in singles)],
+        )
+    )

@@ -1,6 +1,7 @@
 """The attributes, ranks and types that TensorRT refuses in operators that it otherwise supports.
 
-They come from onnx-tensorrt's docs/operators.md and onnxOpCheckers.cpp, and from trying TensorRT for RTX's compiler.
+They come from onnx-tensorrt's docs/operators.md and onnxOpCheckers.cpp, and from trying TensorRT
+for RTX's compiler.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,7 +49,12 @@ ATTRIBUTES: dict[str, dict[str, tuple[int | str, ...]]] = {
     "MaxPool": {"dilations": (1,)},
     "Resize": {
         "antialias": (0,),
-        "coordinate_transformation_mode": ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"),
+        "coordinate_transformation_mode": (
+            "half_pixel",
+            "pytorch_half_pixel",
+            "asymmetric",
+            "align_corners",
+        ),
         "keep_aspect_ratio_policy": ("stretch",),
     },
     "ScatterElements": {"reduction": ("none",)},
@@ -56,10 +62,14 @@ ATTRIBUTES: dict[str, dict[str, tuple[int | str, ...]]] = {
     "TopK": {"sorted": (1,)},
 }
 
-# The inputs, by position, that decide a shape or an axis, and so must be known when the engine is built.
+# The inputs, by position, that decide a shape or an axis, and so must be known when the engine is
+# built.
 FIXED_INPUTS = {
     **{f"Reduce{kind}": (1,) for kind in REDUCTIONS},
-    **dict.fromkeys(("CumSum", "Expand", "OneHot", "Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze"), (1,)),
+    **dict.fromkeys(
+        ("CumSum", "Expand", "OneHot", "Reshape", "Split", "Squeeze", "Tile", "TopK", "Unsqueeze"),
+        (1,),
+    ),
     "ConstantOfShape": (0,),
     "Dropout": (2,),
     "Pad": (1, 3),
@@ -161,7 +171,9 @@ def _attributes(node: NodeProto, _: Tensors) -> Iterator[str]:
 
 
 def _inputs_and_outputs(node: NodeProto, tensors: Tensors) -> Iterator[str]:
-    if any(_input(node, position) in tensors.varying for position in FIXED_INPUTS.get(node.op_type, ())):
+    if any(
+        _input(node, position) in tensors.varying for position in FIXED_INPUTS.get(node.op_type, ())
+    ):
         yield "takes a size or an axis from the data, and those must be fixed"
     if node.op_type in ONE_OUTPUT and any(node.output[1:]):
         yield "has further outputs, such as indices, and only the first is supported"
@@ -178,14 +190,19 @@ def _einsum(node: NodeProto, _: Tensors) -> Iterator[str]:
 
 
 def _modulo(node: NodeProto, tensors: Tensors) -> Iterator[str]:
-    if _values(node, "fmod") != [1] and tensors.types.get(node.input[0], TensorProto.INT64) not in INTEGERS:
+    if (
+        _values(node, "fmod") != [1]
+        and tensors.types.get(node.input[0], TensorProto.INT64) not in INTEGERS
+    ):
         yield "takes a remainder of floats without fmod"
 
 
 def _quantisation(node: NodeProto, tensors: Tensors) -> Iterator[str]:
     quantised = node.output[0] if node.op_type == "QuantizeLinear" else node.input[0]
     zero_point = tensors.constant_input(node, 2)
-    if tensors.types.get(quantised) == TensorProto.UINT8 or (zero_point is not None and zero_point.any()):
+    if tensors.types.get(quantised) == TensorProto.UINT8 or (
+        zero_point is not None and zero_point.any()
+    ):
         yield "is not symmetric int8, with a zero point of 0"
 
 
@@ -214,14 +231,21 @@ def _resize(node: NodeProto, tensors: Tensors) -> Iterator[str]:
 
 def _slice(node: NodeProto, tensors: Tensors) -> Iterator[str]:
     starts = tensors.constant_input(node, 1)
-    if not _input(node, 3) and starts is not None and len(starts) < len(tensors.shapes.get(node.input[0], ())):
+    if (
+        not _input(node, 3)
+        and starts is not None
+        and len(starts) < len(tensors.shapes.get(node.input[0], ()))
+    ):
         yield "cuts only some axes, and does not name them"
 
 
 def _top_k(node: NodeProto, tensors: Tensors) -> Iterator[str]:
     count = tensors.constant_input(node, 1)
     if count is not None and count.item() > MAX_TOP_K:
-        yield f"takes {count.item():,} values, as a sort of that many does, and the limit is {MAX_TOP_K:,}"
+        yield (
+            f"takes {count.item():,} values, as a sort of that many does, and the limit is "
+            f"{MAX_TOP_K:,}"
+        )
 
 
 def _transposed_convolution(node: NodeProto, _: Tensors) -> Iterator[str]:

@@ -1,7 +1,9 @@
-"""FP16 and INT8, written into the graph as types and Q/DQ nodes: TensorRT 11 has no other way to ask for them.
+"""FP16 and INT8, written into the graph as types and Q/DQ nodes: TensorRT 11 has no other way to
+ask for them.
 
-Only layers with weights are lowered, and not the last, nor any that sees a sensor's own values or feeds a logarithm.
-So those values, spectra, normalisation and the logits stay in FP32: that is where digits are lost and sums overflow.
+Only layers with weights are lowered, and not the last, nor any that sees a sensor's own values or
+feeds a logarithm. So those values, spectra, normalisation and the logits stay in FP32: that is
+where digits are lost and sums overflow.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,35 +16,62 @@ from limphome.runtime.inference.backends.onnx_runtime import open_session
 from limphome.runtime.inference.bundle import LOGITS_OUTPUT, PRESENT_INPUT, Precision
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
-KEEP_FP16 = ("Relu", "LeakyRelu", "MaxPool")  # cannot overflow, so they stay in the type that they are given
+# cannot overflow, so they stay in the type that they are given
+KEEP_FP16 = ("Relu", "LeakyRelu", "MaxPool")
 
 FP16_LIMIT = float(np.finfo(np.float16).max) / 4  # with room for windows wilder than those seen
 INT8_STEPS = 127
 MIN_INT8_CHANNELS = 16  # a layer with fewer inputs is too cheap to gain from it
-MIN_INT8_GEMM = 2**16  # so is a smaller product with one vector, whose rounding no pooling averages out
+# so is a smaller product with one vector, whose rounding no pooling averages out
+MIN_INT8_GEMM = 2**16
 SAMPLED_VALUES = 4096  # of each tensor, for each window
 
 
-def lower(model: ModelProto, precision: Precision, feeds: Iterable[Mapping[str, Floats]]) -> ModelProto:
-    """Return a tick's graph in this precision. `feeds` are real inputs, from every subset that it serves."""
+def lower(
+    model: ModelProto, precision: Precision, feeds: Iterable[Mapping[str, Floats]]
+) -> ModelProto:
+    """Return a tick's graph in this precision.
+
+    `feeds` are real inputs, from every subset that it serves.
+    """
     rewrite = _Rewrite(model)
     layers = _inner_layers(model.graph, rewrite.constants)
-    seen = _observe(model, {name for node in layers.values() for name in (node.input[0], node.output[0])}, feeds)
+    seen = _observe(
+        model, {name for node in layers.values() for name in (node.input[0], node.output[0])}, feeds
+    )
     for node in model.graph.node:
         if precision == "int8" and node.output[0] in layers:
             rewrite.in_int8(node, seen[node.input[0]])
         elif node.output[0] in layers:
-            values = [seen[node.input[0]], seen[node.output[0]], *(rewrite.constants[name] for name in node.input[1:])]
-            (rewrite.in_fp16 if all(np.abs(array).max() < FP16_LIMIT for array in values) else rewrite.keep)(node)
+            values = [
+                seen[node.input[0]],
+                seen[node.output[0]],
+                *(rewrite.constants[name] for name in node.input[1:]),
+            ]
+            (
+                rewrite.in_fp16
+                if all(np.abs(array).max() < FP16_LIMIT for array in values)
+                else rewrite.keep
+            )(node)
         else:
-            (rewrite.in_fp16 if node.op_type in KEEP_FP16 and node.input[0] in rewrite.halves else rewrite.keep)(node)
+            (
+                rewrite.in_fp16
+                if node.op_type in KEEP_FP16 and node.input[0] in rewrite.halves
+                else rewrite.keep
+            )(node)
     return rewrite.finish()
 
 
 def _inner_layers(graph: GraphProto, constants: Mapping[str, Floats]) -> dict[str, NodeProto]:
-    """Return, by output, the layers that see a sensor only through another, and have another after them."""
+    """Return, by output, the layers that see a sensor only through another, and have another after
+    them.
+    """
     nodes = graph.node
-    layers = {node.output[0]: node for node in nodes if node.op_type in WEIGHTED and _has_weights(node, constants)}
+    layers = {
+        node.output[0]: node
+        for node in nodes
+        if node.op_type in WEIGHTED and _has_weights(node, constants)
+    }
     raw = {value.name for value in graph.input} - {PRESENT_INPUT}
     for node in nodes:
         if node.output[0] not in layers and raw.intersection(node.input):
@@ -52,22 +81,31 @@ def _inner_layers(graph: GraphProto, constants: Mapping[str, Floats]) -> dict[st
     for node in reversed(nodes):
         if node.output[0] in layers or before_one.intersection(node.output):
             before_one.update(node.input)
-        if node.op_type == "Log" or (node.output[0] not in layers and before_log.intersection(node.output)):
+        if node.op_type == "Log" or (
+            node.output[0] not in layers and before_log.intersection(node.output)
+        ):
             before_log.update(node.input)
     inner = before_one - before_log
-    return {name: node for name, node in layers.items() if node.input[0] not in raw and name in inner}
+    return {
+        name: node for name, node in layers.items() if node.input[0] not in raw and name in inner
+    }
 
 
 def count_lowered(model: ModelProto) -> int:
     """Return how many layers have their weights in FP16 or INT8."""
-    return sum(node.op_type in WEIGHTED and node.input[1].endswith((".fp16", ".back")) for node in model.graph.node)
+    return sum(
+        node.op_type in WEIGHTED and node.input[1].endswith((".fp16", ".back"))
+        for node in model.graph.node
+    )
 
 
 def _has_weights(node: NodeProto, constants: Mapping[str, Floats]) -> bool:
     return all(name in constants for name in node.input[1:]) and constants[node.input[1]].ndim > 1
 
 
-def _observe(model: ModelProto, names: set[str], feeds: Iterable[Mapping[str, Floats]]) -> dict[str, Floats]:
+def _observe(
+    model: ModelProto, names: set[str], feeds: Iterable[Mapping[str, Floats]]
+) -> dict[str, Floats]:
     """Return a sample of each tensor's magnitudes, with the largest always in it."""
     probe = ModelProto()
     probe.CopyFrom(model)
@@ -78,24 +116,36 @@ def _observe(model: ModelProto, names: set[str], feeds: Iterable[Mapping[str, Fl
     outputs = [value.name for value in probe.graph.output]
     samples: dict[str, list[Floats]] = {name: [] for name in outputs}
     for feed in feeds:
-        for name, values in zip(outputs, session.run(outputs, {name: feed[name] for name in inputs}), strict=True):
+        for name, values in zip(
+            outputs, session.run(outputs, {name: feed[name] for name in inputs}), strict=True
+        ):
             sizes = np.abs(values).ravel()
-            few = sizes if len(sizes) <= SAMPLED_VALUES else np.append(rng.choice(sizes, SAMPLED_VALUES), sizes.max())
+            few = (
+                sizes
+                if len(sizes) <= SAMPLED_VALUES
+                else np.append(rng.choice(sizes, SAMPLED_VALUES), sizes.max())
+            )
             samples[name].append(few)
     return {name: np.concatenate(parts) for name, parts in samples.items()}
 
 
 def _best_step(sizes: Floats) -> np.float32:
     """Return the step with the least squared error: a finer one rounds less, and clips more."""
-    steps = (np.geomspace(1, 1 / 16, 17) * max(float(sizes.max()), 1e-12) / INT8_STEPS).astype(np.float32)
-    errors = [np.square(np.rint(sizes / step).clip(0, INT8_STEPS) * step - sizes).sum() for step in steps]
+    steps = (np.geomspace(1, 1 / 16, 17) * max(float(sizes.max()), 1e-12) / INT8_STEPS).astype(
+        np.float32
+    )
+    errors = [
+        np.square(np.rint(sizes / step).clip(0, INT8_STEPS) * step - sizes).sum() for step in steps
+    ]
     return np.float32(steps[np.argmin(errors)])
 
 
 class _Rewrite:
     def __init__(self, model: ModelProto) -> None:
         self._model = model
-        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        self.constants = {
+            tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer
+        }
         self.halves: set[str] = set()  # the tensors that have an FP16 twin
         self._quantised: set[str] = set()
         self._nodes: list[NodeProto] = []
@@ -112,14 +162,18 @@ class _Rewrite:
         if name in self.constants:
             self.constants[f"{name}.fp16"] = self.constants[name].astype(np.float16)
         elif name not in self.halves:
-            self._nodes.append(helper.make_node("Cast", [name], [f"{name}.fp16"], to=TensorProto.FLOAT16))
+            self._nodes.append(
+                helper.make_node("Cast", [name], [f"{name}.fp16"], to=TensorProto.FLOAT16)
+            )
             self.halves.add(name)
         return f"{name}.fp16"
 
     def in_fp16(self, node: NodeProto) -> None:
         output = node.output[0]
         self._with(node, list(map(self._half, node.input)), f"{output}.fp16")
-        self._nodes.append(helper.make_node("Cast", [f"{output}.fp16"], [output], to=TensorProto.FLOAT))
+        self._nodes.append(
+            helper.make_node("Cast", [f"{output}.fp16"], [output], to=TensorProto.FLOAT)
+        )
         self.halves.add(output)
 
     def _quantise(self, name: str, step: Floats, axis: int = 0) -> str:
@@ -129,22 +183,38 @@ class _Rewrite:
             self.constants[f"{key}.step"] = step
             self.constants[f"{key}.zero"] = np.zeros(step.shape, np.int8)
             scaling = [f"{key}.step", f"{key}.zero"]
-            self._nodes.append(helper.make_node("QuantizeLinear", [name, *scaling], [key], axis=axis))
-            self._nodes.append(helper.make_node("DequantizeLinear", [key, *scaling], [f"{key}.back"], axis=axis))
+            self._nodes.append(
+                helper.make_node("QuantizeLinear", [name, *scaling], [key], axis=axis)
+            )
+            self._nodes.append(
+                helper.make_node("DequantizeLinear", [key, *scaling], [f"{key}.back"], axis=axis)
+            )
         return f"{key}.back"
 
     def in_int8(self, node: NodeProto, input_sizes: Floats) -> None:
-        """Symmetric, as TensorRT requires: one step for the input, and one for each output channel's weights."""
+        """Symmetric, as TensorRT requires: one step for the input, and one for each output
+        channel's weights.
+        """
         weights = self.constants[node.input[1]]
         transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-        out_axis, in_axis = (0, 1) if node.op_type == "Conv" or transposed else (weights.ndim - 1, weights.ndim - 2)
-        if weights.shape[in_axis] < MIN_INT8_CHANNELS or (node.op_type == "Gemm" and weights.size < MIN_INT8_GEMM):
+        out_axis, in_axis = (
+            (0, 1) if node.op_type == "Conv" or transposed else (weights.ndim - 1, weights.ndim - 2)
+        )
+        if weights.shape[in_axis] < MIN_INT8_CHANNELS or (
+            node.op_type == "Gemm" and weights.size < MIN_INT8_GEMM
+        ):
             self.keep(node)
             return
-        largest = np.abs(np.moveaxis(weights, out_axis, 0)).reshape(weights.shape[out_axis], -1).max(axis=1)
+        largest = (
+            np.abs(np.moveaxis(weights, out_axis, 0))
+            .reshape(weights.shape[out_axis], -1)
+            .max(axis=1)
+        )
         inputs = [
             self._quantise(node.input[0], np.array(_best_step(input_sizes))),
-            self._quantise(node.input[1], (largest.clip(1e-12) / INT8_STEPS).astype(np.float32), out_axis),
+            self._quantise(
+                node.input[1], (largest.clip(1e-12) / INT8_STEPS).astype(np.float32), out_axis
+            ),
         ]
         self._with(node, [*inputs, *node.input[2:]], node.output[0])
 
@@ -156,6 +226,12 @@ class _Rewrite:
                 needed.update(node.input)
                 nodes.append(node)
         old = self._model.graph
-        constants = [numpy_helper.from_array(values, name) for name, values in self.constants.items() if name in needed]
+        constants = [
+            numpy_helper.from_array(values, name)
+            for name, values in self.constants.items()
+            if name in needed
+        ]
         graph = helper.make_graph(nodes[::-1], old.name, old.input, old.output, constants)
-        return helper.make_model(graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version)
+        return helper.make_model(
+            graph, opset_imports=self._model.opset_import, ir_version=self._model.ir_version
+        )

@@ -18,7 +18,12 @@ from limphome.export.graphs.rewrites import rewrite_for_tensorrt
 from limphome.export.graphs.tensorrt_checks import OPSET
 from limphome.runtime.common.types import Floats
 from limphome.runtime.errors import CheckError
-from limphome.runtime.inference.bundle import AVAILABLE_INPUT, LOGITS_OUTPUT, PRESENT_INPUT, input_name
+from limphome.runtime.inference.bundle import (
+    AVAILABLE_INPUT,
+    LOGITS_OUTPUT,
+    PRESENT_INPUT,
+    input_name,
+)
 from limphome.runtime.rig.spec import Rig
 from limphome.runtime.subsets import mask_of
 
@@ -27,7 +32,7 @@ IR_VERSION = 10  # the newest that the oldest supported ONNX Runtime loads
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter and its optimisers report their progress and their own deprecations at length."""
+    """Silence the exporter and its optimisers, which report their progress at length."""
     level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -50,7 +55,10 @@ def trace_baselines(baselines: torch.nn.Module, rig: Rig, windows: Sequence[Floa
 
 
 class _TupleInput(torch.nn.Module):
-    """The module, with its inputs in one tuple. PyTorch 2.9 cannot export a `forward` that takes `*inputs`."""
+    """The module, with its inputs in one tuple.
+
+    PyTorch 2.9 cannot export a `forward` that takes `*inputs`.
+    """
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
@@ -61,7 +69,9 @@ class _TupleInput(torch.nn.Module):
         return logits
 
 
-def _trace(module: torch.nn.Module, arguments: tuple[torch.Tensor, ...], names: list[str]) -> ModelProto:
+def _trace(
+    module: torch.nn.Module, arguments: tuple[torch.Tensor, ...], names: list[str]
+) -> ModelProto:
     try:
         with _quiet():
             program = torch.onnx.export(
@@ -85,7 +95,9 @@ def _trace(module: torch.nn.Module, arguments: tuple[torch.Tensor, ...], names: 
 
 
 def split_at_presence(traced: ModelProto) -> tuple[ModelProto, ModelProto]:
-    """Return the encoders, which are all that does not depend on `present`, and the head, which is the rest."""
+    """Return the encoders, which are all that does not depend on `present`, and the head, which is
+    the rest.
+    """
     inputs = [value.name for value in traced.graph.input if value.name != PRESENT_INPUT]
     encoded = set(inputs)
     mixed = {PRESENT_INPUT}
@@ -104,7 +116,9 @@ def split_at_presence(traced: ModelProto) -> tuple[ModelProto, ModelProto]:
 
 
 def masked_graph(traced: ModelProto) -> ModelProto:
-    """Return the masked graph for one tick, with static shapes and one mask for both guard and module."""
+    """Return the masked graph for one tick, with static shapes and one mask for both guard and
+    module.
+    """
     model = _copy(traced)
     (available,) = (value for value in model.graph.input if value.name == AVAILABLE_INPUT)
     model.graph.input.remove(available)
@@ -116,17 +130,22 @@ def masked_graph(traced: ModelProto) -> ModelProto:
 
 
 def subset_graph(masked: ModelProto, rig: Rig, subset: int) -> ModelProto:
-    """Make `present` and the absent inputs constants, and fold away all that follows from them alone."""
+    """Make `present` and the absent inputs constants, and fold away all that follows from them
+    alone.
+    """
     present = mask_of(subset, len(rig.sensors))
     constants = {PRESENT_INPUT: present[None].astype(np.float32)}
     for sensor, here in zip(rig.sensors, present, strict=True):
         if not here:
-            constants[input_name(sensor)] = np.zeros((1, *sensor.shape), np.float32)  # the guard swaps it out
+            # the guard swaps it out
+            constants[input_name(sensor)] = np.zeros((1, *sensor.shape), np.float32)
     model = _copy(masked)
     for value in list(model.graph.input):
         if value.name in constants:
             model.graph.input.remove(value)
-            model.graph.initializer.append(numpy_helper.from_array(constants[value.name], value.name))
+            model.graph.initializer.append(
+                numpy_helper.from_array(constants[value.name], value.name)
+            )
     return _slim(model)
 
 
@@ -145,9 +164,18 @@ def _slim(model: ModelProto) -> ModelProto:
     kept = {value.name for value in slim.graph.input}
     slim.graph.input.extend(value for value in model.graph.input if value.name not in kept)
     slim.ir_version = min(slim.ir_version, IR_VERSION)
-    # The exporter notes source paths and stack traces, which have no place in a bundle that is passed around.
+    # The exporter notes source paths and stack traces, which have no place in a bundle that is
+    # passed around.
     graph = slim.graph
-    parts: list[Any] = [slim, graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    parts: list[Any] = [
+        slim,
+        graph,
+        *graph.node,
+        *graph.input,
+        *graph.output,
+        *graph.value_info,
+        *graph.initializer,
+    ]
     for part in parts:
         del part.metadata_props[:]
         part.doc_string = ""

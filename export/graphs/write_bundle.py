@@ -69,7 +69,9 @@ class BundleDraft:
                 paths.append(ModelPath("graphs/masked.onnx"))
             else:
                 digits = f"{subset:0{len(rig.sensors)}b}"[::-1]
-                paths.append(ModelPath(f"graphs/subset-{digits}.onnx", names_of(subset, rig.sensor_names)))
+                paths.append(
+                    ModelPath(f"graphs/subset-{digits}.onnx", names_of(subset, rig.sensor_names))
+                )
             files[paths[-1].graph] = graph.SerializeToString()
         groups = checkpoint.training_groups
         calibrations = [formats.CALIBRATION_FILE]
@@ -84,7 +86,10 @@ def _known_logits(backend: Backend, known: KnownOutputs) -> Floats:
     cases = len(known.windows[0])
     return np.concatenate(
         [
-            backend.infer_many(np.full((1, cases), subset), list(map(Windows.of, hide_absent(known.windows, subset))))
+            backend.infer_many(
+                np.full((1, cases), subset),
+                list(map(Windows.of, hide_absent(known.windows, subset))),
+            )
             for subset in known.subsets.tolist()
         ]
     )
@@ -103,7 +108,11 @@ def verify_against_pytorch(bundle: Bundle) -> None:
             worst = max(worst, logit_error(logits, known.logits))
     if worst > EXPORT_TOLERANCE:
         raise CheckError(f"The batched graphs differ from PyTorch by {worst:.2g}.")
-    log.info("All %d subsets match PyTorch within %.1e, with NaN in the absent inputs.", len(known.subsets), worst)
+    log.info(
+        "All %d subsets match PyTorch within %.1e, with NaN in the absent inputs.",
+        len(known.subsets),
+        worst,
+    )
 
 
 def verify_baselines(bundle: Bundle, expected: Floats) -> None:
@@ -114,8 +123,11 @@ def verify_baselines(bundle: Bundle, expected: Floats) -> None:
         raise CheckError(f"The graph of the baselines differs from PyTorch by {error:.2g}.")
 
 
-def lowered(contents: BundleDraft, exact: Bundle, precision: Precision, scratch: Path) -> BundleDraft:
-    """Return the contents in a lower precision, with the calibration and known outputs of the new graphs.
+def lowered(
+    contents: BundleDraft, exact: Bundle, precision: Precision, scratch: Path
+) -> BundleDraft:
+    """Return the contents in a lower precision, with the calibration and known outputs of the new
+    graphs.
 
     Refuses a precision that costs a subset too much accuracy against the FP32 bundle `exact`.
     """
@@ -127,10 +139,18 @@ def lowered(contents: BundleDraft, exact: Bundle, precision: Precision, scratch:
         graphs[own] = lower(graph, precision, _feeds(dataset, subsets if own is None else [own]))
     count = max(map(count_lowered, graphs.values()))
     if not count:
-        raise CheckError(f"The model has no layer that can be lowered to {precision}. Export it in fp32.")
+        raise CheckError(
+            f"The model has no layer that can be lowered to {precision}. Export it in fp32."
+        )
     log.info("Up to %d layers of a graph are in %s.", count, precision)
-    baselines = {name: graph for name, graph in contents.batched_graphs.items() if name == formats.BASELINES_GRAPH}
-    contents = dataclasses.replace(contents, tick_graphs=graphs, batched_graphs=baselines, precision=precision)
+    baselines = {
+        name: graph
+        for name, graph in contents.batched_graphs.items()
+        if name == formats.BASELINES_GRAPH
+    }
+    contents = dataclasses.replace(
+        contents, tick_graphs=graphs, batched_graphs=baselines, precision=precision
+    )
     confidence = Confidence(contents.checkpoint.calibration, dataset.rig.sensor_names)
     accuracies: dict[int, list[float]] = {}
     with OnnxRuntimeBackend(exact) as before, OnnxRuntimeBackend(contents.write(scratch)) as after:
@@ -138,17 +158,23 @@ def lowered(contents: BundleDraft, exact: Bundle, precision: Precision, scratch:
         def logits_of(subset: int, examples: Ints) -> Floats:
             chosen = dataset.select(examples)
             old, new = (
-                backend.infer_many(np.full((1, len(chosen)), subset), chosen.windows)[0] for backend in (before, after)
+                backend.infer_many(np.full((1, len(chosen)), subset), chosen.windows)[0]
+                for backend in (before, after)
             )
-            # The model may have been trained on these windows. So what rounding does to its logits is carried
-            # over to the logits that confidence was fitted on, which come from a model that was not.
+            # The model may have been trained on these windows. So what rounding does to its logits
+            # is carried over to the logits that confidence was fitted on, which come from a model
+            # that was not.
             honest = held_out.logits_of(subset, examples)
             rounded: Floats = new + (honest - old)
-            answers = [confidence.of(subset).probs(logits).argmax(axis=1) for logits in (honest, rounded)]
+            answers = [
+                confidence.of(subset).probs(logits).argmax(axis=1) for logits in (honest, rounded)
+            ]
             accuracies[subset] = [(labels == chosen.labels).mean() for labels in answers]
             return rounded
 
-        calibration = fit_calibration(dataset, held_out.subsets, logits_of, contents.checkpoint.calibration.coverage)
+        calibration = fit_calibration(
+            dataset, held_out.subsets, logits_of, contents.checkpoint.calibration.coverage
+        )
         known = dataclasses.replace(contents.known, logits=_known_logits(after, contents.known))
     _judge(accuracies, precision, dataset.rig.sensor_names)
     checkpoint = dataclasses.replace(contents.checkpoint, calibration=calibration)
@@ -160,19 +186,28 @@ def _feeds(dataset: Dataset, subsets: Sequence[int]) -> Iterator[dict[str, Float
     for subset in subsets:
         present = mask_of(subset, len(names))[None].astype(np.float32)
         examples = dataset.with_subset(subset)
-        examples = examples if len(examples) else np.arange(len(dataset))  # sensors that were never seen together
+        # sensors that were never seen together
+        examples = examples if len(examples) else np.arange(len(dataset))
         for example in examples[:: math.ceil(len(examples) * len(subsets) / RANGE_WINDOWS)]:
-            yield {**dict(zip(names, dataset.take(example[None]), strict=True)), formats.PRESENT_INPUT: present}
+            yield {
+                **dict(zip(names, dataset.take(example[None]), strict=True)),
+                formats.PRESENT_INPUT: present,
+            }
 
 
-def _judge(accuracies: Mapping[int, Sequence[float]], precision: Precision, sensors: Sequence[str]) -> None:
+def _judge(
+    accuracies: Mapping[int, Sequence[float]], precision: Precision, sensors: Sequence[str]
+) -> None:
     named = {text_of(names_of(subset, sensors)): pair for subset, pair in accuracies.items()}
-    rows = [(name, f"{old:.2%}", f"{new:.2%}", f"{100 * (old - new):.2f}") for name, (old, new) in named.items()]
+    rows = [
+        (name, f"{old:.2%}", f"{new:.2%}", f"{100 * (old - new):.2f}")
+        for name, (old, new) in named.items()
+    ]
     table = tabulate(("sensors", "fp32", precision, "points lost"), rows)
     log.info("Accuracy on the calibration windows, computed on the CPU:\n%s", table)
     costly = [name for name, (old, new) in named.items() if old - new > MAX_ACCURACY_LOSS]
     if costly:
         raise CheckError(
-            f"{precision} costs more than {100 * MAX_ACCURACY_LOSS:g} point of accuracy with {', '.join(costly)}. "
-            "Choose a higher precision."
+            f"{precision} costs more than {100 * MAX_ACCURACY_LOSS:g} point of accuracy with "
+            f"{', '.join(costly)}. Choose a higher precision."
         )

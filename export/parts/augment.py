@@ -14,10 +14,14 @@ DISTILLATION_TEMPERATURE = 2.0
 
 
 class Spoiler:
-    """Adds noise or a bias to some windows, so that a model learns to discount a sensor that is going bad."""
+    """Adds noise or a bias to some windows, so that a model learns to discount a sensor that is
+    going bad.
+    """
 
     def __init__(self, dataset: Dataset, share: float = SPOILT_SHARE) -> None:
-        self._deviations = [np.array(profile.deviation, np.float32)[:, None] for profile in dataset.profiles]
+        self._deviations = [
+            np.array(profile.deviation, np.float32)[:, None] for profile in dataset.profiles
+        ]
         self._share = share
 
     def spoil(self, windows: Sequence[Floats], rng: np.random.Generator) -> list[Floats]:
@@ -28,11 +32,22 @@ class Spoiler:
             which = np.flatnonzero(rng.random(len(flat)) < self._share)
             errors = rng.standard_normal(flat[which].shape, np.float32)
             errors[1::3] = errors[1::3, :, :1]  # a bias
-            flat[which] += MAX_SEVERITY * rng.random((len(which), 1, 1), np.float32) ** 2 * deviation * errors
+            flat[which] += (
+                MAX_SEVERITY * rng.random((len(which), 1, 1), np.float32) ** 2 * deviation * errors
+            )
         return copies
 
 
-def distillation_loss(student: Tensor, teacher: Tensor, temperature: float = DISTILLATION_TEMPERATURE) -> Tensor:
-    """Return how far the logits of a reduced subset are from the teacher's. No gradient reaches the teacher."""
-    ours, theirs = ((logits / temperature).log_softmax(dim=1) for logits in (student, teacher.detach()))
-    return temperature**2 * nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+def distillation_loss(
+    student: Tensor, teacher: Tensor, temperature: float = DISTILLATION_TEMPERATURE
+) -> Tensor:
+    """Return how far the logits of a reduced subset are from the teacher's.
+
+    No gradient reaches the teacher.
+    """
+    ours, theirs = (
+        (logits / temperature).log_softmax(dim=1) for logits in (student, teacher.detach())
+    )
+    return temperature**2 * nn.functional.kl_div(
+        ours, theirs, reduction="batchmean", log_target=True
+    )

@@ -17,7 +17,9 @@ MEASURED_RATE_RANGE = (0.05, 0.9)  # a sensor that has not failed yet still need
 
 
 class SubsetSampler:
-    """Draws a subset for each example, by a drop rate for each sensor or by a weight for each subset."""
+    """Draws a subset for each example, by a drop rate for each sensor or by a weight for each
+    subset.
+    """
 
     def __init__(
         self,
@@ -37,12 +39,18 @@ class SubsetSampler:
             subsets = [subset_of(names, sensors) for names in subset_weights]
             weights = np.array(list(subset_weights.values()), float)
             if not (all(subsets) and (weights >= 0).all() and 0 < weights.sum() < math.inf):
-                raise InputError("Each weight needs at least one sensor, none may be below 0, and one must be above.")
+                raise InputError(
+                    "Each weight needs at least one sensor, none may be below 0, and one must be "
+                    "above."
+                )
             self._subsets = mask_of(np.array(subsets), len(sensors))
             self._shares = weights / weights.sum()
 
     def draw(self, present: Bools, rng: np.random.Generator) -> Bools:
-        """Return which of the `present` sensors, [examples, sensors], to keep. One of them always stays."""
+        """Return which of the `present` sensors, [examples, sensors], to keep.
+
+        One of them always stays.
+        """
         luck = rng.random(present.shape)
         if self._subsets is None:
             kept = present & (luck >= self._rates)
@@ -61,7 +69,14 @@ def failure_rates(rig: Rig | PathLike, drives: Iterable[PathLike]) -> dict[str, 
     if not total_s:
         raise InputError("Failure rates cannot be measured on drives that hold no time.")
     out_s = {
-        name: sum(outage.end_s - outage.start_s for inspection in found for outage in inspection.sensors[name].outages)
+        name: sum(
+            outage.end_s - outage.start_s
+            for inspection in found
+            for outage in inspection.sensors[name].outages
+        )
         for name in rig.sensor_names
     }
-    return {name: float(np.clip(seconds / total_s, *MEASURED_RATE_RANGE)) for name, seconds in out_s.items()}
+    return {
+        name: float(np.clip(seconds / total_s, *MEASURED_RATE_RANGE))
+        for name, seconds in out_s.items()
+    }

@@ -1,4 +1,6 @@
-"""Two ways to fuse the sensors that are present. Both take `tokens` [batch, sensors, width] and `present`.
+"""Two ways to fuse the sensors that are present.
+
+Both take `tokens` [batch, sensors, width] and `present`.
 
 Each returns [batch, out_features], which ends with the presence mask so that a head sees it.
 """
@@ -19,11 +21,16 @@ class AbsentEmbeddings(nn.Module):
         self.out_features = sensors * (width + 1)
 
     def forward(self, tokens: Tensor, present: Tensor) -> Tensor:
-        return torch.cat([torch.where(present[:, :, None] > 0.5, tokens, self.absent).flatten(1), present], dim=1)
+        return torch.cat(
+            [torch.where(present[:, :, None] > 0.5, tokens, self.absent).flatten(1), present], dim=1
+        )
 
 
 class MaskedAttention(nn.Module):
-    """Learned queries attend to the tokens of the present sensors. The output does not widen with more sensors."""
+    """Learned queries attend to the tokens of the present sensors.
+
+    The output does not widen with more sensors.
+    """
 
     def __init__(self, sensors: int, width: int, queries: int = 4) -> None:
         super().__init__()
@@ -34,7 +41,9 @@ class MaskedAttention(nn.Module):
     def forward(self, tokens: Tensor, present: Tensor) -> Tensor:
         here = present[:, :, None] > 0.5
         tokens = torch.where(here, tokens + self.identity, 0)
-        weights = torch.where(here, self.queries(tokens), MASKED_SCORE).transpose(1, 2).softmax(dim=2)
+        weights = (
+            torch.where(here, self.queries(tokens), MASKED_SCORE).transpose(1, 2).softmax(dim=2)
+        )
         return torch.cat([(weights @ tokens).flatten(1), present], dim=1)
 
 

@@ -1,4 +1,4 @@
-"""A checkpoint: one safetensors file with the reference model's weights and all that export needs."""
+"""A checkpoint: a safetensors file with the reference model and all that export needs."""
 
 import dataclasses
 import math
@@ -34,7 +34,10 @@ EXAMPLE_ARRAYS = ("present", "labels", "groups")
 
 
 class Baselines(nn.Module):
-    """A model for each sensor alone. Returns their calibrated logits, as [batch, sensors, classes]."""
+    """A model for each sensor alone.
+
+    Returns their calibrated logits, as [batch, sensors, classes].
+    """
 
     temperatures: Tensor
     biases: Tensor
@@ -50,7 +53,11 @@ class Baselines(nn.Module):
         for index, fit in enumerate(fits):
             self.temperatures[index] = math.inf if fit.knows_nothing else fit.temperature
             if not fit.plain:
-                self.biases[index] = torch.tensor(fit.shares).log() if fit.knows_nothing else torch.tensor(fit.biases)
+                self.biases[index] = (
+                    torch.tensor(fit.shares).log()
+                    if fit.knows_nothing
+                    else torch.tensor(fit.biases)
+                )
 
     def forward(self, *windows: Tensor) -> Tensor:
         alone = torch.ones_like(windows[0][:, 0, :1])
@@ -60,7 +67,9 @@ class Baselines(nn.Module):
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The windows that confidence is fitted on, and their logits from a model that never saw their group."""
+    """The windows that confidence is fitted on, and their logits from a model that never saw their
+    group.
+    """
 
     dataset: Dataset
     subsets: Sequence[int]
@@ -106,7 +115,9 @@ def _hash(arrays: Mapping[str, NDArray[Any]]) -> str:
 
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     assert checkpoint.design is not None
-    modules = nn.ModuleDict({"model": checkpoint.model, "baselines": checkpoint.baselines or nn.Identity()})
+    modules = nn.ModuleDict(
+        {"model": checkpoint.model, "baselines": checkpoint.baselines or nn.Identity()}
+    )
     arrays = {name: tensor.contiguous().numpy() for name, tensor in modules.state_dict().items()}
     held_out = checkpoint.held_out
     dataset = checkpoint.held_out.dataset
@@ -127,13 +138,17 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
         list(held_out.subsets),
         _hash(arrays),
     )
-    write_whole(path, safetensors.numpy.save(arrays, {METADATA_KEY: msgspec.json.encode(metadata).decode()}))
+    write_whole(
+        path, safetensors.numpy.save(arrays, {METADATA_KEY: msgspec.json.encode(metadata).decode()})
+    )
 
 
 def load_checkpoint(path: PathLike) -> Checkpoint:
     path = Path(path)
     if not path.is_file():
-        raise InputError(f"{path} is not a checkpoint: there is no such file. `limphome train` makes one.")
+        raise InputError(
+            f"{path} is not a checkpoint: there is no such file. `limphome train` makes one."
+        )
     try:
         with safetensors.safe_open(path, "numpy") as file:
             text = (file.metadata() or {})[METADATA_KEY]
@@ -157,13 +172,19 @@ def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) 
     baselines = None
     model = FusionModel(rig, design)
     if "baselines.temperatures" in arrays:
-        singles = [FusionModel(dataclasses.replace(rig, sensors=(sensor,)), design) for sensor in rig.sensors]
+        singles = [
+            FusionModel(dataclasses.replace(rig, sensors=(sensor,)), design)
+            for sensor in rig.sensors
+        ]
         baselines = Baselines(singles, len(rig.classes))
         if metadata.version == 1:
             arrays = {**arrays, "baselines.biases": baselines.biases.numpy()}
     modules = nn.ModuleDict({"model": model, "baselines": baselines or nn.Identity()}).eval()
     modules.load_state_dict({name: torch.tensor(arrays[name]) for name in modules.state_dict()})
-    windows = [Windows(arrays[f"rows.{e.name}"], arrays[f"starts.{e.name}"], e.window_rows) for e in rig.sensors]
+    windows = [
+        Windows(arrays[f"rows.{e.name}"], arrays[f"starts.{e.name}"], e.window_rows)
+        for e in rig.sensors
+    ]
     present, labels, groups = (arrays[f"held_out.{name}"] for name in EXAMPLE_ARRAYS)
     dataset = Dataset(rig, windows, present, labels, groups, metadata.group_names)
     return Checkpoint(

@@ -1,4 +1,6 @@
-"""The reference model's fixed front end: what can be said of a window before anything is learned from labels."""
+"""The reference model's fixed front end: what can be said of a window before anything is learned
+from labels.
+"""
 
 import math
 
@@ -17,7 +19,8 @@ MAX_SEGMENT_ROWS = 256  # a longer window's spectrum is the mean of its segments
 MIN_SHAPE_ROWS = 4
 MAX_SHAPE_ROWS = 256  # a longer window is averaged down
 MAX_CORRELATED_SIGNALS = 16
-MAX_HISTOGRAM_ROWS = 64  # in so few rows there is little spectrum, and the values themselves say more
+# in so few rows there is little spectrum, and the values themselves say more
+MAX_HISTOGRAM_ROWS = 64
 HISTOGRAM_STEPS = 32
 FEATURE_STEPS = 6
 MIN_STEP = 0.01
@@ -25,7 +28,9 @@ MIN_FEATURE_DEVIATION = 0.05
 
 
 class Steps(nn.Module):
-    """Spreads each value over ramps between its quantiles, so that a small network can draw thresholds as trees do."""
+    """Spreads each value over ramps between its quantiles, so that a small network can draw
+    thresholds as trees do.
+    """
 
     starts: Tensor
     slopes: Tensor
@@ -36,7 +41,11 @@ class Steps(nn.Module):
         self.register_buffer("slopes", torch.ones(width, steps))
 
     def fit(self, values: Tensor, min_step: float) -> None:
-        knots = torch.tensor(np.quantile(values.numpy(), np.linspace(0.005, 0.995, self.starts.shape[1] + 1), axis=0).T)
+        knots = torch.tensor(
+            np.quantile(
+                values.numpy(), np.linspace(0.005, 0.995, self.starts.shape[1] + 1), axis=0
+            ).T
+        )
         self.starts.copy_(knots[:, :-1])
         self.slopes.copy_(1 / (knots.diff() + min_step))
 
@@ -45,19 +54,31 @@ class Steps(nn.Module):
 
 
 def _spectrum(rows: int, count: int) -> tuple[Tensor, Tensor]:
-    """Return a tapered Fourier basis, which exports where an FFT does not, and the bands that pool its power."""
+    """Return a tapered Fourier basis, which exports where an FFT does not, and the bands that pool
+    its power.
+    """
     bins = rows // 2
     t = np.arange(rows)
     angles = 2 * np.pi * np.outer(t, np.arange(1, bins + 1)) / rows
-    basis = np.hstack([np.cos(angles), np.sin(angles)]) * np.sin(np.pi * (t[:, None] + 1) / (rows + 1)) / rows**0.5
+    basis = (
+        np.hstack([np.cos(angles), np.sin(angles)])
+        * np.sin(np.pi * (t[:, None] + 1) / (rows + 1))
+        / rows**0.5
+    )
     even = np.linspace(0, bins, min(count, max(1, bins // 2)) + 1).round()
-    edges = np.union1d(even, [even[1] // 2**octave for octave in range(1, 8) if even[1] >= 2 ** (octave + 1)])
+    edges = np.union1d(
+        even, [even[1] // 2**octave for octave in range(1, 8) if even[1] >= 2 ** (octave + 1)]
+    )
     bands = (edges[:-1] <= np.arange(bins)[:, None]) & (np.arange(bins)[:, None] < edges[1:])
-    return torch.tensor(basis).float(), torch.tensor(np.tile(bands / bands.sum(axis=0), (2, 1))).float()
+    return torch.tensor(basis).float(), torch.tensor(
+        np.tile(bands / bands.sum(axis=0), (2, 1))
+    ).float()
 
 
 class Statistics(nn.Module):
-    """Returns a window's statistics, and its shape: the window with each signal's level and spread taken out."""
+    """Returns a window's statistics, and its shape: the window with each signal's level and spread
+    taken out.
+    """
 
     centre: Tensor
     scale: Tensor
@@ -75,7 +96,9 @@ class Statistics(nn.Module):
         self.register_buffer("centre", torch.zeros(signals, 1))
         self.register_buffer("scale", torch.ones(signals, 1))
         bands = BANDS * math.ceil(math.sqrt(self._segments))  # more segments steady finer bands
-        for name, constant in zip(("basis", "bands"), _spectrum(max(2, rows // self._segments), bands), strict=True):
+        for name, constant in zip(
+            ("basis", "bands"), _spectrum(max(2, rows // self._segments), bands), strict=True
+        ):
             self.register_buffer(name, constant, persistent=False)
         self.steps = Steps(signals * (1 if rows == 1 else 5 + self.bands.shape[1]), FEATURE_STEPS)
         self.histogram = Steps(signals, HISTOGRAM_STEPS) if rows <= MAX_HISTOGRAM_ROWS else None
@@ -108,16 +131,21 @@ class Statistics(nn.Module):
     def _summaries(self, scaled: Tensor) -> tuple[Tensor, Tensor]:
         if self._rows == 1:
             return scaled.flatten(1), scaled
-        moved = scaled - scaled[:, :, :1]  # exactly zero in a flat window, whichever way its mean is rounded
+        # exactly zero in a flat window, whichever way its mean is rounded
+        moved = scaled - scaled[:, :, :1]
         level = moved.mean(dim=2, keepdim=True)
         centred = moved - level
         power = centred.square().mean(dim=2, keepdim=True) + POWER_FLOOR
         shape = centred / power.sqrt()
-        step = (scaled[:, :, 1:] - scaled[:, :, :-1]).abs().mean(dim=2, keepdim=True) + POWER_FLOOR**0.5
+        step = (scaled[:, :, 1:] - scaled[:, :, :-1]).abs().mean(
+            dim=2, keepdim=True
+        ) + POWER_FLOOR**0.5
         if self._segments == 1:
             spectrum = (shape @ self.basis).square()
         else:
-            segments = torch.unflatten(shape[:, :, : self._segments * len(self.basis)], 2, (self._segments, -1))
+            segments = torch.unflatten(
+                shape[:, :, : self._segments * len(self.basis)], 2, (self._segments, -1)
+            )
             spectrum = (segments @ self.basis).square().mean(dim=2)
         sizes = torch.cat([power, step, (spectrum @ self.bands + BAND_FLOOR) * power], dim=2).log()
         extremes = shape.amax(dim=2, keepdim=True), shape.amin(dim=2, keepdim=True)

@@ -17,11 +17,15 @@ NO_FOLD = -1
 def deal_folds(dataset: Dataset, rng: np.random.Generator) -> Ints:
     """Return each example's fold. The folds get like shares of each class and sensor.
 
-    What is left without a fold keeps every class and sensor, so a group that alone has one is in no fold.
+    What is left without a fold keeps every class and sensor, so a group that alone has one is in no
+    fold.
     """
     classes = len(dataset.rig.classes)
     kinds = np.column_stack([dataset.labels[:, None] == np.arange(classes), dataset.present])
-    counts = np.stack([np.bincount(dataset.groups[kind], minlength=len(dataset.group_names)) for kind in kinds.T], 1)
+    counts = np.stack(
+        [np.bincount(dataset.groups[kind], minlength=len(dataset.group_names)) for kind in kinds.T],
+        1,
+    )
     total = counts.sum(axis=0)
     if np.count_nonzero(total[:classes]) < 2:
         raise InputError("The drives hold one class only. Training needs at least two.")
@@ -36,14 +40,18 @@ def deal_folds(dataset: Dataset, rng: np.random.Generator) -> Ints:
     judged = held.sum(axis=0)[:classes]
     if np.count_nonzero(judged) < 2:
         raise InputError(
-            f"Too few groups ({', '.join(dataset.groups_used()[:10])}) to judge the model on some that it never saw: "
-            "at least two classes must each occur in two groups. A group is what drive.toml or --group names, "
-            "else a recording's device and day, else the folder."
+            f"Too few groups ({', '.join(dataset.groups_used()[:10])}) to judge the model on some "
+            "that it never saw: at least two classes must each occur in two groups. A group is "
+            "what drive.toml or --group names, else a recording's device and day, else the "
+            "folder."
         )
     for name, everywhere, kept in zip(dataset.rig.classes, total, judged, strict=False):
         if not everywhere:
             log.warning("No drive has the class %s, so the model cannot learn it.", name)
         elif not kept:
-            log.warning("No group with the class %s can be spared, so confidence is fitted without it.", name)
+            log.warning(
+                "No group with the class %s can be spared, so confidence is fitted without it.",
+                name,
+            )
     found: Ints = folds[dataset.groups]
     return found

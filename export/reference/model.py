@@ -1,4 +1,7 @@
-"""The reference model. Each sensor votes by itself, a head votes on all that are present, and the votes are weighed."""
+"""The reference model.
+
+Each sensor votes by itself, a head votes on all that are present, and the votes are weighed.
+"""
 
 from collections.abc import Sequence
 
@@ -16,6 +19,8 @@ KERNEL = 5
 MAX_STRIDE = 3
 MIN_ROWS_AFTER_STRIDE = 16
 HIDDEN = 96
+
+DEFAULT_DESIGN = Design()
 
 Features = Sequence[tuple[Tensor, Tensor]]  # for each sensor, what `Statistics` returns
 
@@ -38,8 +43,14 @@ class Encoder(nn.Module):
     def __init__(self, front: Statistics, classes: int, design: Design) -> None:
         super().__init__()
         self.statistics = nn.Sequential(nn.Linear(front.width, STATISTICS_WIDTH), nn.ReLU())
-        self.shapes = _Shapes(len(front.centre), front.shape_rows) if design.shapes and front.shape_rows else None
-        self.voters = nn.ModuleList(nn.Linear(width, classes) for width in (STATISTICS_WIDTH, SHAPE_WIDTH))
+        self.shapes = (
+            _Shapes(len(front.centre), front.shape_rows)
+            if design.shapes and front.shape_rows
+            else None
+        )
+        self.voters = nn.ModuleList(
+            nn.Linear(width, classes) for width in (STATISTICS_WIDTH, SHAPE_WIDTH)
+        )
 
     def forward(self, statistics: Tensor, shape: Tensor) -> tuple[Tensor, Tensor]:
         first = self.statistics(statistics)
@@ -55,11 +66,18 @@ class Learner(nn.Module):
         super().__init__()
         self.encoders = nn.ModuleList(Encoder(front, classes, design) for front in fronts)
         self.fusion = fusion = FUSIONS[design.absence](len(fronts), STATISTICS_WIDTH + SHAPE_WIDTH)
-        self.head = nn.Sequential(nn.Linear(fusion.out_features, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, classes))
+        self.head = nn.Sequential(
+            nn.Linear(fusion.out_features, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, classes)
+        )
 
     def encode(self, views: Features) -> tuple[Tensor, Tensor]:
-        """Return tokens [batch, sensors, width], and the sensors' own votes [batch, sensors, 2, classes]."""
-        tokens, votes = zip(*(encoder(*view) for encoder, view in zip(self.encoders, views, strict=True)), strict=True)
+        """Return tokens [batch, sensors, width], and the sensors' own votes [batch, sensors, 2,
+        classes].
+        """
+        tokens, votes = zip(
+            *(encoder(*view) for encoder, view in zip(self.encoders, views, strict=True)),
+            strict=True,
+        )
         return torch.stack(tokens, dim=1), torch.stack(votes, dim=1)
 
     def joint_vote(self, tokens: Tensor, present: Tensor) -> Tensor:
@@ -68,7 +86,10 @@ class Learner(nn.Module):
 
 
 class VoteWeights(nn.Module):
-    """How much each vote counts with these sensors present. It is fitted on groups that the voters never saw."""
+    """How much each vote counts with these sensors present.
+
+    It is fitted on groups that the voters never saw.
+    """
 
     prior: Tensor
 
@@ -77,16 +98,23 @@ class VoteWeights(nn.Module):
         self.weights = nn.Linear(sensors, 2 * sensors + 2)
         nn.init.zeros_(self.weights.weight)
         nn.init.zeros_(self.weights.bias)
-        self.register_buffer("prior", torch.zeros(classes))  # what balancing the classes took out of the votes
+        # what balancing the classes took out of the votes
+        self.register_buffer("prior", torch.zeros(classes))
 
     def forward(self, own: Tensor, joint: Tensor, present: Tensor) -> Tensor:
         weights = nn.functional.softplus(self.weights(present))
         heard = torch.where(present[:, :, None, None] > 0.5, own, 0).flatten(1, 2)
-        return (weights[:, 2:, None] * heard).sum(dim=1) + weights[:, :1] * joint + weights[:, 1:2] * self.prior
+        return (
+            (weights[:, 2:, None] * heard).sum(dim=1)
+            + weights[:, :1] * joint
+            + weights[:, 1:2] * self.prior
+        )
 
 
 class FusionModel(nn.Module):
-    def __init__(self, rig: Rig, design: Design = Design(), fronts: Sequence[Statistics] = ()) -> None:  # noqa: B008
+    def __init__(
+        self, rig: Rig, design: Design = DEFAULT_DESIGN, fronts: Sequence[Statistics] = ()
+    ) -> None:
         super().__init__()
         fronts = fronts or list(map(Statistics, rig.sensors))
         self.fronts = nn.ModuleList(fronts)
@@ -95,7 +123,9 @@ class FusionModel(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         *windows, present = inputs
-        tokens, own = self.learner.encode([front(window) for front, window in zip(self.fronts, windows, strict=True)])
+        tokens, own = self.learner.encode(
+            [front(window) for front, window in zip(self.fronts, windows, strict=True)]
+        )
         joint = self.learner.joint_vote(tokens, present)
         logits: Tensor = self.trust(own, joint, present) if self.trust else joint
         return logits

@@ -25,14 +25,17 @@ class Design(msgspec.Struct, frozen=True):
 class Recipe:
     absence: str = "embeddings"
     drop_rate: float | Mapping[str, float] = DROP_RATE
-    subset_weights: Mapping[str, float] | None = None  # by names such as "imu+current"; replaces `drop_rate`
+    # by names such as "imu+current"; replaces `drop_rate`
+    subset_weights: Mapping[str, float] | None = None
     coverage: float = COVERAGE
     without: Collection[str] = ()  # some of PARTS
 
     def __post_init__(self) -> None:
         check_coverage(self.coverage)
         if self.absence not in FUSIONS:
-            raise InputError(f"Absence cannot be shown by {self.absence!r}. {suggest(self.absence, FUSIONS)}")
+            raise InputError(
+                f"Absence cannot be shown by {self.absence!r}. {suggest(self.absence, FUSIONS)}"
+            )
         for part in self.without:
             if part not in PARTS:
                 raise InputError(f"Training has no part {part!r}. {suggest(part, PARTS)}")

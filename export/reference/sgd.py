@@ -1,4 +1,7 @@
-"""Gradient descent for many learners at once. They share each batch, which is cut, spoilt and described only once."""
+"""Gradient descent for many learners at once.
+
+They share each batch, which is cut, spoilt and described only once.
+"""
 
 import math
 from collections.abc import Sequence
@@ -39,7 +42,9 @@ class TrainingJob:
 
 def class_weights(dataset: Dataset) -> Doubles:
     """Return how much more often than by chance an example of each class is drawn."""
-    weights: Doubles = np.bincount(dataset.labels, minlength=len(dataset.rig.classes)).clip(1) ** -BALANCE
+    weights: Doubles = (
+        np.bincount(dataset.labels, minlength=len(dataset.rig.classes)).clip(1) ** -BALANCE
+    )
     return weights
 
 
@@ -63,25 +68,45 @@ def run_sgd(
     batches = rng.choice(len(dataset), (steps, BATCH), p=weights / weights.sum())
     for step in trange(steps, desc="Training", unit="step", disable=None, leave=False):
         batch = batches[step]
-        windows = spoiler.spoil(dataset.take(batch), rng) if recipe.uses("noise") else dataset.take(batch)
-        views = [front(torch.tensor(window, device=device)) for front, window in zip(fronts, windows, strict=True)]
+        windows = (
+            spoiler.spoil(dataset.take(batch), rng) if recipe.uses("noise") else dataset.take(batch)
+        )
+        views = [
+            front(torch.tensor(window, device=device))
+            for front, window in zip(fronts, windows, strict=True)
+        ]
         present = dataset.present[batch]
-        masks = torch.tensor(np.stack([present, sampler.draw(present, rng)]), dtype=torch.float32, device=device)
+        masks = torch.tensor(
+            np.stack([present, sampler.draw(present, rng)]), dtype=torch.float32, device=device
+        )
         labels = torch.tensor(dataset.labels[batch], device=device)
         optimiser.zero_grad()
-        list(pool.map(partial(_learn, batch=batch, views=views, masks=masks, labels=labels, recipe=recipe), jobs))
+        list(
+            pool.map(
+                partial(
+                    _learn, batch=batch, views=views, masks=masks, labels=labels, recipe=recipe
+                ),
+                jobs,
+            )
+        )
         optimiser.step()
         schedule.step()
 
 
-def _learn(job: TrainingJob, batch: Ints, views: Features, masks: Tensor, labels: Tensor, recipe: Recipe) -> None:
+def _learn(
+    job: TrainingJob, batch: Ints, views: Features, masks: Tensor, labels: Tensor, recipe: Recipe
+) -> None:
     rows = torch.tensor(np.flatnonzero(job.examples[batch]), device=labels.device)
     if len(rows):
         own = [(views[sensor][0][rows], views[sensor][1][rows]) for sensor in job.sensors]
-        torch.autograd.backward(_loss(job.learner, own, masks[:, rows][:, :, job.sensors], labels[rows], recipe))
+        torch.autograd.backward(
+            _loss(job.learner, own, masks[:, rows][:, :, job.sensors], labels[rows], recipe)
+        )
 
 
-def _loss(learner: Learner, views: Features, masks: Tensor, labels: Tensor, recipe: Recipe) -> Tensor:
+def _loss(
+    learner: Learner, views: Features, masks: Tensor, labels: Tensor, recipe: Recipe
+) -> Tensor:
     present, kept = masks
     smoothing = LABEL_SMOOTHING if recipe.uses("smoothing") else 0.0
     tokens, own = learner.encode(views)
@@ -90,7 +115,9 @@ def _loss(learner: Learner, views: Features, masks: Tensor, labels: Tensor, reci
     loss = cross_entropy(joint, labels, label_smoothing=smoothing)
     if recipe.uses("votes"):
         targets = labels[:, None, None].expand(own.shape[:3])
-        losses = cross_entropy(own.permute(0, 3, 1, 2), targets, reduction="none", label_smoothing=smoothing)
+        losses = cross_entropy(
+            own.permute(0, 3, 1, 2), targets, reduction="none", label_smoothing=smoothing
+        )
         loss = loss + (losses.sum(dim=2) * present).sum(dim=1).mean()
     if recipe.uses("distillation") and not alone:
         with torch.no_grad():

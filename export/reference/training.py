@@ -33,9 +33,14 @@ THREADS = 2  # more would only wait for Python's lock
 
 
 def train(
-    rig: Rig | PathLike, drives: Iterable[PathLike], out: PathLike, *, seed: int = 0, recipe: Recipe | None = None
+    rig: Rig | PathLike,
+    drives: Iterable[PathLike],
+    out: PathLike,
+    *,
+    seed: int = 0,
+    recipe: Recipe | None = None,
 ) -> Calibration:
-    """Train on all groups, calibrate each subset by cross-fitting, and write the checkpoint `out`."""
+    """Train on all groups, calibrate each subset by cross-fitting, and write a checkpoint."""
     out = Path(out)
     rig = as_rig(rig)
     recipe = recipe or Recipe()
@@ -46,10 +51,12 @@ def train(
     for sensor in rig.sensors:
         if sensor.width > MAX_WIDTH:
             raise InputError(
-                f"{sensor.name} has {sensor.width:,} values in a row, and the reference model takes {MAX_WIDTH:,}. "
-                "Train a model of your own, and export it with limphome.export.export_model."
+                f"{sensor.name} has {sensor.width:,} values in a row, and the reference model "
+                f"takes {MAX_WIDTH:,}. Train a model of your own, and export it with "
+                "limphome.export.export_model."
             )
-    SubsetSampler(rig, recipe.drop_rate, recipe.subset_weights)  # refuses a wrong setting before the drives are read
+    # refuses a wrong setting before the drives are read
+    SubsetSampler(rig, recipe.drop_rate, recipe.subset_weights)
     checkpoint = fit(load_dataset(rig, drives), recipe, seed)
     save_checkpoint(checkpoint, out)
     warn_of_weak_subsets(checkpoint.calibration, rig.accuracy_floor)
@@ -60,18 +67,26 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
     rng = np.random.default_rng(seed)
     sensors = range(len(dataset.windows))
     folds = deal_folds(dataset, rng)
-    for name, count in zip(dataset.rig.sensor_names, dataset.present[folds != NO_FOLD].sum(axis=0), strict=True):
+    for name, count in zip(
+        dataset.rig.sensor_names, dataset.present[folds != NO_FOLD].sum(axis=0), strict=True
+    ):
         if count < MIN_WINDOWS:
             raise InputError(
                 f"Too few groups have {name} to judge the model on one that it never saw: "
                 f"it must be present in two, for {MIN_WINDOWS} labelled windows or more."
             )
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    log.info("Training on %d windows from %d groups, on %s.", len(dataset), len(dataset.groups_used()), device.type)
+    log.info(
+        "Training on %d windows from %d groups, on %s.",
+        len(dataset),
+        len(dataset.groups_used()),
+        device.type,
+    )
     unwatched = [sensor.name for sensor in dataset.rig.sensors if not sensor.frozen_limit]
     if unwatched:
         log.info(
-            "No freeze will be noticed in %s, which may stand still. frozen_s in the rig sets a limit.",
+            "No freeze will be noticed in %s, which may stand still. frozen_s in the rig sets a "
+            "limit.",
             ", ".join(unwatched),
         )
     with _repeatable(seed):
@@ -81,26 +96,49 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
             front.fit(torch.tensor(dataset.sample(sensor)), profiles[sensor])
         fused = _CrossFit(dataset, list(sensors), fronts, folds, recipe)
         wanted = sensors if recipe.uses("baselines") and len(sensors) > 1 else ()
-        singles = [_CrossFit(dataset.of_sensor(sensor), [sensor], fronts, folds, recipe) for sensor in wanted]
+        singles = [
+            _CrossFit(dataset.of_sensor(sensor), [sensor], fronts, folds, recipe)
+            for sensor in wanted
+        ]
         jobs = [job for model in (fused, *singles) for job in model.jobs.values()]
         modules = torch.nn.ModuleList([*fronts, *(job.learner for job in jobs)]).to(device)
         with ThreadPoolExecutor(THREADS, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             run_sgd(jobs, fronts, dataset, recipe, rng, pool)
         modules.cpu().eval()
         held_out, calibration = fused.calibrate(rng)
-        baselines = Baselines([single.model for single in singles], len(dataset.rig.classes)) if singles else None
+        baselines = (
+            Baselines([single.model for single in singles], len(dataset.rig.classes))
+            if singles
+            else None
+        )
         if baselines:
             baselines.calibrate([single.calibrate(rng)[1].subsets[0] for single in singles])
     groups = dataset.groups_used()
     drives = list(dataset.drives)
-    return Checkpoint(fused.model.eval(), calibration, held_out, groups, drives, profiles, baselines, recipe.design)
+    return Checkpoint(
+        fused.model.eval(),
+        calibration,
+        held_out,
+        groups,
+        drives,
+        profiles,
+        baselines,
+        recipe.design,
+    )
 
 
 class _CrossFit:
-    """A model that learns from every group and, for each fold, a twin that learns without that fold."""
+    """A model that learns from every group and, for each fold, a twin that learns without that
+    fold.
+    """
 
     def __init__(
-        self, dataset: Dataset, sensors: list[int], fronts: Sequence[Statistics], folds: Ints, recipe: Recipe
+        self,
+        dataset: Dataset,
+        sensors: list[int],
+        fronts: Sequence[Statistics],
+        folds: Ints,
+        recipe: Recipe,
     ) -> None:
         fronts = [fronts[sensor] for sensor in sensors]
         self._dataset = dataset
@@ -114,7 +152,9 @@ class _CrossFit:
             self.jobs[fold] = TrainingJob(twin, sensors, usable & (folds != fold))
 
     def calibrate(self, rng: np.random.Generator) -> tuple[HeldOut, Calibration]:
-        """Weigh the model's votes and fit its confidence, by what the twins say of the folds that they never saw."""
+        """Weigh the model's votes and fit its confidence, by what the twins say of the folds that
+        they never saw.
+        """
         judged = self._dataset.select(self._folds != NO_FOLD)
         subsets = []
         for subset in key_subsets(len(judged.windows)):
@@ -122,7 +162,11 @@ class _CrossFit:
                 subsets.append(subset)
             else:
                 names = text_of(names_of(subset, judged.rig.sensor_names))
-                log.warning("Too few drives have %s together, so that subset borrows a cautious confidence.", names)
+                log.warning(
+                    "Too few drives have %s together, so that subset borrows a cautious "
+                    "confidence.",
+                    names,
+                )
         examples = windows_to_fit(self._dataset, subsets, self._folds != NO_FOLD)
         dataset = self._dataset.select(examples)
         twins = {fold: job.learner for fold, job in self.jobs.items() if fold != NO_FOLD}
@@ -138,11 +182,16 @@ class _CrossFit:
 
 @contextlib.contextmanager
 def _repeatable(seed: int) -> Iterator[None]:
-    """One thread, too: the layers are too small to share, and threads that spin for each other crawl under load."""
+    """One thread, too: the layers are too small to share, and threads that spin for each other
+    crawl under load.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        with torch.random.fork_rng(devices=[]), torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False):
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False),
+        ):
             torch.default_generator.manual_seed(seed)
             yield
     finally:

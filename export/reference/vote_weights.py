@@ -31,17 +31,30 @@ class Votes:
         """Return [subsets, examples, classes]."""
         with torch.no_grad():
             pairs = zip(self.joint, self.masks, strict=True)
-            return np.stack([(trust(self.own, joint, mask[None]) if trust else joint).numpy() for joint, mask in pairs])
+            return np.stack(
+                [
+                    (trust(self.own, joint, mask[None]) if trust else joint).numpy()
+                    for joint, mask in pairs
+                ]
+            )
 
 
 def held_out_votes(
-    model: FusionModel, learners: Mapping[int, Learner], dataset: Dataset, folds: Ints, subsets: Sequence[int]
+    model: FusionModel,
+    learners: Mapping[int, Learner],
+    dataset: Dataset,
+    folds: Ints,
+    subsets: Sequence[int],
 ) -> Votes:
     """Have each example judged by the learner that never saw its fold."""
     sensors = len(dataset.windows)
     classes = len(dataset.rig.classes)
     masks = torch.tensor(mask_of(np.array(subsets), sensors), dtype=torch.float32)
-    votes = Votes(torch.empty(len(folds), sensors, 2, classes), torch.empty(len(masks), len(folds), classes), masks)
+    votes = Votes(
+        torch.empty(len(folds), sensors, 2, classes),
+        torch.empty(len(masks), len(folds), classes),
+        masks,
+    )
     with torch.no_grad():
         for fold, learner in learners.items():
             examples = np.flatnonzero(folds == fold)
@@ -49,27 +62,38 @@ def held_out_votes(
                 batch = examples[start : start + BATCH]
                 places = torch.tensor(batch)
                 windows = zip(model.fronts, dataset.take(batch), strict=True)
-                tokens, votes.own[places] = learner.encode([front(torch.tensor(window)) for front, window in windows])
+                tokens, votes.own[places] = learner.encode(
+                    [front(torch.tensor(window)) for front, window in windows]
+                )
                 for joint, mask in zip(votes.joint, masks, strict=True):
                     joint[places] = learner.joint_vote(tokens, mask.expand(len(batch), -1))
     return votes
 
 
-def fit_vote_weights(trust: VoteWeights, votes: Votes, dataset: Dataset, rng: np.random.Generator) -> None:
+def fit_vote_weights(
+    trust: VoteWeights, votes: Votes, dataset: Dataset, rng: np.random.Generator
+) -> None:
     """Find the weights with the least cross-entropy, with every subset counting alike."""
     masks = votes.masks.numpy() > 0
     per_subset = max(1, FITTED_VOTES // (len(masks) * (2 * masks.shape[1] + 2)))
-    drawn = [rng.permutation(np.flatnonzero(dataset.present[:, mask].all(axis=1)))[:per_subset] for mask in masks]
+    drawn = [
+        rng.permutation(np.flatnonzero(dataset.present[:, mask].all(axis=1)))[:per_subset]
+        for mask in masks
+    ]
     subsets = torch.tensor(np.arange(len(masks)).repeat(list(map(len, drawn))))
     examples = torch.tensor(np.concatenate(drawn))
     arguments = votes.own[examples], votes.joint[subsets, examples], votes.masks[subsets]
     labels = torch.tensor(dataset.labels)[examples]
     pull = PULL / len(dataset.groups_used())
-    optimiser = torch.optim.LBFGS(trust.parameters(), max_iter=ITERATIONS, line_search_fn="strong_wolfe")
+    optimiser = torch.optim.LBFGS(
+        trust.parameters(), max_iter=ITERATIONS, line_search_fn="strong_wolfe"
+    )
 
     def loss() -> Tensor:
         trust.zero_grad()
-        size = torch.nn.utils.parameters_to_vector(trust.parameters()).square().sum() / masks.shape[1]
+        size = (
+            torch.nn.utils.parameters_to_vector(trust.parameters()).square().sum() / masks.shape[1]
+        )
         found: Tensor = torch.nn.functional.cross_entropy(trust(*arguments), labels) + pull * size
         torch.autograd.backward(found)
         return found.detach()

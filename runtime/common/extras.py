@@ -24,4 +24,6 @@ def needing_extra(job: str, extra: str) -> Iterator[None]:
         module = (error.name or "").partition(".")[0]
         if module not in EXTRAS[extra]:
             raise
-        raise InputError(f"{job} needs {module}. Install Limphome with its [{extra}] extra.") from error
+        raise InputError(
+            f"{job} needs {module}. Install Limphome with its [{extra}] extra."
+        ) from error

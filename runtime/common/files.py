@@ -33,7 +33,10 @@ def read_bounded(path: Path, limit_mb: int) -> bytes:
 
 
 def require_unused(path: PathLike) -> Path:
-    """Return `path` if nothing is there but, at most, an empty folder. What a killed command left is cleared away."""
+    """Return `path` if nothing is there but, at most, an empty folder.
+
+    What a killed command left is cleared away.
+    """
     path = Path(path)
     if path.is_dir():
         _remove_abandoned_drafts(path / INNER_DRAFT)
@@ -43,12 +46,16 @@ def require_unused(path: PathLike) -> Path:
 
 
 def require_replaceable(path: PathLike, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
-    """Refuse to write an output over anything but an earlier one of its `kind`, an empty file or a device."""
+    """Refuse to write an output over anything but an earlier one of its `kind`, an empty file or a
+    device.
+    """
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file; nothing was overwritten.")
     if path.is_file() and path.stat().st_size and not is_of_kind(path):
-        raise InputError(f"{path} exists, and is not {kind}. Choose another name; nothing was overwritten.")
+        raise InputError(
+            f"{path} exists, and is not {kind}. Choose another name; nothing was overwritten."
+        )
 
 
 def is_json_with(keys: Collection[str], path: Path) -> bool:
@@ -61,7 +68,7 @@ def is_json_with(keys: Collection[str], path: Path) -> bool:
 
 
 def lock_folder(folder: Path, kind: int = fcntl.LOCK_EX) -> int | None:
-    """Return a descriptor that holds the lock until it is closed, or None if someone else has it."""
+    """Return a descriptor that holds the lock until closed, or None if another holds it."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
@@ -79,7 +86,9 @@ def _draft_of(path: Path) -> Path:
 
 
 def _remove_abandoned_drafts(path: Path) -> None:
-    """A draft folder is locked for as long as its command lives, so one that can be locked is abandoned."""
+    """A draft folder is locked for as long as its command lives, so one that can be locked is
+    abandoned.
+    """
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * DRAFT_DIGITS}"):
         with contextlib.suppress(OSError):
             descriptor = lock_folder(draft)
@@ -90,7 +99,10 @@ def _remove_abandoned_drafts(path: Path) -> None:
 
 @contextlib.contextmanager
 def draft_folder(path: Path) -> Iterator[Path]:
-    """Yield a hidden folder beside `path`. It is removed afterwards or, if this process is killed, by the next."""
+    """Yield a hidden folder beside `path`.
+
+    It is removed afterwards or, if this process is killed, by the next.
+    """
     _remove_abandoned_drafts(path)
     draft = _draft_of(path)
     draft.mkdir()
@@ -107,7 +119,8 @@ def draft_folder(path: Path) -> Iterator[Path]:
 def new_folder(path: PathLike) -> Iterator[Path]:
     """Yield a folder to fill, whose content appears at `path` only if all goes well."""
     path = require_unused(path).resolve()
-    # An empty folder that is already there may be a mount point or the working directory, so it stays.
+    # An empty folder that is already there may be a mount point or the working directory, so it
+    # stays.
     with draft_folder(path / INNER_DRAFT if path.exists() else path) as draft:
         yield draft
         if draft.parent == path:
@@ -145,7 +158,9 @@ def json_file(value: object) -> bytes:
 
 @contextlib.contextmanager
 def utf8_name(path: Path) -> Iterator[str]:
-    """Yield a name of a file or folder for a library that takes only UTF-8, which its own name may not be."""
+    """Yield a name of a file or folder for a library that takes only UTF-8, which its own name may
+    not be.
+    """
     descriptor = os.open(path, os.O_RDONLY)
     try:
         yield f"/proc/self/fd/{descriptor}"
@@ -154,10 +169,16 @@ def utf8_name(path: Path) -> Iterator[str]:
 
 
 def printable(name: PathLike) -> str:
-    """Return a name as text for JSON, a page or a table. A file's name may hold bytes that are not UTF-8."""
+    """Return a name as text for JSON, a page or a table.
+
+    A file's name may hold bytes that are not UTF-8.
+    """
     return os.fspath(name).encode(errors="replace").decode()
 
 
 def as_text(cell: str) -> str:
-    """An apostrophe keeps a spreadsheet from running a cell as a formula. Our reader passes over it."""
+    """An apostrophe keeps a spreadsheet from running a cell as a formula.
+
+    Our reader passes over it.
+    """
     return f"'{cell}" if cell.startswith(tuple("=+-@\t\r")) else cell

@@ -1,4 +1,7 @@
-"""What installed packages add through entry points. A rig can only name these, so it cannot bring code of its own."""
+"""What installed packages add through entry points.
+
+A rig can only name these, so it cannot bring code of its own.
+"""
 
 from collections.abc import Callable, Iterable
 from importlib.metadata import entry_points
@@ -9,7 +12,8 @@ from limphome.runtime.errors import InputError, suggest
 PROTOCOLS = "limphome.protocols"
 SOURCES = "limphome.sources"
 
-Source = Callable[..., Iterable[tuple[str, Any]]]  # given a link's options, yields a sensor's name and an array
+# given a link's options, yields a sensor's name and an array
+Source = Callable[..., Iterable[tuple[str, Any]]]
 
 
 def plugin_names(group: str) -> list[str]:
@@ -24,4 +28,6 @@ def load_plugin(group: str, name: str) -> Any:
             raise InputError(f"The plug-in {name!r} cannot be loaded: {error!r}.") from error
     known = plugin_names(group)
     hint = suggest(name, known) if known else ""
-    raise InputError(f"No installed package has {name!r} among its {group} entry points. {hint}".strip())
+    raise InputError(
+        f"No installed package has {name!r} among its {group} entry points. {hint}".strip()
+    )

@@ -1,4 +1,7 @@
-"""Which python-can is installed. JetPack 6's Python can have no later one than 4.6, and 4.7 differs from it."""
+"""Which python-can is installed.
+
+JetPack 6's Python can have no later one than 4.6, and 4.7 differs from it.
+"""
 
 import functools
 import importlib.metadata

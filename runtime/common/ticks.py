@@ -1,4 +1,4 @@
-"""When the timer ticks: tick `k`, from 1 on, is due `k / tick_hz` seconds after the drive's start."""
+"""When the timer ticks: tick `k`, from 1 on, is due `k / tick_hz` seconds after the start."""
 
 from dataclasses import dataclass
 
@@ -29,6 +29,9 @@ def last_due(elapsed_ns: int, tick_hz: float) -> int:
 
 
 def ticks_between(after_ns: int, until_ns: int, start_ns: int, tick_hz: float) -> Ints:
-    ticks = np.arange(last_due(after_ns - start_ns, tick_hz), last_due(until_ns - start_ns, tick_hz)) + 1
+    ticks = (
+        np.arange(last_due(after_ns - start_ns, tick_hz), last_due(until_ns - start_ns, tick_hz))
+        + 1
+    )
     times: Ints = start_ns + np.rint(ticks * (SECOND / tick_hz)).astype(np.int64)
     return times

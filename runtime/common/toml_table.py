@@ -23,7 +23,8 @@ class TomlTable:
     file: str
     values: dict[str, Any]
     prefix: str = ""
-    ignored: list[str] = field(default_factory=list)  # of the whole file: a sentence on each key with no effect
+    # of the whole file: a sentence on each key with no effect
+    ignored: list[str] = field(default_factory=list)
 
     @classmethod
     def parse(cls, file: str, content: bytes) -> TomlTable:
@@ -41,7 +42,10 @@ class TomlTable:
         raise InputError(f"{self.file}: {self.prefix}{key}: {problem}")
 
     def ignore(self, key: str, reason: str) -> None:
-        """Note that `key`, if it is given, has no effect. This is for files that must load all the same."""
+        """Note that `key`, if it is given, has no effect.
+
+        This is for files that must load all the same.
+        """
         if key in self.values:
             self.ignored.append(f"{self.file}: {self.prefix}{key} has no effect: {reason}")
 
@@ -77,8 +81,14 @@ class TomlTable:
 
     def span(self, key: str) -> tuple[float, float]:
         ends = self.get(key, list)
-        if len(ends) != 2 or not all(type(end) in (int, float) for end in ends) or not ends[0] <= ends[1]:
-            self.fail(key, f"expected the lowest and the highest value, such as [0, 250], found {ends!r}.")
+        if (
+            len(ends) != 2
+            or not all(type(end) in (int, float) for end in ends)
+            or not ends[0] <= ends[1]
+        ):
+            self.fail(
+                key, f"expected the lowest and the highest value, such as [0, 250], found {ends!r}."
+            )
         return float(ends[0]), float(ends[1])
 
     def hexadecimal(self, key: str) -> bytes:
@@ -95,7 +105,9 @@ class TomlTable:
     def choice(self, key: str, valid: Collection[str], default: str | None = None) -> str:
         """Return one of the `valid` names, which the file may give in any letter case."""
         value = self.get(key, str, default)
-        return {name.casefold(): name for name in valid}.get(value.casefold()) or self.one_of(key, value, valid, key)
+        return {name.casefold(): name for name in valid}.get(value.casefold()) or self.one_of(
+            key, value, valid, key
+        )
 
     def names(self, key: str) -> tuple[str, ...]:
         """Return a list of at least one name, no two of which differ only in letter case."""
@@ -114,7 +126,11 @@ class TomlTable:
         names: list[str] = []
         for name in self.names(key):
             found = NUMBERED.fullmatch(name)
-            names += [f"{found[1]}{n}" for n in range(int(found[2]), int(found[3]) + 1)] if found else [name]
+            names += (
+                [f"{found[1]}{n}" for n in range(int(found[2]), int(found[3]) + 1)]
+                if found
+                else [name]
+            )
             if len(names) > MAX_NAMES:
                 self.fail(key, f"at most {MAX_NAMES} names may be listed.")
         return TomlTable(self.file, {key: names}, self.prefix).names(key)
@@ -129,4 +145,6 @@ class TomlTable:
     def listed(self, key: str) -> list[TomlTable]:
         """Return the tables in a list."""
         by_place = {f"{key}[{place}]": entry for place, entry in enumerate(self.get(key, list, []))}
-        return list(map(TomlTable(self.file, by_place, self.prefix, self.ignored).section, by_place))
+        return list(
+            map(TomlTable(self.file, by_place, self.prefix, self.ignored).section, by_place)
+        )

@@ -1,4 +1,7 @@
-"""Time and array types. Inside Limphome, time is whole nanoseconds, so no decision hangs on rounding."""
+"""Time and array types.
+
+Inside Limphome, time is whole nanoseconds, so no decision hangs on rounding.
+"""
 
 import os
 from typing import TypeAlias

@@ -21,5 +21,9 @@ def make_decoder(rig: Rig, name: str, report: Report = warn) -> Decoder:
         return GarbageWatch(decoder, decoder.groups, quiet_ns, can=True)
     messages = {str(key): carried for key, carried in rig.messages(name, signals).items()}
     built_in = type(link.protocol) in SERIAL_PROTOCOLS.values()
-    serial = link.protocol.decoder(messages, link.baud) if built_in else PluginDecoder(link, messages, report)
+    serial = (
+        link.protocol.decoder(messages, link.baud)
+        if built_in
+        else PluginDecoder(link, messages, report)
+    )
     return GarbageWatch(serial, messages.values(), quiet_ns, can=False)

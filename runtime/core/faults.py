@@ -48,9 +48,13 @@ class Fault:
         return (elapsed_ns >= self.from_ns) & (elapsed_ns < self.to_ns)
 
 
-def parse_faults(texts: Iterable[str], rig: Rig, profiles: Sequence[SensorProfile] = ()) -> tuple[Fault, ...]:
+def parse_faults(
+    texts: Iterable[str], rig: Rig, profiles: Sequence[SensorProfile] = ()
+) -> tuple[Fault, ...]:
     """`profiles` give the meaning of an amount in `sd`."""
-    return tuple(_parse(text, rig, profiles) for text in ([texts] if isinstance(texts, str) else texts))
+    return tuple(
+        _parse(text, rig, profiles) for text in ([texts] if isinstance(texts, str) else texts)
+    )
 
 
 def _parse(text: str, rig: Rig, profiles: Sequence[SensorProfile]) -> Fault:
@@ -62,16 +66,26 @@ def _parse(text: str, rig: Rig, profiles: Sequence[SensorProfile]) -> Fault:
         )
     sensor, kind, amount, relative, start, end = match.groups()
     if sensor not in rig.sensor_names:
-        raise InputError(f"Fault {text!r}: there is no sensor {sensor!r}. {suggest(sensor, rig.sensor_names)}")
+        raise InputError(
+            f"Fault {text!r}: there is no sensor {sensor!r}. {suggest(sensor, rig.sensor_names)}"
+        )
     if kind not in KINDS:
         raise InputError(f"Fault {text!r}: there is no kind {kind!r}. {suggest(kind, KINDS)}")
     most = KINDS[kind]
     if (most is None) != (amount is None):
-        raise InputError(f"Fault {text!r}: {kind} " + ("takes no amount." if amount else f"needs one: {kind}=0.5."))
+        raise InputError(
+            f"Fault {text!r}: {kind} "
+            + ("takes no amount." if amount else f"needs one: {kind}=0.5.")
+        )
     if most and kind not in SIGNED and not 0 <= float(amount) <= most:
-        raise InputError(f"Fault {text!r}: the amount must be from 0 {f'to {most:g}' if most < math.inf else 'up'}.")
+        raise InputError(
+            f"Fault {text!r}: the amount must be from 0 "
+            f"{f'to {most:g}' if most < math.inf else 'up'}."
+        )
     if relative and not (kind in ADDED and profiles):
-        raise InputError(f"Fault {text!r}: sd is for noise, bias and drift, in a command that is given a bundle.")
+        raise InputError(
+            f"Fault {text!r}: sd is for noise, bias and drift, in a command that is given a bundle."
+        )
     units = profiles[rig.sensor_names.index(sensor)].deviation if relative else ()
     span_ns = to_ns(float(start or 0)), to_ns(float(end)) if end else FOREVER
     if span_ns[0] >= span_ns[1]:
@@ -81,7 +95,9 @@ def _parse(text: str, rig: Rig, profiles: Sequence[SensorProfile]) -> Fault:
 
 @dataclass
 class _Message:
-    """What a fault remembers of one of the sensor's messages, so that the cutting into blocks changes nothing."""
+    """What a fault remembers of one of the sensor's messages, so that the cutting into blocks
+    changes nothing.
+    """
 
     columns: Ints  # of the sensor's signals in the message
     signals: Ints  # and their places in the sensor
@@ -110,16 +126,23 @@ class Injector:
                 message.delayed = [waiting[waiting.t_ns > until_ns]]
         if self._fault.kind != "delay":
             return found
-        return [samples[samples.t_ns.argsort(kind="stable")] for samples in Samples.by_message(found)]
+        return [
+            samples[samples.t_ns.argsort(kind="stable")] for samples in Samples.by_message(found)
+        ]
 
     def _message(self, names: tuple[str, ...]) -> _Message:
         if names not in self._messages:
             places = {name: place for place, name in enumerate(self._sensor.signals)}
-            own = np.array([(at, places[name]) for at, name in enumerate(names) if name in places]).reshape(-1, 2)
+            own = np.array(
+                [(at, places[name]) for at, name in enumerate(names) if name in places]
+            ).reshape(-1, 2)
             if len(own) and self._sensor.width > len(places):  # an array
                 own = np.arange(self._sensor.width).repeat(2).reshape(-1, 2)
-            seed = zlib.crc32(f"{self._fault.sensor} {self._fault.kind} {sorted(set(names) & set(places))}".encode())
-            self._messages[names] = _Message(own[:, 0], own[:, 1], np.random.default_rng([seed, self._fault.from_ns]))
+            signals = sorted(set(names) & set(places))
+            seed = zlib.crc32(f"{self._fault.sensor} {self._fault.kind} {signals}".encode())
+            self._messages[names] = _Message(
+                own[:, 0], own[:, 1], np.random.default_rng([seed, self._fault.from_ns])
+            )
         return self._messages[names]
 
     def _spoil(self, samples: Samples, message: _Message) -> Samples:
@@ -130,7 +153,9 @@ class Injector:
             hit[hit] = message.rng.random(hit.sum()) < fault.amount
         elif fault.kind == "delay":  # what is still on its way when the delay ends is lost
             late = samples[hit & (elapsed_ns + to_ns(fault.amount) < fault.to_ns)]
-            message.delayed.append(Samples(late.signals, late.t_ns + to_ns(fault.amount), late.order, late.values))
+            message.delayed.append(
+                Samples(late.signals, late.t_ns + to_ns(fault.amount), late.order, late.values)
+            )
         if fault.kind in SILENCING:
             return samples[~hit]
         values = samples.values.copy()
@@ -153,13 +178,22 @@ class Injector:
         fault = self._fault
         sensor = self._sensor
         if fault.kind == "freeze":
-            return values if message.last is None else np.where(np.isnan(values), np.nan, message.last)
+            return (
+                values if message.last is None else np.where(np.isnan(values), np.nan, message.last)
+            )
         if fault.kind == "occlude":
-            # The hidden span moves on from one window to the next, so the share holds however few rows there are.
+            # The hidden span moves on from one window to the next, so the share holds however few
+            # rows there are.
             periods = age_ns[:, None] / to_ns(sensor.window_rows / sensor.rate_hz) + 1e-6
-            place = message.signals / sensor.width if sensor.row_shape else (periods + periods // 1 * GOLDEN_STEP) % 1
+            place = (
+                message.signals / sensor.width
+                if sensor.row_shape
+                else (periods + periods // 1 * GOLDEN_STEP) % 1
+            )
             return np.where(place < fault.amount, 0, values)
-        size: Doubles = fault.amount * np.broadcast_to(fault.units or 1, sensor.width)[message.signals]
+        size: Doubles = (
+            fault.amount * np.broadcast_to(fault.units or 1, sensor.width)[message.signals]
+        )
         if fault.kind == "noise":
             return values + size * message.rng.standard_normal(values.shape)
         return values + size * (age_ns[:, None] / SECOND if fault.kind == "drift" else 1)

@@ -1,4 +1,6 @@
-"""What each sensor's windows were like in training: the yardstick for injected faults, and for drift."""
+"""What each sensor's windows were like in training: the yardstick for injected faults, and for
+drift.
+"""
 
 import msgspec
 import numpy as np
@@ -31,6 +33,8 @@ def levels_and_spreads(windows: Floats) -> tuple[Doubles, Doubles]:
 def profile_of(windows: Floats) -> SensorProfile:
     low, high = np.quantile(windows, (WILD_SHARE, 1 - WILD_SHARE), axis=(0, 2))
     tame = windows.clip(low[:, None], high[:, None]).astype(np.float64)
-    levels, spreads = (np.quantile(values, QUANTILES, axis=0).T.tolist() for values in levels_and_spreads(windows))
+    levels, spreads = (
+        np.quantile(values, QUANTILES, axis=0).T.tolist() for values in levels_and_spreads(windows)
+    )
     deviation = np.where(high > low, tame.std(axis=(0, 2)), 1)
     return SensorProfile(tame.mean(axis=(0, 2)).tolist(), deviation.tolist(), levels, spreads)

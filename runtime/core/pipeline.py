@@ -1,7 +1,7 @@
 """Decode, rows, health and windows in one step, for live runs, replay, training and audits alike.
 
-The core is given its data and its times. It reads no clock and does no I/O, and how the data is cut into
-blocks never changes the result.
+The core is given its data and its times. It reads no clock and does no I/O, and how the data is cut
+into blocks never changes the result.
 """
 
 from collections.abc import Sequence
@@ -40,7 +40,8 @@ class Step:
     windows: Sequence[Windows]
     arrivals: Sequence[SensorRows]
     changes: Sequence[Change]
-    reference: Ints | None  # the class that the rig's reference signal gives at each tick, if it has one
+    # the class that the rig's reference signal gives at each tick, if it has one
+    reference: Ints | None
 
     @property
     def present(self) -> Bools:
@@ -49,7 +50,9 @@ class Step:
 
 
 class Core:
-    def __init__(self, rig: Rig, start_ns: int = 0, faults: Sequence[Fault] = (), report: Report = warn) -> None:
+    def __init__(
+        self, rig: Rig, start_ns: int = 0, faults: Sequence[Fault] = (), report: Report = warn
+    ) -> None:
         """`report` is told when a plug-in protocol fails."""
         self._report = report
         self._rig = rig
@@ -60,12 +63,18 @@ class Core:
         ]
         if rig.reference:
             names = (*rig.reference.bands, "")  # an unknown band picks the last
-            self._classes = np.array([rig.classes.index(name) if name else UNLABELLED for name in names])
+            self._classes = np.array(
+                [rig.classes.index(name) if name else UNLABELLED for name in names]
+            )
         self._begin(start_ns, State.STARTING)
 
     def _begin(self, start_ns: int, state: State) -> None:
         rig = self._rig
-        self._decoders = {name: make_decoder(rig, name, self._report) for name in rig.links if rig.signals_on(name)}
+        self._decoders = {
+            name: make_decoder(rig, name, self._report)
+            for name in rig.links
+            if rig.signals_on(name)
+        }
         self._rows = [Rows(sensor) for sensor in rig.sensors]
         self._cutters = [WindowCutter(sensor) for sensor in rig.sensors]
         self._health = [
@@ -80,7 +89,9 @@ class Core:
         """Nothing from before a gap in a recording is joined to what comes after it."""
         sensors = zip(self._rig.sensor_names, self._health, strict=True)
         lost = [
-            Change(self._until_ns, name, State.UNRECORDED) for name, old in sensors if old.state != State.UNRECORDED
+            Change(self._until_ns, name, State.UNRECORDED)
+            for name, old in sensors
+            if old.state != State.UNRECORDED
         ]
         self._begin(until_ns, State.UNRECORDED)
         for decoder in self._decoders.values():
@@ -103,7 +114,9 @@ class Core:
             messages = messages_for(sensor)
             for injector in self._injectors[index]:
                 messages = injector.apply(messages, block.until_ns)
-            arrivals, made_ns = backdate_stalled_rows(sensor, self._rows[index].add(messages), block.stalls_ns)
+            arrivals, made_ns = backdate_stalled_rows(
+                sensor, self._rows[index].add(messages), block.stalls_ns
+            )
             windows, oldest_ns = self._cutters[index].add(arrivals, made_ns, ticks_ns)
             health = self._health[index]
             before = health.state
@@ -113,8 +126,13 @@ class Core:
             change_ns, after = health.advance(arrivals, oldest_ns, link_events, block.until_ns)
             if len(change_ns):
                 change_ns, after = drop_stall_transitions(before, change_ns, after, block.stalls_ns)
-                states[:, index] = np.concatenate(([before], after))[change_ns.searchsorted(ticks_ns, "right")]
-                changes += [Change(int(t), sensor.name, State(s)) for t, s in zip(change_ns, after, strict=True)]
+                states[:, index] = np.concatenate(([before], after))[
+                    change_ns.searchsorted(ticks_ns, "right")
+                ]
+                changes += [
+                    Change(int(t), sensor.name, State(s))
+                    for t, s in zip(change_ns, after, strict=True)
+                ]
             all_windows.append(windows)
             all_arrivals.append(arrivals)
         bands = np.empty((len(ticks_ns), len(self._bands)), np.int64)
@@ -122,7 +140,9 @@ class Core:
             bands[:, index] = self._bands[index].at(ticks_ns, messages_for(regime))
         changes.sort(key=lambda change: change.t_ns)
         feed = self._rig.reference
-        reference = self._classes[self._reference.at(ticks_ns, messages_for(feed))] if feed else None
+        reference = (
+            self._classes[self._reference.at(ticks_ns, messages_for(feed))] if feed else None
+        )
         return Step(block, states, bands, all_windows, all_arrivals, changes, reference)
 
     def _decode(self, link: str, block: Block) -> list[Samples]:

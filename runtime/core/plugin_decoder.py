@@ -1,4 +1,7 @@
-"""Decoding with a plug-in protocol. It is someone else's code, so what it raises or returns costs only its link."""
+"""Decoding with a plug-in protocol.
+
+It is someone else's code, so what it raises or returns costs only its link.
+"""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,8 +24,10 @@ SPARE_READINGS = 10_000
 MAX_CAUSE_CHARACTERS = 300
 
 Report = Callable[[int, str], object]  # is given a time, and a sentence on what failed then
-_Read = Callable[[int, bytes], Iterable[tuple[Any, Any, Any]]]  # from one packet's time and bytes to its readings
-_Places = list[tuple[Signals, list[int]]]  # the wanted signals of each message, and where a reading has them
+# from one packet's time and bytes to its readings
+_Read = Callable[[int, bytes], Iterable[tuple[Any, Any, Any]]]
+# the wanted signals of each message, and where a reading has them
+_Places = list[tuple[Signals, list[int]]]
 
 
 def warn(t_ns: int, problem: str) -> None:
@@ -31,10 +36,11 @@ def warn(t_ns: int, problem: str) -> None:
 
 
 class PluginDecoder:
-    """Gives the plug-in one packet at a time, so that a failure costs the same data however blocks are cut.
+    """Gives the plug-in one packet at a time, so that a failure costs the same data however blocks
+    are cut.
 
-    An exception rejects the rest of its packet, and a new reader takes the next one. A malformed reading
-    costs only itself.
+    An exception rejects the rest of its packet, and a new reader takes the next one. A malformed
+    reading costs only itself.
     """
 
     def __init__(self, link: SerialLink, wanted: Mapping[str, Signals], report: Report) -> None:
@@ -61,7 +67,10 @@ class PluginDecoder:
             for signals, values in self._samples(t_ns, data):
                 found.setdefault(signals, []).append((t_ns, order, values))
                 order += 1
-        return [Samples(signals, *map(np.array, zip(*rows, strict=True))) for signals, rows in found.items()]
+        return [
+            Samples(signals, *map(np.array, zip(*rows, strict=True)))
+            for signals, rows in found.items()
+        ]
 
     def _samples(self, t_ns: int, data: bytes) -> Iterator[tuple[Signals, Doubles]]:
         if t_ns >= self._retry_ns:
@@ -76,7 +85,9 @@ class PluginDecoder:
             except (Exception, SystemExit) as error:
                 if self._read is None:
                     self._retry_ns = t_ns + RETRY_NS
-                self._fail(t_ns, f"{'reading' if self._read else 'making its reader'} raised {error!r}")
+                self._fail(
+                    t_ns, f"{'reading' if self._read else 'making its reader'} raised {error!r}"
+                )
                 self._read = None
                 self._opened_ns = t_ns
         for signals in self._wanted.values():
@@ -84,7 +95,10 @@ class PluginDecoder:
 
     def _new_reader(self) -> _Read:
         protocol = self._link.protocol
-        if isinstance(protocol, StreamProtocol) and type(protocol).decoder is StreamProtocol.decoder:
+        if (
+            isinstance(protocol, StreamProtocol)
+            and type(protocol).decoder is StreamProtocol.decoder
+        ):
             read = protocol.reader(self._wanted)
             return lambda _, data: read(data)
         decoder = protocol.decoder(self._wanted, self._link.baud)
@@ -110,7 +124,9 @@ class PluginDecoder:
         except (TypeError, ValueError, OverflowError):
             row = None
         if row is None or row.shape != (len(signals),):
-            self._fail(t_ns, f"it should give one number for each of {list(signals)}, and gave {values!r}")
+            self._fail(
+                t_ns, f"it should give one number for each of {list(signals)}, and gave {values!r}"
+            )
             return [_rejected(wanted) for wanted, _ in places]
         return [(wanted, row if wanted == signals else row[columns]) for wanted, columns in places]
 
@@ -121,7 +137,10 @@ class PluginDecoder:
         for wanted in self._wanted.values():
             lacking = [signal for signal in wanted if signal not in signals]
             if 0 < len(lacking) < len(wanted):
-                return f"it gave {list(signals)} without {lacking}, which are wanted of the same message"
+                return (
+                    f"it gave {list(signals)} without {lacking}, which are wanted of the same "
+                    "message"
+                )
         return None
 
     def _fail(self, t_ns: int, cause: str) -> None:
@@ -133,8 +152,9 @@ class PluginDecoder:
         times = f" {self._failures:,} times so far" if self._failures > 1 else ""
         self._report(
             t_ns,
-            f"The protocol {type(self._link.protocol).__name__} of link {self._link.name} has failed{times}: "
-            f"{cause[:MAX_CAUSE_CHARACTERS]}. That data is left out, and the link is read on.",
+            f"The protocol {type(self._link.protocol).__name__} of link {self._link.name} has "
+            f"failed{times}: {cause[:MAX_CAUSE_CHARACTERS]}. That data is left out, and the link "
+            "is read on.",
         )
 
 

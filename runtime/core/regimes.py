@@ -25,7 +25,9 @@ class BandFollower:
         arrivals = self._rows.add(messages)
         if not len(arrivals.t_ns):
             return np.where(ticks_ns < self._deadline_ns, self._band, UNKNOWN_BAND)
-        bands = np.concatenate(([self._band], self._edges.searchsorted(arrivals.rows[:, 0], "right")))
+        bands = np.concatenate(
+            ([self._band], self._edges.searchsorted(arrivals.rows[:, 0], "right"))
+        )
         deadlines_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
         self._band = bands.item(-1)
         self._deadline_ns = deadlines_ns.item(-1)

@@ -15,7 +15,9 @@ LARGEST_VALUE = float(np.finfo(np.float32).max)
 
 @dataclass(slots=True)
 class SensorRows:
-    """One block's valid samples for one sensor, from all of its messages, and the rows that they made."""
+    """One block's valid samples for one sensor, from all of its messages, and the rows that they
+    made.
+    """
 
     t_ns: Ints
     deadline_ns: Ints  # after each arrival: when the first of the messages will time out
@@ -37,9 +39,11 @@ class _Columns:
 
 
 class Rows:
-    """Makes a row whenever the first signal's message arrives; the other signals hold their latest value.
+    """Makes a row whenever the first signal's message arrives; the other signals hold their latest
+    value.
 
-    No row is made while another of the messages has timed out, so a stale value never enters a window.
+    No row is made while another of the messages has timed out, so a stale value never enters a
+    window.
     """
 
     def __init__(self, feed: Feed) -> None:
@@ -47,7 +51,9 @@ class Rows:
         self._columns: dict[tuple[str, ...], _Columns | None] = {}
         self._held = np.full(len(feed.signals), np.nan)
         self._deadlines = np.full(len(feed.signals), NEVER)
-        self._nothing = SensorRows(NO_TIMES, NO_TIMES, NO_TIMES, NO_TIMES, np.empty((0, feed.width)), NO_TIMES)
+        self._nothing = SensorRows(
+            NO_TIMES, NO_TIMES, NO_TIMES, NO_TIMES, np.empty((0, feed.width)), NO_TIMES
+        )
 
     def add(self, messages: Sequence[Samples]) -> SensorRows:
         parts: list[tuple[_Columns, Samples]] = []
@@ -56,7 +62,9 @@ class Rows:
             columns = self._columns_of(samples.signals)
             if columns is None:
                 continue
-            own = Samples(samples.signals, samples.t_ns, samples.order, samples.values[:, columns.source])
+            own = Samples(
+                samples.signals, samples.t_ns, samples.order, samples.values[:, columns.source]
+            )
             valid = np.abs(own.values) <= LARGEST_VALUE
             if columns.ranges is not None:
                 valid &= (columns.ranges[0] <= own.values) & (own.values <= columns.ranges[1]) | (
@@ -73,30 +81,44 @@ class Rows:
         columns, own = parts[0]
         if len(columns.target) == len(self._held):
             count = np.arange(1, len(own.t_ns) + 1)
-            return SensorRows(own.t_ns, own.t_ns + columns.timeout_ns, count, own.t_ns, own.values, rejected_ns)
+            return SensorRows(
+                own.t_ns, own.t_ns + columns.timeout_ns, count, own.t_ns, own.values, rejected_ns
+            )
         return self._merge(parts, rejected_ns)
 
     def _merge(self, parts: list[tuple[_Columns, Samples]], rejected_ns: Ints) -> SensorRows:
-        # Values from one row of a table have the same order. The leading message goes last, to see the others.
+        # Values from one row of a table have the same order. The leading message goes last, to see
+        # the others.
         parts.sort(key=lambda part: part[0].leads)
         t_ns = np.concatenate([samples.t_ns for _, samples in parts])
         by_arrival = np.lexsort((np.concatenate([samples.order for _, samples in parts]), t_ns))
         t_ns = t_ns[by_arrival]
-        origin = np.repeat(np.arange(len(parts)), [len(samples.t_ns) for _, samples in parts])[by_arrival]
+        origin = np.repeat(np.arange(len(parts)), [len(samples.t_ns) for _, samples in parts])[
+            by_arrival
+        ]
         leading = (origin == len(parts) - 1) & parts[-1][0].leads
         rows = np.tile(self._held, (int(leading.sum()), 1))
         quiet = np.delete(self._deadlines, np.concatenate([columns.target for columns, _ in parts]))
         deadline_ns = np.full(len(t_ns), quiet.min(initial=2 * FOREVER))
         for index, (columns, samples) in enumerate(parts):
             latest = (origin == index).cumsum()  # 0 stands for what is held from earlier blocks
-            deadlines = np.concatenate((self._deadlines[columns.target[:1]], samples.t_ns + columns.timeout_ns))
+            deadlines = np.concatenate(
+                (self._deadlines[columns.target[:1]], samples.t_ns + columns.timeout_ns)
+            )
             values = np.concatenate((self._held[None, columns.target], samples.values))
             deadline_ns = np.minimum(deadline_ns, deadlines[latest])
             rows[:, columns.target] = values[latest[leading]]
             self._deadlines[columns.target] = deadlines[-1]
             self._held[columns.target] = values[-1]
         makes_row = leading & (t_ns <= deadline_ns)
-        return SensorRows(t_ns, deadline_ns, makes_row.cumsum(), t_ns[makes_row], rows[makes_row[leading]], rejected_ns)
+        return SensorRows(
+            t_ns,
+            deadline_ns,
+            makes_row.cumsum(),
+            t_ns[makes_row],
+            rows[makes_row[leading]],
+            rejected_ns,
+        )
 
     def _columns_of(self, signals: tuple[str, ...]) -> _Columns | None:
         if signals not in self._columns:
@@ -106,8 +128,14 @@ class Rows:
             target = [index for index, name in enumerate(feed.signals) if name in places]
             if target:
                 whole = signals == feed.signals  # as for an array, whose one signal has many values
-                source = slice(None) if whole else np.array([places[feed.signals[index]] for index in target])
+                source = (
+                    slice(None)
+                    if whole
+                    else np.array([places[feed.signals[index]] for index in target])
+                )
                 ranges = np.array(feed.ranges)[target].T if feed.ranges else None
                 timeout_ns = feed.timeouts_ns[target[0]]
-                self._columns[signals] = _Columns(source, np.array(target), timeout_ns, target[0] == 0, ranges)
+                self._columns[signals] = _Columns(
+                    source, np.array(target), timeout_ns, target[0] == 0, ranges
+                )
         return self._columns[signals]

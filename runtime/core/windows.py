@@ -12,7 +12,10 @@ from limphome.runtime.rig.spec import Sensor
 
 @dataclass(slots=True)
 class Windows:
-    """One sensor's window at each of some ticks. The windows share their rows until they are taken."""
+    """One sensor's window at each of some ticks.
+
+    The windows share their rows until they are taken.
+    """
 
     rows: Floats  # [rows, signals]
     starts: Ints
@@ -27,7 +30,9 @@ class Windows:
     def compact(self) -> "Windows":
         """Return the same windows, without the rows that none of them holds."""
         edges = np.bincount(self.starts, minlength=len(self.rows))
-        used = (edges - np.concatenate((np.zeros(self.length, np.int64), edges[: -self.length]))).cumsum() > 0
+        used = (
+            edges - np.concatenate((np.zeros(self.length, np.int64), edges[: -self.length]))
+        ).cumsum() > 0
         return Windows(self.rows[used], used.cumsum()[self.starts] - 1, self.length)
 
     def one(self, tick: int) -> Floats:
@@ -37,7 +42,9 @@ class Windows:
 
     def take(self, ticks: Ints | Bools | slice) -> Floats:
         """Return [ticks, signals, rows]."""
-        return np.ascontiguousarray(sliding_window_view(self.rows, self.length, axis=0)[self.starts[ticks]])
+        return np.ascontiguousarray(
+            sliding_window_view(self.rows, self.length, axis=0)[self.starts[ticks]]
+        )
 
 
 class WindowCutter:
@@ -47,7 +54,9 @@ class WindowCutter:
         self._row_ns = np.full(self._length, NEVER)
 
     def add(self, arrivals: SensorRows, made_ns: Ints, ticks_ns: Ints) -> tuple[Windows, Ints]:
-        """Return the window at each tick, and the time of the window's oldest row after each arrival."""
+        """Return the window at each tick, and the time of the window's oldest row after each
+        arrival.
+        """
         if not len(arrivals.t_ns):
             return Windows(self._rows, np.zeros(len(ticks_ns), np.int64), self._length), NO_TIMES
         rows = np.concatenate((self._rows, arrivals.rows), dtype=np.float32)

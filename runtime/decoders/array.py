@@ -12,7 +12,10 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Array:
-    """One row of a sensor on a push link. Unless the rig names its values, they are one signal, named as the sensor."""
+    """One row of a sensor on a push link.
+
+    Unless the rig names its values, they are one signal, named as the sensor.
+    """
 
     sensor: str
     signals: tuple[str, ...]

@@ -13,7 +13,8 @@ from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.errors import InputError
 
 Signals = tuple[str, ...]
-Reading = tuple[int, Signals, Sequence[float]]  # how many of the new bytes had come when it was whole; names; values
+# how many of the new bytes had come when it was whole; names; values
+Reading = tuple[int, Signals, Sequence[float]]
 Reader = Callable[[bytes], Iterable[Reading]]
 
 _INTS = np.dtype(np.int64)
@@ -47,8 +48,14 @@ class SerialProtocol(ABC):
         return signal
 
     def encode(self, values: Mapping[str, float]) -> bytes:
-        """Return one message with these values, for the player. Raises OverflowError or ValueError if none can be."""
-        raise InputError(f"The protocol of {self.section.prefix[:-1]} cannot encode, so only raw data can be played.")
+        """Return one message with these values, for the player.
+
+        Raises OverflowError or ValueError if none can be.
+        """
+        raise InputError(
+            f"The protocol of {self.section.prefix[:-1]} cannot encode, so only raw data can be "
+            "played."
+        )
 
 
 class StreamProtocol(SerialProtocol):
@@ -56,7 +63,9 @@ class StreamProtocol(SerialProtocol):
 
     @abstractmethod
     def reader(self, wanted: Mapping[str, Signals]) -> Reader:
-        """Return a function that is given the link's bytes in order, and finds these signals of these messages."""
+        """Return a function that is given the link's bytes in order, and finds these signals of
+        these messages.
+        """
 
     def decoder(self, wanted: Mapping[str, Signals], baud: int) -> Decoder:
         return _StreamDecoder(lambda: self.reader(wanted))
@@ -73,7 +82,9 @@ class _StreamDecoder:
     def decode(self, packets: Packets) -> list[Samples]:
         readings = list(self._read(packets.data))
         # As in most live ticks, where making arrays would take longer than the reading did.
-        if len(packets.t_ns) == 1 and len({reading[1] for reading in readings}) == len(readings) <= len(_PLACES):
+        if len(packets.t_ns) == 1 and len({reading[1] for reading in readings}) == len(
+            readings
+        ) <= len(_PLACES):
             return [
                 Samples(signals, packets.t_ns, place, np.array([values], _DOUBLES))
                 for place, (_, signals, values) in zip(_PLACES, readings, strict=False)
@@ -90,6 +101,8 @@ class _StreamDecoder:
                 lists[1].append(number)
                 lists[2].append(values)
         return [
-            Samples(signals, np.array(t_ns, _INTS), np.array(order, _INTS), np.array(rows, _DOUBLES))
+            Samples(
+                signals, np.array(t_ns, _INTS), np.array(order, _INTS), np.array(rows, _DOUBLES)
+            )
             for signals, (t_ns, order, rows) in found.items()
         ]

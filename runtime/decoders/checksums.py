@@ -23,7 +23,10 @@ def _crc(size: int, polynomial: int, start: int, last: int) -> Checksum:
         else:
             table = [entry >> 1 ^ polynomial * (entry & 1) for entry in table]
     return Checksum(
-        size, lambda data: reduce(lambda crc, byte: crc >> 8 ^ table[crc & 0xFF ^ byte], data, start) ^ last
+        size,
+        lambda data: (
+            reduce(lambda crc, byte: crc >> 8 ^ table[crc & 0xFF ^ byte], data, start) ^ last
+        ),
     )
 
 

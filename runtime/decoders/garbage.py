@@ -9,16 +9,24 @@ from limphome.runtime.blocks import ERROR_FLAG, Packets, Samples
 from limphome.runtime.common.types import NO_TIMES, Ints
 from limphome.runtime.decoders.base import Decoder, Signals
 
-# Signs of traffic that makes sense to someone else: a line of text, or the start of a UBX or RTCM frame.
-SENSE = re.compile(rb"[ -~]{12}[\r\n]|\xb5\x62[\x01-\x29]..[\x00-\x07]|\xd3[\x00-\x03].[\x3e\x3f\x43-\x46]", re.DOTALL)
+# Signs of traffic that makes sense to someone else: a line of text, or the start of a UBX or RTCM
+# frame.
+SENSE = re.compile(
+    rb"[ -~]{12}[\r\n]|\xb5\x62[\x01-\x29]..[\x00-\x07]|\xd3[\x00-\x03].[\x3e\x3f\x43-\x46]",
+    re.DOTALL,
+)
 MIN_BYTES = 32
 MAX_BYTES = 1100  # a little more than the longest RTCM frame
 
 
 class GarbageWatch:
-    """Adds a rejected sample of every message for nonsense that arrives when no message has come for a while."""
+    """Adds a rejected sample of every message for nonsense that arrives when no message has come
+    for a while.
+    """
 
-    def __init__(self, decoder: Decoder, messages: Iterable[Signals], quiet_ns: int, *, can: bool) -> None:
+    def __init__(
+        self, decoder: Decoder, messages: Iterable[Signals], quiet_ns: int, *, can: bool
+    ) -> None:
         self._decoder = decoder
         self._messages = list(messages)
         self._quiet_ns = quiet_ns
@@ -42,19 +50,27 @@ class GarbageWatch:
             return found
         if self._can:
             errors = np.flatnonzero(packets.ids & ERROR_FLAG)
-            garbled_ns = packets.t_ns[errors][self._unheard(packets.t_ns[errors], before_ns, found)[0]]
+            garbled_ns = packets.t_ns[errors][
+                self._unheard(packets.t_ns[errors], before_ns, found)[0]
+            ]
         else:
             garbled_ns = self._garbled(packets, *self._unheard(packets.t_ns, before_ns, found))
         garbled_ns = np.unique(garbled_ns)
         if not len(garbled_ns):
             return found
-        for signals in [samples.signals for samples in found if samples.signals not in self._messages] + self._messages:
+        for signals in [
+            samples.signals for samples in found if samples.signals not in self._messages
+        ] + self._messages:
             values = np.full((len(garbled_ns), len(signals)), np.nan)
             found.append(Samples(signals, garbled_ns, np.zeros_like(garbled_ns), values))
-        return [samples[samples.t_ns.argsort(kind="stable")] for samples in Samples.by_message(found)]
+        return [
+            samples[samples.t_ns.argsort(kind="stable")] for samples in Samples.by_message(found)
+        ]
 
     def _unheard(self, t_ns: Ints, before_ns: int, found: list[Samples]) -> tuple[Ints, Ints]:
-        """Return the places of the times that are long after the latest message, and when that came."""
+        """Return the places of the times that are long after the latest message, and when that
+        came.
+        """
         if not len(t_ns):
             return NO_TIMES, NO_TIMES
         heard_ns = np.sort(np.concatenate([[before_ns], *(samples.t_ns for samples in found)]))
@@ -67,7 +83,11 @@ class GarbageWatch:
         verdicts = {}
         for place, since in zip(places.tolist(), since_ns.tolist(), strict=True):
             data = packets.data[ends[place] - packets.lengths[place] : ends[place]]
-            self._suspect = ((self._suspect if since == self._suspect_since_ns else b"") + data)[-MAX_BYTES:]
+            self._suspect = ((self._suspect if since == self._suspect_since_ns else b"") + data)[
+                -MAX_BYTES:
+            ]
             self._suspect_since_ns = since
-            verdicts[packets.t_ns[place]] = len(self._suspect) >= MIN_BYTES and not SENSE.search(self._suspect)
+            verdicts[packets.t_ns[place]] = len(self._suspect) >= MIN_BYTES and not SENSE.search(
+                self._suspect
+            )
         return np.array([t_ns for t_ns, garbled in verdicts.items() if garbled], np.int64)

@@ -26,7 +26,9 @@ class PushDecoder:
         for array in self._arrays:
             found = np.flatnonzero(packets.ids & ~OMITTED_FLAG == packet_id(array.sensor))
             if len(found):
-                values = np.empty((len(found), array.size), np.promote_types(array.dtype, np.float32))
+                values = np.empty(
+                    (len(found), array.size), np.promote_types(array.dtype, np.float32)
+                )
                 for row, place in zip(values, found.tolist(), strict=True):
                     if packets.lengths[place] == array.size * np.dtype(array.dtype).itemsize:
                         row[:] = np.frombuffer(packets.data, array.dtype, array.size, starts[place])

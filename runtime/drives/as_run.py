@@ -21,7 +21,7 @@ Timeline = list[tuple[int, State]]  # each state, with the time from which it ho
 
 
 def lost_ns_of(stretch: RecordedSpan) -> int:
-    """Return how much time at the start of a stretch has left nothing at all, not even its ticks."""
+    """Return how much time at the start of a stretch left no record, not even its ticks."""
     first_known_ns = stretch.ticks[0].since_ns if stretch.ticks else stretch.until_ns
     return first_known_ns - stretch.since_ns
 
@@ -34,7 +34,8 @@ def _first_health(stretch: RecordedSpan) -> dict[str, State]:
     for message in stretch.messages.get(HEALTH_TOPIC, ()):
         report = msgspec.json.decode(message, type=dict[str, SensorHealth])
         states = {sensor: State.of_word(health.state) for sensor, health in report.items()}
-        return {sensor: state for sensor, state in states.items() if state != State.STARTING}  # which is no outage
+        # which is no outage
+        return {sensor: state for sensor, state in states.items() if state != State.STARTING}
     return {}
 
 
@@ -48,7 +49,10 @@ class _Latest:
 
 
 class RunReplay:
-    """Takes a drive's blocks through a core. A drive of logs has no recording, and nothing to fill in."""
+    """Takes a drive's blocks through a core.
+
+    A drive of logs has no recording, and nothing to fill in.
+    """
 
     def __init__(self, core: Core, rig: Rig, recording: Recording | None) -> None:
         self._core = core
@@ -57,7 +61,7 @@ class RunReplay:
             self._latest[sensor].recorded = State.UNRECORDED
 
     def step(self, block: Block, stretch: RecordedSpan | None) -> tuple[Step, Step]:
-        """Return the core's step, and the same with the run's own states in place of `unrecorded`."""
+        """Return the core's step, and a copy with the run's states in place of `unrecorded`."""
         replayed = self._core.step(block)
         return replayed, self._fill_in(replayed, stretch) if stretch else replayed
 
@@ -67,7 +71,9 @@ class RunReplay:
         recorded = self._recorded_timelines(stretch)
         for index, (sensor, latest) in enumerate(self._latest.items()):
             replayed = [(stretch.since_ns, latest.replayed)]
-            replayed += [(change.t_ns, change.state) for change in step.changes if change.sensor == sensor]
+            replayed += [
+                (change.t_ns, change.state) for change in step.changes if change.sensor == sensor
+            ]
             merged = [(stretch.since_ns, latest.merged)]
             for t_ns in sorted({t_ns for t_ns, _ in (*replayed, *recorded[sensor])}):
                 state = _state_at(replayed, t_ns)
@@ -83,7 +89,9 @@ class RunReplay:
         return dataclasses.replace(step, states=states, changes=changes)
 
     def _recorded_timelines(self, stretch: RecordedSpan) -> dict[str, Timeline]:
-        timelines = {sensor: [(stretch.since_ns, latest.recorded)] for sensor, latest in self._latest.items()}
+        timelines = {
+            sensor: [(stretch.since_ns, latest.recorded)] for sensor, latest in self._latest.items()
+        }
         if lost_ns_of(stretch):
             timelines = {sensor: [(stretch.since_ns, State.UNRECORDED)] for sensor in timelines}
         # The changes of a lost time are gone, but a report of all the sensors soon follows it.

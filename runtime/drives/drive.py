@@ -33,7 +33,9 @@ BLOCK_VALUES = 8_000_000
 
 def block_ns(rig: Rig) -> int:
     """Return how much time to read at once, which for a camera is little."""
-    return min(BLOCK_NS, to_ns(BLOCK_VALUES / sum(sensor.width * sensor.rate_hz for sensor in rig.sensors)))
+    return min(
+        BLOCK_NS, to_ns(BLOCK_VALUES / sum(sensor.width * sensor.rate_hz for sensor in rig.sensors))
+    )
 
 
 class Drive:
@@ -42,21 +44,27 @@ class Drive:
     def __init__(self, folder: PathLike, rig: Rig) -> None:
         self.folder = Path(folder)
         if not self.folder.is_dir():
-            lack = "it is a file, and a drive is a folder" if self.folder.exists() else "there is no such folder"
+            lack = (
+                "it is a file, and a drive is a folder"
+                if self.folder.exists()
+                else "there is no such folder"
+            )
             raise InputError(f"{self.folder} is not a drive: {lack}.")
         self.rig = rig
         self.config = read_config(self.folder, rig)
         self.recording = Recording(self.folder) if segments_in(self.folder) else None
         if self.recording and self.config.files:
             raise InputError(
-                f"{self.folder} holds a recording, which cannot be mixed with the [files] of its {CONFIG_FILE}. "
-                "Remove that table, or move those files to a drive of their own."
+                f"{self.folder} holds a recording, which cannot be mixed with the [files] of its "
+                f"{CONFIG_FILE}. Remove that table, or move those files to a drive of their own."
             )
 
     def rig_that_ran(self) -> Rig:
-        """Return the rig of the run that made this recording if the model fits it, and otherwise the given one.
+        """Return the rig of the run that made this recording if the model fits it, and otherwise
+        the given one.
 
-        Where drive.toml says that the given rig corrects a mistake on the wire, that one's links stay.
+        Where drive.toml says that the given rig corrects a mistake on the wire, that one's links
+        stay.
         """
         recording = self.recording
         if not (recording and recording.header.model) or self.rig.model_difference(recording.rig):
@@ -65,12 +73,16 @@ class Drive:
             return recording.rig
         links = {name: self.rig.links.get(name, link) for name, link in recording.rig.links.items()}
         for feed in recording.rig.feeds:
-            if feed.link not in self.rig.links or not set(feed.signals) <= set(links[feed.link].signals):
+            if feed.link not in self.rig.links or not set(feed.signals) <= set(
+                links[feed.link].signals
+            ):
                 return self.rig
         return dataclasses.replace(recording.rig, links=links)
 
     def decoding_rig(self) -> Rig:
-        """If the rig has moved a signal since the recording, only the user knows which layout is right."""
+        """If the rig has moved a signal since the recording, only the user knows which layout is
+        right.
+        """
         if self.recording is None or self.config.decode_with == "rig":
             return self.rig
         links = dict(self.rig.links)
@@ -83,7 +95,8 @@ class Drive:
             ]
             if moved and (self.config.decode_with is None or not set(used) <= set(then.signals)):
                 raise InputError(
-                    f"{self.folder} was recorded with another layout of {moved[0]} on link {name} than the rig has. "
+                    f"{self.folder} was recorded with another layout of {moved[0]} on link {name} "
+                    "than the rig has. "
                     'In its drive.toml, set decode_with = "rig" if the rig corrects a mistake, '
                     'or "recording" if the wire has changed and the signals have kept their names.'
                 )
@@ -99,7 +112,11 @@ class Drive:
     def labels(self) -> Labels:
         name = self.config.label
         classes = self.rig.classes
-        otherwise = UNLABELLED if name is None else class_of(name, classes, f"{self.folder / CONFIG_FILE}: label")
+        otherwise = (
+            UNLABELLED
+            if name is None
+            else class_of(name, classes, f"{self.folder / CONFIG_FILE}: label")
+        )
         return read_labels(self.folder, otherwise, classes, self.zero)
 
     @property
@@ -123,7 +140,9 @@ class Drive:
         else:
             from limphome.runtime.drives.sources import SourceFinder
 
-            for source in SourceFinder(self.folder, self.rig, self.config, all_frames=False).sources():
+            for source in SourceFinder(
+                self.folder, self.rig, self.config, all_frames=False
+            ).sources():
                 for path in source.files:
                     found += path.iterdir() if path.is_dir() else [path]  # a bag may be a folder
         return [path for path in found if path and path.is_file()]
@@ -140,23 +159,36 @@ class Drive:
         return logs.start_ns, logs.blocks(block_ns(self.rig))
 
     def read_with_records(self) -> tuple[int, Iterator[tuple[Block, RecordedSpan | None]]]:
-        """As `read`, with what a run recorded beside each block. A gap keeps the ticks that were recorded in it."""
+        """As `read`, with what a run recorded beside each block.
+
+        A gap keeps the ticks that were recorded in it.
+        """
         if self.recording:
             return 0, self._stretches(self.recording, gap_ticks=True)
         start_ns, blocks = self.read()
         return start_ns, ((block, None) for block in blocks)
 
-    def _stretches(self, recording: Recording, *, gap_ticks: bool) -> Iterator[tuple[Block, RecordedSpan]]:
+    def _stretches(
+        self, recording: Recording, *, gap_ticks: bool
+    ) -> Iterator[tuple[Block, RecordedSpan]]:
         for sensor in self.rig.sensors:
             if type(recording.rig.links.get(sensor.link)) is not type(self.rig.links[sensor.link]):
-                log.warning("%s has no link %s, so %s is absent throughout.", self.folder, sensor.link, sensor.name)
-        whole_links = {name for name, link in recording.rig.links.items() if isinstance(link, PushLink)}
+                log.warning(
+                    "%s has no link %s, so %s is absent throughout.",
+                    self.folder,
+                    sensor.link,
+                    sensor.name,
+                )
+        whole_links = {
+            name for name, link in recording.rig.links.items() if isinstance(link, PushLink)
+        }
         for block, stretch in recording.stretches(block_ns(self.rig)):
             for link in whole_links & block.packets.keys():
                 if (block.packets[link].ids & OMITTED_FLAG).any():
                     whole_links.remove(link)
                     log.warning(
-                        "%s lacks some arrays of link %s. There, its sensor is left out as `unrecorded`.",
+                        "%s lacks some arrays of link %s. There, its sensor is left out as "
+                        "`unrecorded`.",
                         self.folder,
                         link,
                     )
@@ -166,8 +198,12 @@ class Drive:
 
     def _ticks_in(self, stretch: RecordedSpan, recorded_tick_hz: float) -> Ints:
         if self.rig.tick_hz == recorded_tick_hz:
-            return np.array([tick.t_ns for tick in stretch.ticks if tick.tick is not None], np.int64)
-        return ticks_between(stretch.since_ns + lost_ns_of(stretch), stretch.until_ns, 0, self.rig.tick_hz)
+            return np.array(
+                [tick.t_ns for tick in stretch.ticks if tick.tick is not None], np.int64
+            )
+        return ticks_between(
+            stretch.since_ns + lost_ns_of(stretch), stretch.until_ns, 0, self.rig.tick_hz
+        )
 
     def core(self, start_ns: int, faults: Sequence[Fault] = ()) -> Core:
         """Return a core for this drive's blocks."""

@@ -26,28 +26,39 @@ class LogFile:
     topic: str | None = None  # in a bag
 
     def allow_keys(self, kind: str, *keys: str) -> None:
-        """Refuse a key under [files] that the reader of this `kind` of file would ignore. All obey `offset_s`."""
-        given = {"time": self.time, "columns": self.columns, "time_unit": self.time_unit, "topic": self.topic}
+        """Refuse a key under [files] that the reader of this `kind` of file would ignore.
+
+        All obey `offset_s`.
+        """
+        given = {
+            "time": self.time,
+            "columns": self.columns,
+            "time_unit": self.time_unit,
+            "topic": self.topic,
+        }
         for key, value in given.items():
             if value and key not in keys:
                 raise InputError(
-                    f"{self.path} is {kind}, to which `{key}` does not apply. Remove it from {CONFIG_FILE}."
+                    f"{self.path} is {kind}, to which `{key}` does not apply. Remove it from "
+                    f"{CONFIG_FILE}."
                 )
 
     def _key_for(self, signal: str) -> str:
         return signal if signal in self.columns else signal.rpartition(".")[2]
 
     def column_for(self, signal: str) -> str | None:
-        """Return the column or field that `columns` gives for a signal, by its full name or the part after the dot."""
+        """Return the column or field that `columns` gives for a signal, by its full name or the
+        part after the dot.
+        """
         return self.columns.get(self._key_for(signal))
 
     def allow_columns(self, signals: Collection[str]) -> None:
-        """Refuse a key of `columns` that none of these signals, which the file may feed, would use."""
+        """Refuse a key of `columns` that names none of the signals that the file may feed."""
         unused = sorted(set(self.columns) - set(map(self._key_for, signals)))
         if unused:
             raise InputError(
-                f"{self.path} is read for {', '.join(signals)}, so `columns.{unused[0]}` has no effect. "
-                f"Remove it from {CONFIG_FILE}, or move it to the entry that feeds it."
+                f"{self.path} is read for {', '.join(signals)}, so `columns.{unused[0]}` has no "
+                f"effect. Remove it from {CONFIG_FILE}, or move it to the entry that feeds it."
             )
 
 
@@ -68,7 +79,9 @@ def file_named(folder: Path, name: str) -> Path | None:
     """Find a file in any letter case, gzipped or not."""
     found = [path for path in sorted(folder.iterdir()) if path.name.lower() in (name, f"{name}.gz")]
     if len(found) > 1:
-        raise InputError(f"{folder} has both {found[0].name} and {found[1].name}. Keep one of them there.")
+        raise InputError(
+            f"{folder} has both {found[0].name} and {found[1].name}. Keep one of them there."
+        )
     return found[0] if found else None
 
 
@@ -89,7 +102,8 @@ def read_config(folder: Path, rig: Rig) -> DriveConfig:
         {name: str(value) for name, value in top.section("tags").values.items()},
         {
             name: [
-                _log_file(folder, files, name, item, rig) for item in (entry if isinstance(entry, list) else [entry])
+                _log_file(folder, files, name, item, rig)
+                for item in (entry if isinstance(entry, list) else [entry])
             ]
             for name, entry in files.values.items()
         },
@@ -125,5 +139,7 @@ def _log_file(folder: Path, files: TomlTable, name: str, entry: object, rig: Rig
 def _name(section: TomlTable, key: str) -> str:
     name = section.get(key, str)
     if not name:
-        raise InputError(f"{section.file}: {section.prefix}{key} is empty. Give a name, or remove the key.")
+        raise InputError(
+            f"{section.file}: {section.prefix}{key} is empty. Give a name, or remove the key."
+        )
     return name

@@ -16,7 +16,9 @@ def groups_of(drives: Sequence[Drive]) -> list[str]:
     groups = []
     for drive, folder in zip(drives, folders, strict=True):
         unique = namesakes[_group_key(folder.name)] == 1
-        group = drive.named_group or (folder.name if unique else f"{folder.parent.name}/{folder.name}")
+        group = drive.named_group or (
+            folder.name if unique else f"{folder.parent.name}/{folder.name}"
+        )
         groups.append(spellings.setdefault(_group_key(group), group))
     return groups
 

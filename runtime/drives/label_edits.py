@@ -1,4 +1,7 @@
-"""The file that `limphome label` adds to. It is only ever appended to, and a later line goes before an earlier."""
+"""The file that `limphome label` adds to.
+
+It is only ever appended to, and a later line goes before an earlier.
+"""
 
 import codecs
 import logging
@@ -32,7 +35,10 @@ class Edit(Versioned, frozen=True):
 
 
 def read_edits(folder: Path) -> list[tuple[int, Edit]]:
-    """Return each edit with its line. A line that is damaged or cut short is left out, with a warning."""
+    """Return each edit with its line.
+
+    A line that is damaged or cut short is left out, with a warning.
+    """
     path = folder / EDITS_FILE
     lines = _lines_of(read_bounded(path, MAX_EDITS_MB) if path.exists() else b"")
     edits = []
@@ -44,7 +50,9 @@ def read_edits(folder: Path) -> list[tuple[int, Edit]]:
             damaged.append((number, problem))
     for number, problem in damaged[:MOST_LINES_TOLD]:
         if number == len(lines):
-            log.warning("%s: its end was cut short, as by a power cut, so it is read up to there.", path)
+            log.warning(
+                "%s: its end was cut short, as by a power cut, so it is read up to there.", path
+            )
         else:
             log.warning("%s: what is damaged in line %d is left out: %s.", path, number, problem)
     if len(damaged) > MOST_LINES_TOLD:
@@ -71,14 +79,20 @@ def _lines_of(content: bytes) -> list[bytes]:
 
 
 def _read_line(line: bytes, where: str) -> tuple[list[Edit], str]:
-    """Return a line's whole edits, and what is wrong with the rest. Zeros may stand where lines ended."""
+    """Return a line's whole edits, and what is wrong with the rest.
+
+    Zeros may stand where lines ended.
+    """
     edits = []
     problem = "it has zeros in place of text" if b"\0" in line else ""
     for text in filter(bytes.strip, line.split(b"\0")):
         try:
             check_version(where, msgspec.json.decode(text, type=Versioned).version, EDITS_VERSION)
             edits.append(msgspec.json.decode(text, type=Edit))
-            for key in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).keys() - Edit.__struct_fields__:
+            for key in (
+                msgspec.json.decode(text, type=dict[str, msgspec.Raw]).keys()
+                - Edit.__struct_fields__
+            ):
                 problem = f"the key {key!r} is unknown"
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             problem = problem or str(error)

@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 Span = tuple[float, float]  # in nanoseconds
 
 SMALLER_UNITS = {"ms": 10**3, "us": 10**6, "ns": 10**9}  # with how many make a second
-# In the right unit, labels cover this share of the drive at least, and are at most so many times as long.
+# In the right unit, labels cover this share of the drive at least, and are at most so many times as
+# long.
 MIN_COVERED_SHARE = 0.1
 MAX_LENGTH_FACTOR = 10
 MAX_QUIET_OVERHANG_NS = SECOND  # people round their times, and a drive ends with its last row
@@ -30,24 +31,32 @@ def _fits(labelled_ns: Span, driven_ns: Span) -> bool:
 
 
 def smaller_unit(labelled_ns: Span, driven_ns: Span) -> str | None:
-    """Return the unit in which labels that were read as seconds would fit the drive, if there is one."""
+    """Return the unit in which labels that were read as seconds would fit the drive, if there is
+    one.
+    """
     for unit, per_second in SMALLER_UNITS.items():
         if _fits((labelled_ns[0] / per_second, labelled_ns[1] / per_second), driven_ns):
             return unit
     return None
 
 
-def check_label_times(folder: Path, labelled_ns: Span, driven_ns: Span, zero: datetime | None) -> None:
-    """Refuse labels in another unit or on another clock, and warn of those that only reach beyond the drive.
+def check_label_times(
+    folder: Path, labelled_ns: Span, driven_ns: Span, zero: datetime | None
+) -> None:
+    """Refuse labels in another unit or on another clock, and warn of those that only reach beyond
+    the drive.
 
     `zero` is the date at which a recording's clock started.
     """
-    both = f"{folder}: the labels run from {_seconds(labelled_ns)}, and the drive from {_seconds(driven_ns)}."
+    both = (
+        f"{folder}: the labels run from {_seconds(labelled_ns)}, and the drive from "
+        f"{_seconds(driven_ns)}."
+    )
     unit = smaller_unit(labelled_ns, driven_ns)
     if unit:
         raise InputError(
-            f"{both} They would fit as {unit}. If that is their unit, name the columns 'start ({unit})' and "
-            f"'end ({unit})'. If they are seconds, end them where the drive ends."
+            f"{both} They would fit as {unit}. If that is their unit, name the columns 'start "
+            f"({unit})' and 'end ({unit})'. If they are seconds, end them where the drive ends."
         )
     if labelled_ns[0] > driven_ns[1] or labelled_ns[1] <= driven_ns[0]:
         started = f", which was 0 at {zero:%Y-%m-%d %H:%M:%S%z}" if zero else ""

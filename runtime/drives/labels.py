@@ -1,4 +1,6 @@
-"""What was true when, from labels.csv, from `limphome label`, and from the label of the whole drive."""
+"""What was true when, from labels.csv, from `limphome label`, and from the label of the whole
+drive.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -41,9 +43,15 @@ class Labels:
         return self.from_ns.searchsorted(t_ns, "right") - 1
 
     def at(self, t_ns: Ints, reference: Ints | None = None) -> Ints:
-        """What a person has said goes before the `reference` signal, and that before the whole drive's label."""
+        """What a person has said goes before the `reference` signal, and that before the whole
+        drive's label.
+        """
         found = self.classes[self.stretch_at(t_ns)]
-        unsaid = self.otherwise if reference is None else np.where(reference == UNLABELLED, self.otherwise, reference)
+        unsaid = (
+            self.otherwise
+            if reference is None
+            else np.where(reference == UNLABELLED, self.otherwise, reference)
+        )
         return np.where(found == UNSAID, unsaid, found)
 
 
@@ -53,12 +61,26 @@ def read_labels(folder: Path, otherwise: int, classes: Sequence[str], zero: date
     spans = sorted(_spans(path, classes, zero)) if path else []
     listed_ns = _extent(path, spans) if path and spans else None
     for line, edit in read_edits(folder):
-        label = UNLABELLED if edit.label is None else class_of(edit.label, classes, f"{folder / EDITS_FILE}:{line}")
+        label = (
+            UNLABELLED
+            if edit.label is None
+            else class_of(edit.label, classes, f"{folder / EDITS_FILE}:{line}")
+        )
         start_ns = to_ns(edit.start_s)
         following = (span.start_ns for span in spans if span.start_ns > start_ns)
         end_ns = min(following, default=FOREVER) if edit.end_s is None else to_ns(edit.end_s)
-        spans.append(_Span(start_ns, end_ns, label, line, tuple((k.casefold(), v) for k, v in edit.tags.items())))
-    from_ns = np.unique([NEVER, *(span.start_ns for span in spans), *(span.end_ns for span in spans)])
+        spans.append(
+            _Span(
+                start_ns,
+                end_ns,
+                label,
+                line,
+                tuple((k.casefold(), v) for k, v in edit.tags.items()),
+            )
+        )
+    from_ns = np.unique(
+        [NEVER, *(span.start_ns for span in spans), *(span.end_ns for span in spans)]
+    )
     found = np.full(len(from_ns), UNSAID)
     tags = [dict[str, str]() for _ in from_ns]
     for span in spans:  # a later one changes the label, and of the tags only those that it names
@@ -70,12 +92,13 @@ def read_labels(folder: Path, otherwise: int, classes: Sequence[str], zero: date
 
 
 def _extent(path: Path, spans: Sequence[_Span]) -> tuple[int, int]:
-    """Return the first start and the last end, if no two spans that overlap differ in their label."""
+    """Return the first start and the last end. Refuse overlapping spans whose labels differ."""
     last = _Span(NEVER, NEVER, UNLABELLED, 0)
     for span in spans:
         if span.start_ns < last.end_ns and span.label != last.label:
             raise InputError(
-                f"{path}: lines {last.line} and {span.line} give two labels at {span.start_ns / SECOND:g} s."
+                f"{path}: lines {last.line} and {span.line} give two labels at "
+                f"{span.start_ns / SECOND:g} s."
             )
         last = max(last, span, key=lambda span: span.end_ns)
     return spans[0].start_ns, last.end_ns
@@ -100,7 +123,9 @@ def _spans(path: Path, classes: Sequence[str], zero: datetime) -> list[_Span]:
         for row, name in enumerate(cells.text(label)):
             if not name or name == sheet.names[label]:
                 continue
-            if overflowing[row] or not (has_start[row] and has_end[row] and starts[row] <= ends[row]):
+            if overflowing[row] or not (
+                has_start[row] and has_end[row] and starts[row] <= ends[row]
+            ):
                 cells.fail(row, "expected a start, an end that is not before it, and a label.")
             line = int(cells.lines[row])
             own = tuple((tag, values[row]) for tag, values in tags.items() if values[row])
@@ -113,5 +138,7 @@ def _spans(path: Path, classes: Sequence[str], zero: datetime) -> list[_Span]:
 def class_of(name: str, classes: Sequence[str], where: str) -> int:
     folded = [name.casefold() for name in classes]
     if name.strip().casefold() not in folded:
-        raise InputError(f"{where}: {name!r} is not one of the rig's classes. {suggest(name, classes)}")
+        raise InputError(
+            f"{where}: {name!r} is not one of the rig's classes. {suggest(name, classes)}"
+        )
     return folded.index(name.strip().casefold())

@@ -31,8 +31,10 @@ class _Cursor:
     first_ns: int = FOREVER
     last_ns: int = NEVER
     exhausted: bool = False
-    _clocks: dict[tuple[str, str], SensorClock] = field(default_factory=dict)  # by sensor and signal
-    _last_seconds: dict[tuple[str, ...], LastSecond] = field(default_factory=dict)  # by a message's signals
+    # by sensor and signal
+    _clocks: dict[tuple[str, str], SensorClock] = field(default_factory=dict)
+    # by a message's signals
+    _last_seconds: dict[tuple[str, ...], LastSecond] = field(default_factory=dict)
 
     def read_past(self, t_ns: int) -> None:
         while not self.exhausted and self.last_ns <= t_ns:
@@ -58,48 +60,69 @@ class _Cursor:
             assert isinstance(self.link, CanLink)
             for sensor in sensors:
                 message = self.link.signals[sensor.signals[0]].message
-                self._check_sensor(sensor, sensor.signals[0], piece.t_ns[message.matches(piece.ids)])
+                self._check_sensor(
+                    sensor, sensor.signals[0], piece.t_ns[message.matches(piece.ids)]
+                )
             self._check_crowding((), piece.t_ns)
             return
         for samples in piece:
             for sensor in sensors:
-                signal = next((signal for signal in sensor.signals if signal in samples.signals), None)
+                signal = next(
+                    (signal for signal in sensor.signals if signal in samples.signals), None
+                )
                 if signal is not None:
                     self._check_sensor(sensor, signal, samples.t_ns)
             self._check_crowding(samples.signals, samples.t_ns)
 
     def _check_sensor(self, sensor: Sensor, signal: str, t_ns: Ints) -> None:
-        self._clocks.setdefault((sensor.name, signal), SensorClock(self.source.path, sensor, signal)).add(t_ns)
+        self._clocks.setdefault(
+            (sensor.name, signal), SensorClock(self.source.path, sensor, signal)
+        ).add(t_ns)
 
     def _check_crowding(self, signals: tuple[str, ...], t_ns: Ints) -> None:
-        """Rows that belong to no sensor have no rate to be held against, and yet must not fill the memory."""
+        """Rows that belong to no sensor have no rate to be held against, and yet must not fill the
+        memory.
+        """
         self._last_seconds.setdefault(signals, LastSecond(self.source.path)).add(t_ns)
 
     def take(self, until_ns: int) -> tuple[Packets, list[Samples]]:
-        packets, self.packets = self.packets.split(int(self.packets.t_ns.searchsorted(until_ns, "right")))
+        packets, self.packets = self.packets.split(
+            int(self.packets.t_ns.searchsorted(until_ns, "right"))
+        )
         counts = [samples.t_ns.searchsorted(until_ns, "right") for samples in self.samples]
         samples = [samples[:count] for samples, count in zip(self.samples, counts, strict=True)]
-        self.samples = [samples[count:] for samples, count in zip(self.samples, counts, strict=True)]
+        self.samples = [
+            samples[count:] for samples, count in zip(self.samples, counts, strict=True)
+        ]
         return packets, samples
 
 
 class Logs:
-    def __init__(self, folder: Path, rig: Rig, config: DriveConfig, *, all_frames: bool = False) -> None:
+    def __init__(
+        self, folder: Path, rig: Rig, config: DriveConfig, *, all_frames: bool = False
+    ) -> None:
         forget_warnings()
         self._rig = rig
         self._sources = SourceFinder(folder, rig, config, all_frames).sources()
         self._first_pass: list[_Cursor] | None = self._open()
         if not self._first_pass:
             names = ", ".join(f"{name}.csv" for name in rig.sensor_names)
-            raise InputError(f"{folder} holds no data: no recording, and no log or table with rows, such as {names}.")
+            raise InputError(
+                f"{folder} holds no data: no recording, and no log or table with rows, such as "
+                f"{names}."
+            )
         self.start_ns = min(cursor.first_ns for cursor in self._first_pass)
         fed = {feed.key for cursor in self._first_pass for feed in cursor.source.feeds}
         for sensor in rig.sensors:
             if sensor.key not in fed:
-                log.warning("%s has no data for %s, which is absent throughout.", folder, sensor.name)
+                log.warning(
+                    "%s has no data for %s, which is absent throughout.", folder, sensor.name
+                )
 
     def _open(self) -> list[_Cursor]:
-        cursors = [_Cursor(source, self._rig.links[source.link], source.read()) for source in self._sources]
+        cursors = [
+            _Cursor(source, self._rig.links[source.link], source.read()) for source in self._sources
+        ]
         for cursor in cursors:
             cursor.read_past(NEVER)
         return [cursor for cursor in cursors if cursor.last_ns != NEVER]
@@ -117,15 +140,18 @@ class Logs:
                 cursor.read_past(until_ns)
                 if cursor.exhausted and latest.first_ns - cursor.last_ns > MAX_APART_NS:
                     raise InputError(
-                        f"{cursor.source.path} ends at {cursor.last_ns / SECOND:.3f} s and {latest.source.path} "
-                        f"begins at {latest.first_ns / SECOND:.3f} s. A drive's files must be on one clock; "
-                        "offset_s under [files] in drive.toml shifts one."
+                        f"{cursor.source.path} ends at {cursor.last_ns / SECOND:.3f} s and "
+                        f"{latest.source.path} begins at {latest.first_ns / SECOND:.3f} s. A "
+                        "drive's files must be on one clock; offset_s under [files] in "
+                        "drive.toml shifts one."
                     )
             if all(cursor.exhausted for cursor in cursors):
                 until_ns = end_ns = max(cursor.last_ns for cursor in cursors)
                 for early in (cursor for cursor in cursors if cursor.last_ns < latest.first_ns):
                     log.warning(
-                        "%s ends before %s begins. Are they on one clock?", early.source.path, latest.source.path
+                        "%s ends before %s begins. Are they on one clock?",
+                        early.source.path,
+                        latest.source.path,
                     )
             packets: dict[str, Packets] = {}
             samples: dict[str, list[Samples]] = {}

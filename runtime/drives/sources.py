@@ -8,7 +8,13 @@ from pathlib import Path
 from limphome.runtime.blocks import Packets, Samples
 from limphome.runtime.common.types import to_ns
 from limphome.runtime.decoders.array import Array
-from limphome.runtime.drives.drive_toml import CONFIG_FILE, DriveConfig, LogFile, file_named, suffix_of
+from limphome.runtime.drives.drive_toml import (
+    CONFIG_FILE,
+    DriveConfig,
+    LogFile,
+    file_named,
+    suffix_of,
+)
 from limphome.runtime.drives.formats import table
 from limphome.runtime.drives.formats.can_logs import readers
 from limphome.runtime.drives.formats.npz import read_arrays
@@ -56,7 +62,10 @@ def _kind_of(path: Path) -> str | None:
 def _field_paths(
     file: LogFile, first: LogFile, feed: Feed, array: Array | None, *, all_signals: bool
 ) -> dict[str, str]:
-    """Return each signal's field in a bag. What its `columns` leave out is as in the `first` bag with that topic."""
+    """Return each signal's field in a bag.
+
+    What its `columns` leave out is as in the `first` bag with that topic.
+    """
     paths = {}
     for signal in feed.signals:
         path = file.column_for(signal) or first.column_for(signal)
@@ -78,12 +87,17 @@ class SourceFinder:
         sources = []
         for link in self._rig.links:
             feeds = [feed for feed in self._rig.feeds if feed.link == link]
-            own = {feed: self._files(feed.name) for feed in feeds if feed.name not in self._rig.links}
+            own = {
+                feed: self._files(feed.name) for feed in feeds if feed.name not in self._rig.links
+            }
             rest = [feed for feed in feeds if not own.get(feed)]
             link_files = self._files(link) or self._bags(link)
             for feed in filter(own.get, feeds):
-                # A regime with no file of its own, nor of its link's, may find its signal in a sensor's table.
-                guests = [] if link_files else [feed for feed in rest if not isinstance(feed, Sensor)]
+                # A regime with no file of its own, nor of its link's, may find its signal in a
+                # sensor's table.
+                guests = (
+                    [] if link_files else [feed for feed in rest if not isinstance(feed, Sensor)]
+                )
                 tables = self._sources(own[feed], [feed, *guests], needed=[feed])
                 rest = [feed for feed in rest if not any(feed in source.feeds for source in tables)]
                 sources += tables
@@ -91,26 +105,33 @@ class SourceFinder:
                 sources += self._sources(link_files, rest, needed=[])
             elif self._config.files.get(link):
                 raise InputError(
-                    f"{self._folder / CONFIG_FILE}: nothing reads files.{link}, since no sensor or regime of that link "
-                    "is without a file of its own. Remove the entry, or those files."
+                    f"{self._folder / CONFIG_FILE}: nothing reads files.{link}, since no sensor "
+                    "or regime of that link is without a file of its own. Remove the entry, or "
+                    "those files."
                 )
         return sources
 
     def _files(self, name: str) -> list[LogFile]:
         if name in self._config.files:
             return self._config.files[name]
-        suffixes = [suffix for suffix in SUFFIXES if suffix != ".txt" or name in self._rig.links]  # else it is a note
+        # else it is a note
+        suffixes = [suffix for suffix in SUFFIXES if suffix != ".txt" or name in self._rig.links]
         found = [file_named(self._folder, name.lower() + suffix) for suffix in suffixes]
         paths = list(filter(None, found))
         if len(paths) > 1:
             raise InputError(
-                f"{self._folder} has both {paths[0].name} and {paths[1].name}. Choose under [files] in drive.toml."
+                f"{self._folder} has both {paths[0].name} and {paths[1].name}. Choose under "
+                "[files] in drive.toml."
             )
         return list(map(LogFile, paths))
 
     def _bags(self, name: str) -> list[LogFile]:
         link = self._rig.links[name]
-        return list(map(LogFile, bags_in(self._folder))) if isinstance(link, PushLink) and link.topic else []
+        return (
+            list(map(LogFile, bags_in(self._folder)))
+            if isinstance(link, PushLink) and link.topic
+            else []
+        )
 
     def _sources(self, files: list[LogFile], feeds: list[Feed], needed: list[Feed]) -> list[Source]:
         link = self._rig.links[feeds[0].link]
@@ -120,7 +141,9 @@ class SourceFinder:
             return self._topics(files, needed or feeds)
         if isinstance(link, CanLink) and readers.reader_for(path):
             if needed:
-                raise InputError(f"{path} holds raw frames, so name it after its link, {link.name}.")
+                raise InputError(
+                    f"{path} holds raw frames, so name it after its link, {link.name}."
+                )
             messages = {link.signals[signal].message for signal in self._rig.signals_on(link.name)}
             read = partial(readers.read_can_logs, files, link, messages, self._all_frames)
             return [Source(_paths(files), link.name, feeds, read)]
@@ -132,15 +155,18 @@ class SourceFinder:
             return [Source(_paths(files), link.name, served, partial(read_arrays, files, array))]
         wide = [feed.name for feed in feeds if feed.width > len(feed.signals)]
         if wide:
-            raise InputError(f"{path} cannot hold the arrays of {wide[0]}. Save them as {wide[0]}.npz, or in a bag.")
+            raise InputError(
+                f"{path} cannot hold the arrays of {wide[0]}. Save them as {wide[0]}.npz, or in a "
+                "bag."
+            )
         try:
             return self._tables(files, feeds, needed)
         except InputError as error:
             if suffix_of(path) not in (*CAPTURE_SUFFIXES, *TEXT_SUFFIXES):
                 raise
             raise InputError(
-                f"{error} If it holds a port's raw bytes, it has no times, so it cannot be a drive. "
-                "`limphome record` logs a port with its times."
+                f"{error} If it holds a port's raw bytes, it has no times, so it cannot be a "
+                "drive. `limphome record` logs a port with its times."
             ) from error
 
     def _require_one_kind(self, files: list[LogFile], link: Link) -> None:
@@ -151,8 +177,9 @@ class SourceFinder:
         for file, kind in zip(files, kinds, strict=True):
             if kind not in (None, first):
                 raise InputError(
-                    f"{self._folder / CONFIG_FILE} lists {files[0].path.name}, which is {first}, with {file.path.name}, "
-                    f"which is {kind}. The files of one entry must be of one kind."
+                    f"{self._folder / CONFIG_FILE} lists {files[0].path.name}, which is {first}, "
+                    f"with {file.path.name}, which is {kind}. The files of one entry must be of "
+                    "one kind."
                 )
 
     def _topics(self, files: list[LogFile], feeds: list[Feed]) -> list[Source]:
@@ -165,36 +192,44 @@ class SourceFinder:
             topic = file.topic or (link.topic if isinstance(link, PushLink) else None)
             if not topic:
                 raise InputError(
-                    f"{file.path} is a bag, so give the topic of {feeds[0].name} under [files] in drive.toml."
+                    f"{file.path} is a bag, so give the topic of {feeds[0].name} under [files] in "
+                    "drive.toml."
                 )
             by_topic.setdefault(topic, []).append(file)
         for topic, own in by_topic.items():
             if len(by_topic) > 1 and not own[0].columns:
                 raise InputError(
-                    f"{own[0].path}: {topic} is one of several topics in its entry of {CONFIG_FILE}, "
-                    "so its `columns` must say which signals it holds."
+                    f"{own[0].path}: {topic} is one of several topics in its entry of "
+                    f"{CONFIG_FILE}, so its `columns` must say which signals it holds."
                 )
         return [source for feed in feeds for source in self._topics_of(feed, by_topic)]
 
     def _topics_of(self, feed: Feed, by_topic: dict[str, list[LogFile]]) -> list[Source]:
         link = self._rig.links[feed.link]
         arrays = link.arrays if isinstance(link, PushLink) else ()
-        array = next((array for array in arrays if array.signals == feed.signals == (array.sensor,)), None)
+        array = next(
+            (array for array in arrays if array.signals == feed.signals == (array.sensor,)), None
+        )
         chains: dict[tuple[str, tuple[str, ...]], list[BagTopic]] = {}
         for topic, files in by_topic.items():
             for file in files:
                 paths = _field_paths(file, files[0], feed, array, all_signals=len(by_topic) == 1)
                 if paths:
-                    chains.setdefault((topic, tuple(paths)), []).append(BagTopic(file, topic, paths))
+                    chains.setdefault((topic, tuple(paths)), []).append(
+                        BagTopic(file, topic, paths)
+                    )
         held = [signal for _, signals in chains for signal in signals]
         for signal in feed.signals if held else ():
             if held.count(signal) != 1:
                 raise InputError(
                     f"{self._folder / CONFIG_FILE}: of the topics that feed {feed.name}, "
-                    f"{'more than one' if signal in held else 'none'} has {signal} in its `columns`."
+                    f"{'more than one' if signal in held else 'none'} has {signal} in its "
+                    "`columns`."
                 )
         return [
-            Source(_paths(bag.file for bag in bags), link.name, [feed], partial(read_bags, bags, array))
+            Source(
+                _paths(bag.file for bag in bags), link.name, [feed], partial(read_bags, bags, array)
+            )
             for bags in chains.values()
         ]
 
@@ -212,17 +247,28 @@ class SourceFinder:
         held = [signal for columns in chains for signal in columns]
         for signal in signals:
             if held.count(signal) > 1:
-                raise InputError(f"More than one of {', '.join(str(file.path) for file in files)} has {signal}.")
+                raise InputError(
+                    f"More than one of {', '.join(str(file.path) for file in files)} has {signal}."
+                )
             # A link's table may lack a whole sensor. One that lacks a part of it is misnamed.
             if signal not in held and any(
-                signal in feed.signals and (feed in needed or set(feed.signals) & set(held)) for feed in feeds
+                signal in feed.signals and (feed in needed or set(feed.signals) & set(held))
+                for feed in feeds
             ):
                 raise next(iter(chains.values()))[0].sheet.lacks(signal.rpartition(".")[2])
         sources = []
         for columns, tables in chains.items():
             served = [feed for feed in feeds if set(feed.signals) & set(columns)]
-            rates_hz = [feed.rate_hz for feed in served if isinstance(feed, Sensor) and feed.signals[0] in columns]
+            rates_hz = [
+                feed.rate_hz
+                for feed in served
+                if isinstance(feed, Sensor) and feed.signals[0] in columns
+            ]
             messages = list(self._rig.messages(feeds[0].link, columns).values())
-            read = partial(read_tables, tables, messages, to_ns(1 / min(rates_hz)) if rates_hz else None)
-            sources.append(Source(_paths(opened.file for opened in tables), feeds[0].link, served, read))
+            read = partial(
+                read_tables, tables, messages, to_ns(1 / min(rates_hz)) if rates_hz else None
+            )
+            sources.append(
+                Source(_paths(opened.file for opened in tables), feeds[0].link, served, read)
+            )
         return sources

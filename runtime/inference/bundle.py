@@ -1,4 +1,4 @@
-"""A bundle: a folder with the rig, the graphs, the calibration and known outputs, under a manifest."""
+"""A bundle: a folder with a rig, graphs, a calibration and known outputs, under a manifest."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -46,7 +46,10 @@ def input_name(sensor: Sensor) -> str:
 
 
 class ModelPath(msgspec.Struct, frozen=True):
-    """A graph for one tick, and the subset that it serves. The masked path has none and serves any."""
+    """A graph for one tick, and the subset that it serves.
+
+    The masked path has none and serves any.
+    """
 
     graph: FileName
     sensors: list[str] | None = None
@@ -56,7 +59,8 @@ class Manifest(Versioned, frozen=True):
     precision: Precision
     paths: list[ModelPath]
     training_groups: list[str]
-    calibrations: Annotated[list[FileName], msgspec.Meta(min_length=1)]  # oldest first; the last is in use
+    # oldest first; the last is in use
+    calibrations: Annotated[list[FileName], msgspec.Meta(min_length=1)]
     files: dict[FileName, str]  # SHA-256
 
 
@@ -68,7 +72,9 @@ class SeenDrives(msgspec.Struct, frozen=True):
 
 
 def version_for(calibrations: Iterable[Calibration]) -> int:
-    """Return the oldest format that holds these, so that a device with an older release runs whatever it can."""
+    """Return the oldest format that holds these, so that a device with an older release runs
+    whatever it can.
+    """
     return 1 if all(calibration.plain for calibration in calibrations) else 2
 
 
@@ -78,15 +84,22 @@ def seen_file(calibration_file: str) -> str:
 
 @dataclass(frozen=True)
 class KnownOutputs:
-    """Real windows, and their logits with each of some subsets: from PyTorch or, below FP32, from the graphs."""
+    """Real windows, and their logits with each of some subsets: from PyTorch or, below FP32, from
+    the graphs.
+    """
 
     windows: list[Floats]  # for each sensor: [cases, signals, rows]
     subsets: Ints
     logits: Floats  # [subsets, cases, classes]
 
     def encode(self, rig: Rig) -> bytes:
-        inputs = {input_name(sensor): window for sensor, window in zip(rig.sensors, self.windows, strict=True)}
-        return safetensors.numpy.save({**inputs, "subsets": self.subsets, LOGITS_OUTPUT: self.logits})
+        inputs = {
+            input_name(sensor): window
+            for sensor, window in zip(rig.sensors, self.windows, strict=True)
+        }
+        return safetensors.numpy.save(
+            {**inputs, "subsets": self.subsets, LOGITS_OUTPUT: self.logits}
+        )
 
 
 @dataclass(frozen=True)
@@ -104,7 +117,9 @@ class Bundle:
 
     @property
     def graphs_hash(self) -> str:
-        hashes = sorted(digest for name, digest in self.manifest.files.items() if name.endswith(".onnx"))
+        hashes = sorted(
+            digest for name, digest in self.manifest.files.items() if name.endswith(".onnx")
+        )
         return sha256("".join(hashes).encode())
 
     def rig_for_run(self, rig: Rig | PathLike | None) -> Rig:
@@ -113,7 +128,11 @@ class Bundle:
         difference = self.rig.model_difference(other)
         if difference:
             raise InputError(f"The rig does not fit the bundle {self.folder}: {difference}.")
-        return other if rig is None else other.with_frozen_limits(sensor.frozen_limit for sensor in self.rig.sensors)
+        return (
+            other
+            if rig is None
+            else other.with_frozen_limits(sensor.frozen_limit for sensor in self.rig.sensors)
+        )
 
     def path_for(self, subset: int) -> ModelPath:
         return self.paths.get(subset) or self.paths[None]
@@ -132,7 +151,9 @@ class Bundle:
     @cached_property
     def seen(self) -> SeenDrives:
         parts = [self.read(seen_file(name), SeenDrives) for name in self.manifest.calibrations]
-        return SeenDrives(parts[0].trained_on, [drive for part in parts for drive in part.calibrated_on])
+        return SeenDrives(
+            parts[0].trained_on, [drive for part in parts for drive in part.calibrated_on]
+        )
 
 
 def load_bundle(folder: PathLike) -> Bundle:
@@ -156,10 +177,13 @@ def load_bundle(folder: PathLike) -> Bundle:
         calibration = msgspec.json.decode(files[manifest.calibrations[-1]], type=Calibration)
         arrays = safetensors.numpy.load(files[KNOWN_FILE])
         known = KnownOutputs(
-            [arrays[input_name(sensor)] for sensor in rig.sensors], arrays["subsets"], arrays[LOGITS_OUTPUT]
+            [arrays[input_name(sensor)] for sensor in rig.sensors],
+            arrays["subsets"],
+            arrays[LOGITS_OUTPUT],
         )
         paths = {
-            None if path.sensors is None else subset_of(path.sensors, rig.sensor_names): path for path in manifest.paths
+            None if path.sensors is None else subset_of(path.sensors, rig.sensor_names): path
+            for path in manifest.paths
         }
         fitted = {subset_of(fit.sensors, rig.sensor_names) for fit in calibration.subsets}
     except (msgspec.DecodeError, safetensors.SafetensorError, KeyError, InputError) as error:
@@ -168,7 +192,12 @@ def load_bundle(folder: PathLike) -> Bundle:
         raise _damaged(folder, "a subset has no path")
     if not fitted.issuperset(1 << index for index in range(len(rig.sensors))):
         raise _damaged(folder, "a sensor has no calibration")
-    by_class = [values for fit in calibration.subsets for values in (fit.shares, fit.biases) if values is not None]
+    by_class = [
+        values
+        for fit in calibration.subsets
+        for values in (fit.shares, fit.biases)
+        if values is not None
+    ]
     if any(len(values) != len(rig.classes) for values in by_class):
         raise _damaged(folder, "its calibration is for other classes")
     return Bundle(folder, manifest, rig, calibration, known, paths)
@@ -194,7 +223,11 @@ def _read_checked(folder: Path, name: str, manifest: Manifest) -> bytes:
         raise _damaged(folder, f"{name} is missing")
     content = read_bounded(folder / name, MAX_FILE_MB)
     if sha256(content) != manifest.files.get(name):
-        hint = " (to change ports or timeouts, pass an edited copy to `run --rig`)" if name == RIG_FILE else ""
+        hint = (
+            " (to change ports or timeouts, pass an edited copy to `run --rig`)"
+            if name == RIG_FILE
+            else ""
+        )
         raise _damaged(folder, f"{name} has changed since it was exported{hint}")
     return content
 

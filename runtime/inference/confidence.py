@@ -18,15 +18,20 @@ Fraction = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
 class SubsetFit(msgspec.Struct, frozen=True, omit_defaults=True):
-    """How one subset's logits become an answer. Most subsets need only a temperature, and have no shares or biases."""
+    """How one subset's logits become an answer.
+
+    Most subsets need only a temperature, and have no shares or biases.
+    """
 
     sensors: list[str]
     temperature: Annotated[float, msgspec.Meta(gt=0)]
     threshold: Fraction  # a class is in the label set from this probability up
     accuracy: Fraction  # on groups that the model had not seen
     windows: int
-    shares: list[Fraction] | None = None  # of the classes. Where there are no biases, they are the answer.
-    biases: list[float] | None = None  # for each class, added to its logit after the division by the temperature
+    # of the classes. Where there are no biases, they are the answer.
+    shares: list[Fraction] | None = None
+    # for each class, added to its logit after the division by the temperature
+    biases: list[float] | None = None
 
     @property
     def plain(self) -> bool:
@@ -57,7 +62,10 @@ class Calibration(msgspec.Struct, frozen=True):
 
     @property
     def plain(self) -> bool:
-        """Whether it has temperatures alone. Only then does a reader of format version 1 apply it rightly."""
+        """Whether it has temperatures alone.
+
+        Only then does a reader of format version 1 apply it rightly.
+        """
         return all(fit.plain for fit in self.subsets)
 
 
@@ -82,18 +90,25 @@ def named(fits: Sequence[SubsetFit]) -> str:
 
 
 def warn_of_weak_subsets(calibration: Calibration, floor: float) -> None:
-    """Say which subsets know nothing, and which are expected to be less accurate than the rig's floor."""
+    """Say which subsets know nothing, and which are expected to be less accurate than the rig's
+    floor.
+    """
     ignorant = [fit for fit in calibration.subsets if fit.knows_nothing]
     if ignorant:
         log.warning(
             "These subsets know nothing, and will answer with the classes' shares: %s. "
-            "Either their sensors do not tell the classes apart, or the model was not trained with the others absent.",
+            "Either their sensors do not tell the classes apart, or the model was not trained "
+            "with the others absent.",
             named(ignorant),
         )
     silent = [fit for fit in calibration.subsets if fit.accuracy < floor]
     if silent:
         which = "Every subset" if len(silent) == len(calibration.subsets) else named(silent)
-        log.warning("%s: expected below the rig's accuracy_floor of %g, and so to give no answer.", which, floor)
+        log.warning(
+            "%s: expected below the rig's accuracy_floor of %g, and so to give no answer.",
+            which,
+            floor,
+        )
 
 
 class Confidence:
@@ -105,7 +120,9 @@ class Confidence:
         self._fits = {subset_of(fit.sensors, sensors): fit for fit in calibration.subsets}
 
     def apply(self, subsets: Ints, logits: Floats) -> tuple[Doubles, Bools]:
-        """Return each tick's probabilities, which are NaN where there is no finite output, and its label set."""
+        """Return each tick's probabilities, which are NaN where there is no finite output, and its
+        label set.
+        """
         finite = np.isfinite(logits)
         if np.count_nonzero(finite) < logits.size:
             logits = np.where(finite, logits, np.float32("nan"))
@@ -136,13 +153,17 @@ class Confidence:
 
     def _fits_in(self, subsets: Ints) -> dict[int, SubsetFit]:
         """Return the fit of each subset that occurs, in rising order."""
-        return {subset: self.of(subset) if subset else _NO_SENSORS for subset in sorted(set(subsets.tolist()))}
+        return {
+            subset: self.of(subset) if subset else _NO_SENSORS
+            for subset in sorted(set(subsets.tolist()))
+        }
 
     def _borrowed(self, subset: int) -> SubsetFit:
         """Return a cautious fit for a subset that has none of its own, as among many sensors.
 
-        Biases belong to the subset that they were fitted on. So the logits are believed only if a temperature serves
-        some smaller subset and every larger one. The most doubtful of those temperatures is then taken.
+        Biases belong to the subset that they were fitted on. So the logits are believed only if a
+        temperature serves some smaller subset and every larger one. The most doubtful of those
+        temperatures is then taken.
         """
         sensors = names_of(subset, self._sensors)
         smaller = [fit for other, fit in self._fits.items() if other & subset == other]
@@ -160,4 +181,6 @@ class Confidence:
         shares = next(fit.shares for fit in (*larger, *smaller) if fit.shares)
         falling = sorted(shares, reverse=True)
         last_in_set = np.searchsorted(np.cumsum(falling[:-1]), self._coverage)
-        return SubsetFit(sensors, 1.0, falling[last_in_set], accuracy=falling[0], windows=0, shares=shares)
+        return SubsetFit(
+            sensors, 1.0, falling[last_in_set], accuracy=falling[0], windows=0, shares=shares
+        )

@@ -1,6 +1,7 @@
 """Marks by which a drive is known again when it has been renamed, saved in another format, or cut.
 
-A mark is the hash of a short run of one sensor's rows. A drive keeps its smallest hashes, which lie all over it.
+A mark is the hash of a short run of one sensor's rows. A drive keeps its smallest hashes, which lie
+all over it.
 """
 
 from collections import Counter
@@ -48,7 +49,9 @@ def _lively_runs(rows: Doubles) -> Hashes:
 class Fingerprinter:
     """Follows one drive: takes its marks, and looks for those of known drives."""
 
-    def __init__(self, rig: Rig, known: Sequence[DriveFingerprint] = (), count: int = MARKS) -> None:
+    def __init__(
+        self, rig: Rig, known: Sequence[DriveFingerprint] = (), count: int = MARKS
+    ) -> None:
         self._known = known
         self._count = count
         self._smallest = dict.fromkeys(rig.sensor_names, _NONE)
@@ -57,19 +60,30 @@ class Fingerprinter:
         self._sought = {}
         for sensor in rig.sensor_names:
             marks = [np.frombuffer(drive.marks.get(sensor, b""), _MARK) for drive in known]
-            self._sought[sensor] = np.concatenate([_NONE, *marks]), np.arange(len(known)).repeat(list(map(len, marks)))
+            self._sought[sensor] = (
+                np.concatenate([_NONE, *marks]),
+                np.arange(len(known)).repeat(list(map(len, marks))),
+            )
 
     def add(self, step: Step) -> None:
-        for (sensor, (marks, owners)), arrivals in zip(self._sought.items(), step.arrivals, strict=True):
+        for (sensor, (marks, owners)), arrivals in zip(
+            self._sought.items(), step.arrivals, strict=True
+        ):
             runs = np.sort(_lively_runs(arrivals.rows))
             if len(runs):
                 self.values[sensor] += len(runs) * arrivals.rows.shape[1]
-                self._smallest[sensor] = np.union1d(self._smallest[sensor], runs[: self._count])[: self._count]
-                for owner in owners[runs.take(runs.searchsorted(marks), mode="clip") == marks].tolist():
+                self._smallest[sensor] = np.union1d(self._smallest[sensor], runs[: self._count])[
+                    : self._count
+                ]
+                for owner in owners[
+                    runs.take(runs.searchsorted(marks), mode="clip") == marks
+                ].tolist():
                     self._found.setdefault(owner, set()).add(sensor)
 
     def fingerprint(self, name: str, group: str) -> DriveFingerprint:
-        marks = {sensor: hashes.astype(_MARK).tobytes() for sensor, hashes in self._smallest.items()}
+        marks = {
+            sensor: hashes.astype(_MARK).tobytes() for sensor, hashes in self._smallest.items()
+        }
         return DriveFingerprint(name, group, marks)
 
     def original(self, among: Sequence[DriveFingerprint] | None = None) -> DriveFingerprint | None:
@@ -81,5 +95,7 @@ class Fingerprinter:
 
 
 def holds_most(sensors: Iterable[str], values: Mapping[str, int]) -> bool:
-    """Shared rows count only in sensors with most of a drive's data: a scripted command repeats from drive to drive."""
+    """Shared rows count only in sensors with most of a drive's data: a scripted command repeats
+    from drive to drive.
+    """
     return 2 * sum(values.get(sensor, 0) for sensor in sensors) > sum(values.values())

@@ -1,4 +1,6 @@
-"""From the core's windows to predictions: the path for each tick's subset, then that subset's calibration."""
+"""From the core's windows to predictions: the path for each tick's subset, then that subset's
+calibration.
+"""
 
 from functools import lru_cache
 from itertools import compress
@@ -21,7 +23,10 @@ STATE_WORDS = [state.word for state in State]
 
 
 class Prediction(msgspec.Struct):
-    """One tick's result. With no answer, `no_answer` says why and the label, confidence and probs are None."""
+    """One tick's result.
+
+    With no answer, `no_answer` says why and the label, confidence and probs are None.
+    """
 
     t: float
     present: list[str]
@@ -49,7 +54,9 @@ class _Situation(NamedTuple):
 
 
 class Predictor:
-    def __init__(self, rig: Rig, backend: Backend, calibration: Calibration, *, batched: bool = False) -> None:
+    def __init__(
+        self, rig: Rig, backend: Backend, calibration: Calibration, *, batched: bool = False
+    ) -> None:
         self._rig = rig
         self._infer = backend.infer_many if batched else backend.infer_each
         self._confidence = Confidence(calibration, rig.sensor_names)
@@ -60,14 +67,24 @@ class Predictor:
         """Return one prediction for each tick of the step."""
         situations = [self._situation(*states) for states in step.states.tolist()]
         subsets = np.array([[situation.subset for situation in situations]], np.int64)
-        all_probs, in_set = self._confidence.apply(subsets[0], self._infer(subsets, step.windows)[0])
+        all_probs, in_set = self._confidence.apply(
+            subsets[0], self._infer(subsets, step.windows)[0]
+        )
         classes = self._rig.classes
         predictions = []
-        ticks = step.block.ticks_ns.tolist(), situations, step.bands.tolist(), all_probs.tolist(), in_set.tolist()
+        ticks = (
+            step.block.ticks_ns.tolist(),
+            situations,
+            step.bands.tolist(),
+            all_probs.tolist(),
+            in_set.tolist(),
+        )
         for t_ns, situation, bands, probs, members in zip(*ticks, strict=True):
             tick = Prediction(t_ns / SECOND, situation.present.copy(), situation.absent.copy())
             tick.regimes = self._regimes(*bands).copy()
-            ranked = sorted(compress(range(len(probs)), members), key=probs.__getitem__, reverse=True)
+            ranked = sorted(
+                compress(range(len(probs)), members), key=probs.__getitem__, reverse=True
+            )
             if ranked:
                 tick.label = classes[ranked[0]]
                 tick.confidence = probs[ranked[0]]
@@ -83,7 +100,9 @@ class Predictor:
 
     def _situation_of(self, *states: int) -> _Situation:
         sensors = self._rig.sensor_names
-        absent = {name: STATE_WORDS[state] for name, state in zip(sensors, states, strict=True) if state}
+        absent = {
+            name: STATE_WORDS[state] for name, state in zip(sensors, states, strict=True) if state
+        }
         present = [name for name in sensors if name not in absent]
         subset = subset_of(present, sensors)
         if self._confidence.below(self._rig.accuracy_floor, np.array([subset]))[0]:

@@ -21,13 +21,21 @@ class UnfitError(LinkError):
 
 
 class Port(Protocol):
-    """An open link. Opening and reading raise LinkError, and send nothing but what the rig asks for."""
+    """An open link.
+
+    Opening and reading raise LinkError, and send nothing but what the rig asks for.
+    """
 
     def read(self) -> Packets:
-        """Return the packets that are waiting, without blocking. A time is the monotonic clock's, or 0 if unknown."""
+        """Return the packets that are waiting, without blocking.
+
+        A time is the monotonic clock's, or 0 if unknown.
+        """
 
     def fileno(self) -> int | None:
-        """Return a descriptor that is readable when data waits, if waking for it gives better times."""
+        """Return a descriptor that is readable when data waits, if waking for it gives better
+        times.
+        """
 
     def close(self) -> None: ...
 

@@ -1,4 +1,7 @@
-"""How the controller behind a SocketCAN interface is set. Only root can change that, so a run can only check it."""
+"""How the controller behind a SocketCAN interface is set.
+
+Only root can change that, so a run can only check it.
+"""
 
 import math
 import socket
@@ -54,7 +57,9 @@ def read_controller(channel: str) -> Controller | None:
 
     modes = word(IFLA_CAN_CTRLMODE, 1)
     data_bitrate = word(IFLA_CAN_DATA_BITTIMING, 0) if modes & CAN_CTRLMODE_FD else 0
-    return Controller(bool(modes & CAN_CTRLMODE_LISTENONLY), word(IFLA_CAN_BITTIMING, 0), data_bitrate)
+    return Controller(
+        bool(modes & CAN_CTRLMODE_LISTENONLY), word(IFLA_CAN_BITTIMING, 0), data_bitrate
+    )
 
 
 def _attributes(data: bytes) -> dict[int, bytes]:
@@ -68,7 +73,9 @@ def _attributes(data: bytes) -> dict[int, bytes]:
 
 
 def check_controller(link: CanLink, controller: Controller) -> None:
-    """Raise UnfitError, with the command that mends it, if the controller is not set as the rig says."""
+    """Raise UnfitError, with the command that mends it, if the controller is not set as the rig
+    says.
+    """
     problems = []
     settings = []
     if link.bitrate and controller.bitrate and not _same_rate(link.bitrate, controller.bitrate):
@@ -76,15 +83,21 @@ def check_controller(link: CanLink, controller: Controller) -> None:
         settings.append(f"bitrate {link.bitrate}")
     if link.data_bitrate and not _same_rate(link.data_bitrate, controller.data_bitrate):
         problems.append(
-            f"has a data rate of {controller.data_bitrate}" if controller.data_bitrate else "has CAN FD off"
+            f"has a data rate of {controller.data_bitrate}"
+            if controller.data_bitrate
+            else "has CAN FD off"
         )
         # The kernel takes a data rate only together with the nominal one.
-        settings = [f"bitrate {link.bitrate or controller.bitrate} dbitrate {link.data_bitrate} fd on"]
+        settings = [
+            f"bitrate {link.bitrate or controller.bitrate} dbitrate {link.data_bitrate} fd on"
+        ]
     otherwise = ""
     if link.listen_only != controller.listen_only:
         problems.append(f"has listen-only {'on' if controller.listen_only else 'off'}")
         settings.append(f"listen-only {'on' if link.listen_only else 'off'}")
-        otherwise = ", or set listen_only = false if it may acknowledge frames" if link.listen_only else ""
+        otherwise = (
+            ", or set listen_only = false if it may acknowledge frames" if link.listen_only else ""
+        )
     if problems:
         change = f"sudo ip link set {link.channel}"
         raise UnfitError(

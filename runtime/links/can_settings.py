@@ -1,4 +1,5 @@
-"""Which CAN interfaces can honour a rig's `listen_only` and bit rates, and how python-can's drivers are told.
+"""Which CAN interfaces can honour a rig's `listen_only` and bit rates, and how python-can's drivers
+are told.
 
 A driver takes any keyword and ignores those that it does not know, so nothing is passed on trust.
 """
@@ -12,7 +13,8 @@ from limphome.runtime.links import slcan
 from limphome.runtime.rig.spec import CanLink, Rig
 
 WINDOWS_ONLY = ("etas", "ixxat", "nican", "nixnet", "systec", "usb2can", "vector")
-SIMULATED = ("virtual", "udp_multicast")  # with no controller, nothing is acknowledged and there is no bit rate
+# with no controller, nothing is acknowledged and there is no bit rate
+SIMULATED = ("virtual", "udp_multicast")
 NUMBERED = ("cantact", "gs_usb", "iscan", "kvaser", "neousys")  # their channel is a number
 SILENT_MODES = ("cantact", "kvaser", "pcan", "seeedstudio")
 FD_MODES = ("kvaser", "neovi", "pcan")
@@ -24,7 +26,10 @@ USE_SOCKETCAN = 'use interface = "socketcan" with the adapter\'s kernel driver'
 
 
 def check_links(rig: Rig) -> None:
-    """Raise InputError if a CAN link's interface cannot open as the rig says. No device is touched."""
+    """Raise InputError if a CAN link's interface cannot open as the rig says.
+
+    No device is touched.
+    """
     for link in rig.links.values():
         if not isinstance(link, CanLink) or link.interface == "socketcan":
             continue
@@ -36,12 +41,22 @@ def check_links(rig: Rig) -> None:
 
 
 def bus_arguments(link: CanLink) -> dict[str, Any]:
-    """Return what `can.Bus` needs to open the link as the rig says. Raises InputError if nothing would do that."""
+    """Return what `can.Bus` needs to open the link as the rig says.
+
+    Raises InputError if nothing would do that.
+    """
     if link.interface in WINDOWS_ONLY:
-        _refuse(link, "interface", f"python-can has {link.interface} only on Windows. Instead, {USE_SOCKETCAN}.")
+        _refuse(
+            link,
+            "interface",
+            f"python-can has {link.interface} only on Windows. Instead, {USE_SOCKETCAN}.",
+        )
     if link.interface == "socketcand":
         _refuse(
-            link, "interface", f"socketcand needs a host and a port, which a rig cannot give. Instead, {USE_SOCKETCAN}."
+            link,
+            "interface",
+            "socketcand needs a host and a port, which a rig cannot give. Instead, "
+            f"{USE_SOCKETCAN}.",
         )
     arguments: dict[str, Any] = {"interface": link.interface, "channel": _channel(link)}
     if link.interface in SIMULATED:
@@ -53,25 +68,36 @@ def _channel(link: CanLink) -> int | str:
     if link.interface not in NUMBERED:
         return link.channel
     if not link.channel.isdecimal():
-        _refuse(link, "channel", f"{link.interface} numbers its channels from 0, and has no {link.channel!r}.")
+        _refuse(
+            link,
+            "channel",
+            f"{link.interface} numbers its channels from 0, and has no {link.channel!r}.",
+        )
     return int(link.channel)
 
 
 def _mode_arguments(link: CanLink) -> dict[str, Any]:
     if link.interface in SILENT_MODES:
-        return _own_mode_arguments(link) if python_can_version.is_before_4_7() else {"listen_only": link.listen_only}
+        return (
+            _own_mode_arguments(link)
+            if python_can_version.is_before_4_7()
+            else {"listen_only": link.listen_only}
+        )
     if link.listen_only:
         _refuse(
             link,
             "listen_only",
-            f"it is on unless the rig turns it off, and python-can cannot open {link.interface} that way. "
-            f"Set listen_only = false if the adapter may acknowledge frames, or {USE_SOCKETCAN}.",
+            f"it is on unless the rig turns it off, and python-can cannot open {link.interface} "
+            "that way. Set listen_only = false if the adapter may acknowledge frames, or "
+            f"{USE_SOCKETCAN}.",
         )
     return {}
 
 
 def _own_mode_arguments(link: CanLink) -> dict[str, Any]:
-    """Before python-can 4.7, each driver has its own word for listening only, and is active unless told."""
+    """Before python-can 4.7, each driver has its own word for listening only, and is active unless
+    told.
+    """
     from can import BusState
 
     silent_modes: dict[str, dict[str, Any]] = {
@@ -92,7 +118,11 @@ def _rate_arguments(link: CanLink) -> dict[str, Any]:
             _refuse(link, "bitrate", "canalystii cannot open without one.")
         return {}
     if link.interface == "serial":
-        _refuse(link, "bitrate", "the serial interface cannot set one. Set it on the adapter, and leave this key out.")
+        _refuse(
+            link,
+            "bitrate",
+            "the serial interface cannot set one. Set it on the adapter, and leave this key out.",
+        )
     if link.interface == "pcan":  # which takes any other rate for 500,000
         from can.interfaces.pcan.basic import PCAN_BITRATES
 
@@ -107,7 +137,8 @@ def _fd_arguments(link: CanLink, data_bitrate: int) -> dict[str, Any]:
         _refuse(
             link,
             "data_bitrate",
-            f"python-can has no CAN FD on {link.interface}. Leave this key out for a classic bus, or {USE_SOCKETCAN}.",
+            f"python-can has no CAN FD on {link.interface}. Leave this key out for a classic bus, "
+            f"or {USE_SOCKETCAN}.",
         )
     if not link.bitrate:
         _refuse(link, "bitrate", f"{link.interface} needs it beside data_bitrate.")
@@ -118,13 +149,21 @@ def _fd_arguments(link: CanLink, data_bitrate: int) -> dict[str, Any]:
             FD_CLOCK_HZ, link.bitrate, FD_SAMPLE_POINT, data_bitrate, FD_SAMPLE_POINT
         )
     except ValueError:
-        _refuse(link, "data_bitrate", f"{link.interface} has no bit timing for {link.bitrate} with {data_bitrate}.")
+        _refuse(
+            link,
+            "data_bitrate",
+            f"{link.interface} has no bit timing for {link.bitrate} with {data_bitrate}.",
+        )
     return {"timing": timing}
 
 
 def _check_rate(link: CanLink, key: str, rate: int | None, known: Collection[int]) -> None:
     if rate and rate not in known:
-        _refuse(link, key, f"{link.interface} has no rate of {rate}. It has {', '.join(map(str, sorted(known)))}.")
+        _refuse(
+            link,
+            key,
+            f"{link.interface} has no rate of {rate}. It has {', '.join(map(str, sorted(known)))}.",
+        )
 
 
 def _refuse(link: CanLink, key: str, problem: str) -> NoReturn:

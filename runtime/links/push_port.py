@@ -22,28 +22,41 @@ MAX_WAITING_ARRAYS = 20_000
 
 
 def _room_for(array: Array) -> int:
-    return min(MAX_WAITING_ARRAYS, MAX_WAITING_BYTES // (array.size * np.dtype(array.dtype).itemsize))
+    return min(
+        MAX_WAITING_ARRAYS, MAX_WAITING_BYTES // (array.size * np.dtype(array.dtype).itemsize)
+    )
 
 
 class Inlet:
-    """Takes a program's arrays for the rig's push links. Give it to `run` or `record`, and push from any thread."""
+    """Takes a program's arrays for the rig's push links.
+
+    Give it to `run` or `record`, and push from any thread.
+    """
 
     def __init__(self, rig: Rig) -> None:
         links = [link for link in rig.links.values() if isinstance(link, PushLink)]
         self.arrays = {array.sensor: array for link in links for array in link.arrays}
-        self._waiting = {name: deque[Packet](maxlen=_room_for(array)) for name, array in self.arrays.items()}
-        self._open: set[str] = set()  # the sensors that a run is reading, until it has been told of a loss
+        self._waiting = {
+            name: deque[Packet](maxlen=_room_for(array)) for name, array in self.arrays.items()
+        }
+        # the sensors that a run is reading, until it has been told of a loss
+        self._open: set[str] = set()
 
     def push(self, sensor: str, values: ArrayLike) -> None:
         """Copy one row of a sensor, stamped now. One with NaN in it counts as rejected."""
         if sensor not in self.arrays:
-            raise InputError(f"No push link has a sensor {sensor!r}. {suggest(sensor, self.arrays)}")
+            raise InputError(
+                f"No push link has a sensor {sensor!r}. {suggest(sensor, self.arrays)}"
+            )
         array = self.arrays[sensor]
         given = np.asarray(values)
-        fits = np.can_cast(given.dtype, array.dtype, "same_kind" if np.dtype(array.dtype).kind == "f" else "safe")
+        fits = np.can_cast(
+            given.dtype, array.dtype, "same_kind" if np.dtype(array.dtype).kind == "f" else "safe"
+        )
         if given.shape != array.shape or not fits:
             raise InputError(
-                f"{sensor} takes {array.dtype} {list(array.shape)}, not {given.dtype} {list(given.shape)}."
+                f"{sensor} takes {array.dtype} {list(array.shape)}, not {given.dtype} "
+                f"{list(given.shape)}."
             )
         with np.errstate(over="ignore"):
             given = array.filled(given.astype(array.dtype, copy=False))
@@ -51,7 +64,9 @@ class Inlet:
         waiting = self._waiting[sensor]
         if len(waiting) == waiting.maxlen and sensor in self._open:
             self._open.discard(sensor)
-            log.warning("%s is pushed faster than the run reads it, so its oldest arrays are lost.", sensor)
+            log.warning(
+                "%s is pushed faster than the run reads it, so its oldest arrays are lost.", sensor
+            )
         waiting.append((time.monotonic_ns(), packet_id(sensor), given.tobytes() if valid else b""))
 
     def open(self, link: PushLink) -> None:

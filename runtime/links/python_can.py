@@ -20,12 +20,15 @@ RECEIVE_S = 0.05
 REST_S = 0.001  # some drivers return at once when nothing waits
 CLOSE_S = 1.0
 
-# python-can warns of every bus that failed to open, when that bus is collected. We report the failure itself.
+# python-can warns of every bus that failed to open, when that bus is collected. We report the
+# failure itself.
 logging.getLogger("can.bus").setLevel(logging.ERROR)
 
 
 class CanPort:
-    """Receives on a thread of its own: several drivers wait for a frame even when they are told not to."""
+    """Receives on a thread of its own: several drivers wait for a frame even when they are told not
+    to.
+    """
 
     def __init__(self, link: CanLink) -> None:
         self._name = link.channel
@@ -33,14 +36,20 @@ class CanPort:
         try:
             self._bus = can.Bus(ignore_config=True, **arguments)
         except Exception as error:  # each of python-can's drivers fails in its own way
-            raise open_error(f"{link.interface} channel {link.channel}", error.__cause__ or error) from error
+            raise open_error(
+                f"{link.interface} channel {link.channel}", error.__cause__ or error
+            ) from error
         if link.interface == "pcan" and link.listen_only and not _pcan_is_silent(self._bus):
             self._bus.shutdown()
-            raise UnfitError(f"{link.channel} has no listen-only mode. Set listen_only = false to use it.")
+            raise UnfitError(
+                f"{link.channel} has no listen-only mode. Set listen_only = false to use it."
+            )
         self._frames: deque[Packet] = deque()
         self._failure: Exception | None = None
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._receive, name=f"limphome-{link.name}", daemon=True)
+        self._thread = threading.Thread(
+            target=self._receive, name=f"limphome-{link.name}", daemon=True
+        )
         self._thread.start()
 
     def _receive(self) -> None:
@@ -56,7 +65,9 @@ class CanPort:
             if message is None:
                 self._closing.wait(REST_S)
             elif message.is_rx:  # and not the echo of one that we sent
-                self._frames.append((time.monotonic_ns(), frame_id_of(message), bytes(message.data)))
+                self._frames.append(
+                    (time.monotonic_ns(), frame_id_of(message), bytes(message.data))
+                )
 
     def read(self) -> Packets:
         failure = self._failure
@@ -66,7 +77,9 @@ class CanPort:
         return Packets.of(frames)
 
     def send(self, frame_id: int, payload: bytes) -> bool:
-        message = can.Message(arbitration_id=frame_id & ID_MASK, is_extended_id=frame_id > ID_MASK, data=payload)
+        message = can.Message(
+            arbitration_id=frame_id & ID_MASK, is_extended_id=frame_id > ID_MASK, data=payload
+        )
         try:
             self._bus.send(message, SEND_S)
         except Exception:  # a full queue or a lost link; reading reports the latter

@@ -24,14 +24,18 @@ def open_error(port: str, error: BaseException) -> LinkError:
     code = getattr(error, "errno", None)
     if code in (errno.EAGAIN, errno.EBUSY):
         return PortInUseError(f"{port} is in use by another program.")
-    return LinkError(f"cannot open {port}: {ADVICE.get(code or 0) or (os.strerror(code) if code else error)}")
+    return LinkError(
+        f"cannot open {port}: {ADVICE.get(code or 0) or (os.strerror(code) if code else error)}"
+    )
 
 
 class SerialPort:
     def __init__(self, port: str, baud: int | str, startup: bytes) -> None:
         self._name = port
         try:
-            self._port = serial.Serial(port, int(baud), timeout=0, write_timeout=STARTUP_S, exclusive=True)
+            self._port = serial.Serial(
+                port, int(baud), timeout=0, write_timeout=STARTUP_S, exclusive=True
+            )
             if startup:
                 self._port.write(startup)
         except (OSError, ValueError, termios.error) as error:

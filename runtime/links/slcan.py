@@ -1,4 +1,6 @@
-"""slcan adapters. python-can reads these a byte at a time and waits as it sends, which a tick cannot afford."""
+"""slcan adapters. python-can reads these a byte at a time and waits as it sends, which a tick
+cannot afford.
+"""
 
 import contextlib
 import os
@@ -7,7 +9,15 @@ import termios
 import time
 from collections.abc import Callable
 
-from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, FRAME_LENGTHS, ID_MASK, REMOTE_FLAG, Packet, Packets
+from limphome.runtime.blocks import (
+    ERROR_FLAG,
+    EXTENDED_FLAG,
+    FRAME_LENGTHS,
+    ID_MASK,
+    REMOTE_FLAG,
+    Packet,
+    Packets,
+)
 from limphome.runtime.links.base import UnfitError
 from limphome.runtime.links.serial_port import SerialPort
 from limphome.runtime.rig.spec import CanLink
@@ -40,10 +50,13 @@ INSTEAD_OF_SILENCE = (
 )
 
 _LINE = re.compile(rb"[^\r\a]*[\r\a]")
-# The stock firmware answers `V` with a commit and its repository. Forks that keep to Lawicel's protocol begin with V.
+# The stock firmware answers `V` with a commit and its repository. Forks that keep to Lawicel's
+# protocol begin with V.
 _CANABLE = re.compile(rb"(?!V).*(canable2?|cantact)")
 _LINE_END = re.compile(rb"[\r\a]")
-_FRAME = re.compile(rb"(?:[trdb]([0-7][0-9A-Fa-f]{2})|[TRDBx]([01][0-9A-Fa-f]{7}))([0-9A-Fa-f])([0-9A-Fa-f]*)")
+_FRAME = re.compile(
+    rb"(?:[trdb]([0-7][0-9A-Fa-f]{2})|[TRDBx]([01][0-9A-Fa-f]{7}))([0-9A-Fa-f])([0-9A-Fa-f]*)"
+)
 
 
 def slcan_line(frame_id: int, payload: bytes) -> bytes:
@@ -51,12 +64,19 @@ def slcan_line(frame_id: int, payload: bytes) -> bytes:
         return b""  # slcan has no way to say it
     code = next(code for code, length in enumerate(FRAME_LENGTHS) if length >= len(payload))
     kind = "r" if frame_id & REMOTE_FLAG else "d" if code > 8 else "t"
-    head = f"{kind.upper()}{frame_id & ID_MASK:08X}" if frame_id & EXTENDED_FLAG else f"{kind}{frame_id & ID_MASK:03X}"
+    head = (
+        f"{kind.upper()}{frame_id & ID_MASK:08X}"
+        if frame_id & EXTENDED_FLAG
+        else f"{kind}{frame_id & ID_MASK:03X}"
+    )
     return f"{head}{code:X}{payload.ljust(FRAME_LENGTHS[code], bytes(1)).hex().upper()}\r".encode()
 
 
 def _packet(line: bytes) -> Packet:
-    """A garbled line becomes an error frame. Four more digits after the data are the adapter's own time."""
+    """A garbled line becomes an error frame.
+
+    Four more digits after the data are the adapter's own time.
+    """
     found = _FRAME.fullmatch(line)
     if found:
         standard, extended, code, digits = found.groups()
@@ -64,7 +84,11 @@ def _packet(line: bytes) -> Packet:
         size = 2 * FRAME_LENGTHS[int(code, 16)]
         if remote or len(digits) - size in (0, 4):
             number = int(standard, 16) if standard else int(extended, 16) | EXTENDED_FLAG
-            return (0, number | REMOTE_FLAG, b"") if remote else (0, number, bytes.fromhex(digits[:size].decode()))
+            return (
+                (0, number | REMOTE_FLAG, b"")
+                if remote
+                else (0, number, bytes.fromhex(digits[:size].decode()))
+            )
     return 0, ERROR_FLAG, b""
 
 
@@ -72,10 +96,15 @@ def _check_canable(link: CanLink, version: bytes) -> None:
     """The stock firmware answers no setting, and ignores those that it lacks."""
     if link.listen_only:
         # It ignores `L`. It does take `M1` for silent mode, but `O` then sets normal mode again.
-        raise UnfitError(f"{link.channel} is a CANable whose stock firmware cannot only listen. {INSTEAD_OF_SILENCE}")
+        raise UnfitError(
+            f"{link.channel} is a CANable whose stock firmware cannot only listen. "
+            f"{INSTEAD_OF_SILENCE}"
+        )
     second = b"canable2" in version
     if link.data_bitrate and not second:
-        raise UnfitError(f"{link.channel} is a first-generation CANable, which has no CAN FD for data_bitrate.")
+        raise UnfitError(
+            f"{link.channel} is a first-generation CANable, which has no CAN FD for data_bitrate."
+        )
     if link.bitrate == 800_000 or (link.bitrate == 83_300 and not second):
         raise UnfitError(f"{link.channel} is a CANable, which has no bit rate of {link.bitrate}.")
 
@@ -127,10 +156,14 @@ class SlcanPort(SerialPort):
             _check_canable(link, version)
             acknowledges = False
         elif version and link.bitrate == 750_000:
-            raise UnfitError(f"{link.channel} has no bit rate of 750000: it takes that code for 800000.")
+            raise UnfitError(
+                f"{link.channel} has no bit rate of 750000: it takes that code for 800000."
+            )
         for command, meaning in _commands(link).items():
             self._port.write(command)
-            if acknowledges and REFUSED in self._replies(lambda line: line in (OK, REFUSED), REPLY_S):
+            if acknowledges and REFUSED in self._replies(
+                lambda line: line in (OK, REFUSED), REPLY_S
+            ):
                 raise UnfitError(f"{link.channel} {meaning}")
 
     def _replies(self, is_last: Callable[[bytes], bool], seconds: float) -> list[bytes]:

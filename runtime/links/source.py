@@ -1,7 +1,7 @@
 """Calling the source plug-in of a push link, and calling it again when it ends, fails or blocks.
 
-A thread that blocks in someone else's code cannot be ended. It is abandoned, and whatever it yields later is
-dropped.
+A thread that blocks in someone else's code cannot be ended. It is abandoned, and whatever it yields
+later is dropped.
 """
 
 import threading
@@ -20,7 +20,8 @@ MIN_BLOCKED_S = 2.0  # a source that yields nothing for this long has blocked
 MIN_STARTING_S = 5.0  # the same, before its first array
 BLOCKED_TIMEOUTS = 2  # for slow sensors, either is this many of their timeouts
 MAX_CALLS = 8  # under way at once, the abandoned ones included
-MAX_STEP_S = 0.1  # more time than this between two checks is a stall of the host, and no fault of the source
+# more time than this between two checks is a stall of the host, and no fault of the source
+MAX_STEP_S = 0.1
 
 
 @dataclass(eq=False)
@@ -31,7 +32,10 @@ class _Call:
 
 
 class Source:
-    """One call at a time feeds the run. While none does, the next that yields its first array takes over."""
+    """One call at a time feeds the run.
+
+    While none does, the next that yields its first array takes over.
+    """
 
     def __init__(self, link: PushLink, timeout_s: float, push: Callable[[str, Any], None]) -> None:
         self._link = link
@@ -48,7 +52,10 @@ class Source:
         self._silent_s = 0.0
 
     def start(self) -> None:
-        """Return if the source is up, and otherwise raise LinkError. The first time, a slow start counts as up."""
+        """Return if the source is up, and otherwise raise LinkError.
+
+        The first time, a slow start counts as up.
+        """
         try:
             function = plugins.load_plugin(plugins.SOURCES, str(self._link.source))
         except InputError as error:
@@ -70,13 +77,22 @@ class Source:
         return bool(self._feeding and self._feeding.arrays)
 
     def _call_if_due(self, function: plugins.Source) -> _Call:
-        """Return a new call, or one that may yet start. Each of those is given twice as long as the one before."""
+        """Return a new call, or one that may yet start.
+
+        Each of those is given twice as long as the one before.
+        """
         self._calls = [call for call in self._calls if not call.failure]
         starting = [call for call in self._calls if not call.arrays]
-        if starting and time.monotonic() - starting[-1].began_s < self._starting_s * 2 ** (len(starting) - 1):
+        if starting and time.monotonic() - starting[-1].began_s < self._starting_s * 2 ** (
+            len(starting) - 1
+        ):
             return starting[-1]
         if len(self._calls) == MAX_CALLS:
-            raise UnfitError(self._said(f"is blocked in {MAX_CALLS} calls, and is not called again until one returns"))
+            raise UnfitError(
+                self._said(
+                    f"is blocked in {MAX_CALLS} calls, and is not called again until one returns"
+                )
+            )
         call = _Call()
         name = f"limphome-{self._link.name}"
         threading.Thread(target=self._work, args=(function, call), name=name, daemon=True).start()
@@ -108,7 +124,10 @@ class Source:
                 self._changed.notify_all()
 
     def failure(self) -> str | None:
-        """Say why the source no longer feeds the run, if it does not. Call this often: it times the silences."""
+        """Say why the source no longer feeds the run, if it does not.
+
+        Call this often: it times the silences.
+        """
         call = self._feeding or self._calls[-1]
         now_s = time.monotonic()
         self._silent_s += min(now_s - self._checked_s, MAX_STEP_S)

@@ -48,7 +48,9 @@ def _sources(rig: Rig, inlet: Inlet) -> dict[str, Source]:
     sources = {}
     for name, link in rig.links.items():
         if isinstance(link, PushLink) and link.source:
-            timeout_ns = max((sensor.timeouts_ns[0] for sensor in rig.sensors if sensor.link == name), default=0)
+            timeout_ns = max(
+                (sensor.timeouts_ns[0] for sensor in rig.sensors if sensor.link == name), default=0
+            )
             sources[name] = Source(link, timeout_ns / SECOND, inlet.push)
     return sources
 
@@ -67,11 +69,20 @@ class _FloodGuard:
     def admit(self, packets: Packets, now_ns: int) -> None:
         elapsed_s = max(1, now_ns - self._at_ns) / SECOND
         self._at_ns = now_ns
-        self._room = min(self._room + self._limit * elapsed_s, self._limit * max(BURST_S, min(elapsed_s, BACKLOG_S)))
+        self._room = min(
+            self._room + self._limit * elapsed_s,
+            self._limit * max(BURST_S, min(elapsed_s, BACKLOG_S)),
+        )
         lines = max(map(packets.data.count, b"\r\n")) if self._counts_bytes else 0
-        self._room -= max(len(packets.data), MIN_LINE_BYTES * lines) if self._counts_bytes else len(packets)
+        self._room -= (
+            max(len(packets.data), MIN_LINE_BYTES * lines) if self._counts_bytes else len(packets)
+        )
         if self._room < 0:
-            unit = f"bytes or {self._limit // MIN_LINE_BYTES:,} lines" if self._counts_bytes else "frames"
+            unit = (
+                f"bytes or {self._limit // MIN_LINE_BYTES:,} lines"
+                if self._counts_bytes
+                else "frames"
+            )
             raise _FloodError(f"it floods, with over {self._limit:,} {unit} a second.")
 
 
@@ -82,8 +93,8 @@ class _FloodError(LinkError):
 class Links:
     """Collects packets and link events. The caller gives the time to stamp them with.
 
-    A link that is found unfit for the rig at the start raises InputError. If the run is `unattended` it is
-    only down, since starting again would mend nothing.
+    A link that is found unfit for the rig at the start raises InputError. If the run is
+    `unattended` it is only down, since starting again would mend nothing.
     """
 
     def __init__(self, rig: Rig, inlet: Inlet, *, unattended: bool) -> None:
@@ -95,7 +106,9 @@ class Links:
         self._any_opened = False
         self._read_ns = 0
         buses = [link for link in links.values() if isinstance(link, CanLink)]
-        self._requests_due_ns = {(bus.name, request): 0 for bus in buses for request in bus.requests}
+        self._requests_due_ns = {
+            (bus.name, request): 0 for bus in buses for request in bus.requests
+        }
         self._ports: dict[str, Port] = {}
         self._guards = {name: _FloodGuard(link) for name, link in links.items()}
         self._drained: list[tuple[str, Packets | LinkError]] = []  # as yet with no time
@@ -146,8 +159,11 @@ class Links:
 
     def wait(self, seconds: float) -> None:
         """Sleep until data waits, for this long at most."""
-        # Only `select` waits for less than a millisecond. A port whose number it cannot take is read on waking.
-        descriptors = [fd for port in self._ports.values() if (fd := port.fileno()) is not None and fd < 1024]
+        # Only `select` waits for less than a millisecond. A port whose number it cannot take is
+        # read on waking.
+        descriptors = [
+            fd for port in self._ports.values() if (fd := port.fileno()) is not None and fd < 1024
+        ]
         if descriptors:
             select.select(descriptors, [], [], seconds)
         else:
@@ -162,20 +178,27 @@ class Links:
                     self._guards[name].admit(packets, now_ns)
                     self._drained.append((name, packets))
             except LinkError as error:
-                # Closed at once: a USB adapter whose port is held open comes back under another name.
+                # Closed at once: a USB adapter whose port is held open comes back under another
+                # name.
                 self._opener.submit(self._ports.pop(name).close)
                 self._drained.append((name, error))
-                self._retry_ns[name] = now_ns + (RETRY_FLOOD_NS if isinstance(error, _FloodError) else RETRY_NS)
+                self._retry_ns[name] = now_ns + (
+                    RETRY_FLOOD_NS if isinstance(error, _FloodError) else RETRY_NS
+                )
 
     def stamp(self, t_ns: int, zero_ns: int) -> None:
-        """Give what was drained this time, and see to links and requests. `zero_ns` is the monotonic clock at 0."""
+        """Give what was drained this time, and see to links and requests.
+
+        `zero_ns` is the monotonic clock at 0.
+        """
         for name, found in self._drained:
             if isinstance(found, LinkError):
                 self._note_down(t_ns, name, found)
                 continue
             parts = self._packets.setdefault(name, [])
             if found.t_ns[0]:
-                # A port's own stamps are kept between the last read and this one, whatever the wall clock has done.
+                # A port's own stamps are kept between the last read and this one, whatever the wall
+                # clock has done.
                 earliest_ns = max(min(self._read_ns + 1, t_ns), parts[-1].t_ns[-1] if parts else 0)
                 np.minimum(found.t_ns - zero_ns, t_ns - 1, out=found.t_ns)
                 np.maximum.accumulate(np.maximum(found.t_ns, earliest_ns), out=found.t_ns)
@@ -189,7 +212,9 @@ class Links:
         for (name, request), due_ns in self._requests_due_ns.items():
             if t_ns >= due_ns and name in self._ports:
                 self.send(name, request.frame_id, request.data)
-                self._requests_due_ns[name, request] = t_ns + request.period_ns - (t_ns - due_ns) % request.period_ns
+                self._requests_due_ns[name, request] = (
+                    t_ns + request.period_ns - (t_ns - due_ns) % request.period_ns
+                )
 
     def send(self, name: str, frame_id: int, payload: bytes) -> bool:
         return name in self._ports and cast(Sender, self._ports[name]).send(frame_id, payload)
@@ -226,6 +251,8 @@ class Links:
         for source in self._sources.values():
             source.close()
         self._opener.shutdown()
-        opened = [attempt.result() for attempt in self._opening.values() if attempt.exception() is None]
+        opened = [
+            attempt.result() for attempt in self._opening.values() if attempt.exception() is None
+        ]
         for port in (*self._ports.values(), *opened):
             port.close()

@@ -12,7 +12,10 @@ PATIENCE_S = 2.0  # at the end of a run, for what still waits
 
 
 class ConsumerQueue(Generic[T]):
-    """Calls `consume` on a thread of its own, in order. When `room` items wait, the oldest gives way."""
+    """Calls `consume` on a thread of its own, in order.
+
+    When `room` items wait, the oldest gives way.
+    """
 
     def __init__(self, name: str, consume: Callable[[T], object], room: int) -> None:
         self._consume = consume
@@ -42,7 +45,8 @@ class ConsumerQueue(Generic[T]):
                     break
                 try:
                     self._consume(item)
-                except BaseException as error:  # it is someone else's code, and the run has to hear of it
+                except BaseException as error:
+                    # it is someone else's code, and the run has to hear of it
                     self.failure = self.failure or error
 
     def close(self) -> None:

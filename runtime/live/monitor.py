@@ -56,7 +56,9 @@ class Monitor:
         self._states = dict.fromkeys(rig.sensor_names, State.STARTING)
         self._rows = [0] * len(rig.sensors)
         self._newest_ns: list[int | None] = [None] * len(rig.sensors)
-        self._span_ns = SECOND * max(RATE_SPAN_S, 10 / min(sensor.rate_hz for sensor in rig.sensors))
+        self._span_ns = SECOND * max(
+            RATE_SPAN_S, 10 / min(sensor.rate_hz for sensor in rig.sensors)
+        )
         self._counts = deque([(0, list(self._rows))])
         self._latencies_ms: deque[float] = deque(maxlen=RECENT_TICKS)
         self.links_down: dict[str, str] = {}
@@ -76,7 +78,9 @@ class Monitor:
         for change in step.changes:
             self._states[change.sensor] = change.state
         for event in tick.block.link_events:
-            self.links_down = {link: why for link, why in self.links_down.items() if link != event.link}
+            self.links_down = {
+                link: why for link, why in self.links_down.items() if link != event.link
+            }
             self.links_down |= {} if event.up else {event.link: event.detail}
         if prediction:
             self.prediction = prediction

@@ -36,7 +36,8 @@ __all__ = ["RunSummary", "duration_ns", "output_dbc", "record", "run", "stream"]
 
 log = logging.getLogger(__name__)
 
-NO_LINK_NS = 5 * SECOND  # a run with no link by then is refused, unless its drives are numbered, as a service's are
+# a run with no link by then is refused, unless its drives are numbered, as a service's are
+NO_LINK_NS = 5 * SECOND
 SWITCH_S = 0.0002  # how long a busy thread may keep the tick's waiting, each time
 
 
@@ -55,12 +56,20 @@ def run(
     stop: threading.Event | None = None,
     inlet: Inlet | None = None,
 ) -> RunSummary:
-    """Answer at every tick and record to the new folder `out`, for `duration_s` or until `stop` is set.
+    """Answer at every tick and record to the new folder `out`, for `duration_s` or until `stop` is
+    set.
 
-    `rig` may differ from the bundle's in ports and timeouts. `on_ready` is called once the engines are built, and
-    `heartbeat` after each tick. Only those two are called on the tick's thread.
+    `rig` may differ from the bundle's in ports and timeouts. `on_ready` is called once the engines
+    are built, and `heartbeat` after each tick. Only those two are called on the tick's thread.
     """
-    plan = _Plan(_storage(out), duration_ns(duration_s), group, stop, inlet, Hooks(on_prediction, on_status, heartbeat))
+    plan = _Plan(
+        _storage(out),
+        duration_ns(duration_s),
+        group,
+        stop,
+        inlet,
+        Hooks(on_prediction, on_status, heartbeat),
+    )
     bundle = as_bundle(bundle)
     live_rig = bundle.rig_for_run(rig)
     check_links(live_rig)  # before engines are built, which can take long
@@ -70,8 +79,12 @@ def run(
         return plan.go(live_rig, opened)
 
 
-def stream(bundle: Bundle | PathLike, out: Storage | PathLike, **options: Any) -> Iterator[Prediction]:
-    """Yield the predictions of a `run` with these options, which goes on in a thread until the iterator is closed."""
+def stream(
+    bundle: Bundle | PathLike, out: Storage | PathLike, **options: Any
+) -> Iterator[Prediction]:
+    """Yield the predictions of a `run` with these options, which goes on in a thread until the
+    iterator is closed.
+    """
     stop = options.pop("stop", None) or threading.Event()
     handed: queue.SimpleQueue[Prediction | None] = queue.SimpleQueue()
     asked = threading.Semaphore(0)
@@ -93,7 +106,8 @@ def stream(bundle: Bundle | PathLike, out: Storage | PathLike, **options: Any) -
         asked.release(2**16)
         thread.join()
 
-    # A program that ends with the iterator still open must neither wait for the run nor cut its recording short.
+    # A program that ends with the iterator still open must neither wait for the run nor cut its
+    # recording short.
     thread = threading.Thread(target=work, name="limphome-run", daemon=True)
     thread.start()
     atexit.register(end)
@@ -119,7 +133,9 @@ def record(
     inlet: Inlet | None = None,
 ) -> RunSummary:
     """Record the rig's links to the new folder `out`, with no model."""
-    return _Plan(_storage(out), duration_ns(duration_s), group, stop, inlet, Hooks(None, on_status)).go(as_rig(rig))
+    return _Plan(
+        _storage(out), duration_ns(duration_s), group, stop, inlet, Hooks(None, on_status)
+    ).go(as_rig(rig))
 
 
 def output_dbc(rig: Rig | PathLike) -> str:
@@ -127,7 +143,9 @@ def output_dbc(rig: Rig | PathLike) -> str:
     rig = as_rig(rig)
     output = rig.output
     if output is None:
-        raise InputError("This rig sends no predictions. Give it an [output] table, with a link and an id.")
+        raise InputError(
+            "This rig sends no predictions. Give it an [output] table, with a link and an id."
+        )
     return dbc_of(rig, output.frame_id)
 
 
@@ -145,7 +163,9 @@ def _storage(out: Storage | PathLike) -> Storage:
 
 @contextlib.contextmanager
 def _prompt_ticks() -> Iterator[None]:
-    """Keep other threads, and collections that walk all that has been loaded, from holding up a tick."""
+    """Keep other threads, and collections that walk all that has been loaded, from holding up a
+    tick.
+    """
     with contextlib.ExitStack() as stack:
         if sys.getswitchinterval() > 2 * SWITCH_S:
             stack.callback(sys.setswitchinterval, sys.getswitchinterval())
@@ -179,7 +199,9 @@ class _Plan:
             stack.enter_context(_prompt_ticks())
             for tick in timer.ticks(links, self.end_ns, self.stop or threading.Event()):
                 session.add(tick)
-                if links.unopened and (tick.last or (tick.block.until_ns > NO_LINK_NS and not self.storage.numbered)):
+                if links.unopened and (
+                    tick.last or (tick.block.until_ns > NO_LINK_NS and not self.storage.numbered)
+                ):
                     raise InputError(links.unopened)
         return session.result()
 
@@ -189,7 +211,9 @@ class _Plan:
             return FolderLock(self.storage)
         except OSError as error:
             if needed or error.errno not in DISK_FAULTS:
-                raise InputError(f"Cannot record to {self.storage.folder}: {cause_of(error)}.") from error
+                raise InputError(
+                    f"Cannot record to {self.storage.folder}: {cause_of(error)}."
+                ) from error
             return None
 
     def _header(self, timer: Timer, backend: Fallback | None) -> Header:
@@ -197,17 +221,24 @@ class _Plan:
         facts = None
         if backend:
             facts = ModelFacts(
-                backend.bundle.graphs_hash, backend.name, backend.description, backend.bundle.calibration
+                backend.bundle.graphs_hash,
+                backend.name,
+                backend.description,
+                backend.bundle.calibration,
             )
         group = self.group and printable(self.group)
-        return Header(RECORDING_VERSION, platform.node(), started, timer.start_monotonic_ns, group, facts)
+        return Header(
+            RECORDING_VERSION, platform.node(), started, timer.start_monotonic_ns, group, facts
+        )
 
     def _inlet_for(self, rig: Rig) -> Inlet:
         own = Inlet(rig)
         if self.inlet is None:
             for link in rig.links.values():
                 if isinstance(link, PushLink) and not link.source:
-                    log.warning("Nothing feeds the push link %s: the rig names no source for it.", link.name)
+                    log.warning(
+                        "Nothing feeds the push link %s: the rig names no source for it.", link.name
+                    )
         elif self.inlet.arrays != own.arrays:
             raise InputError("The inlet was made for a rig with other push links.")
         return self.inlet or own

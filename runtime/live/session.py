@@ -60,14 +60,19 @@ class Session(contextlib.ExitStack):
         self._failures: list[Event] = []  # of plug-in protocols, in the block at hand
         self._core = Core(rig, report=self._note_failure)
         self._buses = [name for name, link in rig.links.items() if isinstance(link, CanLink)]
-        self._predictor = Predictor(rig, model.backend, model.backend.bundle.calibration) if model else None
+        self._predictor = (
+            Predictor(rig, model.backend, model.backend.bundle.calibration) if model else None
+        )
         self.summary = RunSummary(recorder.folder)
         self._monitor = Monitor(rig, self.summary)
         self._host = HostWatch()
         self._journal = self.enter_context(contextlib.closing(Journal()))
         self._server = self.enter_context(contextlib.closing(StatusServer()))
         consumers: dict[str, tuple[Callable[[Any], object] | None, int]] = {
-            "on_prediction": (hooks.on_prediction, max(MIN_WAITING, round(CONSUMER_LAG_S * rig.tick_hz))),
+            "on_prediction": (
+                hooks.on_prediction,
+                max(MIN_WAITING, round(CONSUMER_LAG_S * rig.tick_hz)),
+            ),
             "on_status": (hooks.on_status, 1),
             "the watch on the host": (HostWatch.look, 1),
         }
@@ -140,12 +145,17 @@ class Session(contextlib.ExitStack):
         return messages
 
     def _problems(self) -> list[str]:
-        found = [f"{name} has failed: {outlet.failure!r}." for name, outlet in self._outlets.items() if outlet.failure]
+        found = [
+            f"{name} has failed: {outlet.failure!r}."
+            for name, outlet in self._outlets.items()
+            if outlet.failure
+        ]
         if self._hooks.on_prediction and self._outlets["on_prediction"].lost:
             found.append("The consumer of the predictions is too slow, and loses the oldest.")
         if self._rig.output and self.summary.unsent:
             found.append(
-                f"Link {self._rig.output.link} has not taken every prediction: it is down, or its queue is full."
+                f"Link {self._rig.output.link} has not taken every prediction: it is down, or its "
+                "queue is full."
             )
         return found
 
@@ -154,7 +164,9 @@ class Session(contextlib.ExitStack):
         backend = self._model.backend if self._model else None
         path = None
         if backend and monitor.prediction and monitor.prediction.label is not None:
-            graph = backend.bundle.path_for(subset_of(monitor.prediction.present, self._rig.sensor_names)).graph
+            graph = backend.bundle.path_for(
+                subset_of(monitor.prediction.present, self._rig.sensor_names)
+            ).graph
             path = graph.removeprefix("graphs/").removesuffix(".onnx")
         return Status(
             os.getpid(),
@@ -173,12 +185,21 @@ class Session(contextlib.ExitStack):
         )
 
     def result(self) -> RunSummary:
-        """Call this once all is closed. Raises CheckError if the recording has a gap, or a thread has failed."""
+        """Call this once all is closed.
+
+        Raises CheckError if the recording has a gap, or a thread has failed.
+        """
         self.summary.folder = self._recorder.folder
-        self.summary.undelivered = self._outlets["on_prediction"].lost if self._hooks.on_prediction else 0
+        self.summary.undelivered = (
+            self._outlets["on_prediction"].lost if self._hooks.on_prediction else 0
+        )
         if self._recorder.problem:
-            raise CheckError(f"The recording {self._recorder.folder} is incomplete: {self._recorder.problem}.")
+            raise CheckError(
+                f"The recording {self._recorder.folder} is incomplete: {self._recorder.problem}."
+            )
         for name, outlet in self._outlets.items():
             if outlet.failure:
-                raise CheckError(f"During the run, {name} failed: {outlet.failure!r}.") from outlet.failure
+                raise CheckError(
+                    f"During the run, {name} failed: {outlet.failure!r}."
+                ) from outlet.failure
         return self.summary

@@ -25,7 +25,9 @@ _PEER = struct.Struct("iII")
 
 def _peer(connection: socket.socket) -> tuple[int, int]:
     """Return the process and the user at the other end."""
-    pid, user, _ = _PEER.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size))
+    pid, user, _ = _PEER.unpack(
+        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
+    )
     return pid, user
 
 
@@ -51,7 +53,9 @@ class StatusServer:
                 with self._socket.accept()[0] as connection, contextlib.suppress(OSError):
                     connection.settimeout(TIMEOUT_S)
                     if self._latest and _peer(connection)[1] in (0, os.geteuid()):
-                        aged = dataclasses.replace(self._latest[0], age_s=round(time.monotonic() - self._latest[1], 3))
+                        aged = dataclasses.replace(
+                            self._latest[0], age_s=round(time.monotonic() - self._latest[1], 3)
+                        )
                         connection.sendall(msgspec.json.encode(aged))
 
     def close(self) -> None:
@@ -70,7 +74,11 @@ def status(drive: PathLike | None = None) -> list[Status]:
         except (CheckError, InputError) as error:
             problems.append(error)
     wanted = None if drive is None else Path(drive).resolve()
-    found = [answer for answer in answers if wanted in (None, Path(answer.drive), *Path(answer.drive).parents)]
+    found = [
+        answer
+        for answer in answers
+        if wanted in (None, Path(answer.drive), *Path(answer.drive).parents)
+    ]
     stuck = [problem for problem in problems if isinstance(problem, CheckError) and drive is None]
     if stuck or (problems and not found):
         raise (stuck or problems)[0]
@@ -92,4 +100,6 @@ def _ask(name: str) -> list[Status]:
         except ConnectionError:  # like no content, a sign that it has just ended
             return []
         except (OSError, msgspec.DecodeError) as error:
-            raise CheckError(f"The run in process {pid} does not answer: it is stopped or stuck.") from error
+            raise CheckError(
+                f"The run in process {pid} does not answer: it is stopped or stuck."
+            ) from error

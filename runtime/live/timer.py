@@ -1,7 +1,7 @@
 """The live timer: reads the links as data comes, and hands the core one block at each tick.
 
-One thread does both, and drains every link before each tick. So after a stall of the host, the data that
-was waiting is seen before any sensor is judged.
+One thread does both, and drains every link before each tick. So after a stall of the host, the data
+that was waiting is seen before any sensor is judged.
 """
 
 import threading
@@ -15,10 +15,13 @@ from limphome.runtime.common.ticks import Tick, due_ns, last_due
 from limphome.runtime.common.types import MILLISECOND, NO_TIMES, SECOND
 from limphome.runtime.links.supervisor import Links
 
-POLL_NS = 10 * MILLISECOND  # the longest sleep, for links with nothing to wait on and to bound a stall's start
+# the longest sleep, for links with nothing to wait on and to bound a stall's start
+POLL_NS = 10 * MILLISECOND
 STALL_NS = 20 * MILLISECOND  # links unread for longer than this are a stall
-ON_TIME_NS = 10 * MILLISECOND  # a tick this late keeps its due time; a later one takes the true time
-HANDOVER_NS = 200 * MILLISECOND  # between slow ticks, data is handed over this often, so that it reaches the disk
+# a tick this late keeps its due time; a later one takes the true time
+ON_TIME_NS = 10 * MILLISECOND
+# between slow ticks, data is handed over this often, so that it reaches the disk
+HANDOVER_NS = 200 * MILLISECOND
 QUICK_READ_NS = 5 * MILLISECOND
 MAX_READS = 3
 
@@ -54,7 +57,11 @@ class Timer:
                 packets, events = links.take()
                 ticks_ns = np.array([now_ns]) if ticking else NO_TIMES
                 block = Block(now_ns, ticks_ns, packets, link_events=events, stalls_ns=stalls)
-                yield Tick(due, due - number, block, ending) if ticking else Tick(None, 0, block, ending)
+                yield (
+                    Tick(due, due - number, block, ending)
+                    if ticking
+                    else Tick(None, 0, block, ending)
+                )
                 number = due + 1
                 stalls = []
                 handed_ns = now_ns
@@ -62,7 +69,10 @@ class Timer:
                 return
 
     def _drain(self, links: Links) -> int:
-        """Return a time by which all that had arrived has been read. A backlog, or a stall, takes a second go."""
+        """Return a time by which all that had arrived has been read.
+
+        A backlog, or a stall, takes a second go.
+        """
         after_ns = self.now_ns()
         for _ in range(MAX_READS):
             now_ns = after_ns

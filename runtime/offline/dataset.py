@@ -50,7 +50,10 @@ class Dataset:
         return len(self.labels)
 
     def take(self, examples: Ints | slice) -> list[Floats]:
-        """Return [examples, signals, rows] for each sensor. An absent sensor has a real window from elsewhere."""
+        """Return [examples, signals, rows] for each sensor.
+
+        An absent sensor has a real window from elsewhere.
+        """
         return [window.take(examples) for window in self.windows]
 
     def inputs(self, examples: Ints | slice) -> list[Floats]:
@@ -61,7 +64,10 @@ class Dataset:
     def select(self, examples: Ints | Bools) -> "Dataset":
         return dataclasses.replace(
             self,
-            windows=[Windows(window.rows, window.starts[examples], window.length) for window in self.windows],
+            windows=[
+                Windows(window.rows, window.starts[examples], window.length)
+                for window in self.windows
+            ],
             present=self.present[examples],
             labels=self.labels[examples],
             groups=self.groups[examples],
@@ -70,7 +76,9 @@ class Dataset:
     def of_sensor(self, index: int) -> "Dataset":
         """Return the same examples, as a rig with that sensor alone would give them."""
         rig = dataclasses.replace(self.rig, sensors=(self.rig.sensors[index],))
-        return dataclasses.replace(self, rig=rig, windows=[self.windows[index]], present=self.present[:, [index]])
+        return dataclasses.replace(
+            self, rig=rig, windows=[self.windows[index]], present=self.present[:, [index]]
+        )
 
     def with_subset(self, subset: int) -> Ints:
         """Return the examples in which all of a subset's sensors were present."""
@@ -84,17 +92,23 @@ class Dataset:
 
     @cached_property
     def profiles(self) -> list[SensorProfile]:
-        return [profile_of(by_signal(self.sample(index), sensor)) for index, sensor in enumerate(self.rig.sensors)]
+        return [
+            profile_of(by_signal(self.sample(index), sensor))
+            for index, sensor in enumerate(self.rig.sensors)
+        ]
 
     def groups_used(self) -> list[str]:
         return [self.group_names[group] for group in np.unique(self.groups).tolist()]
 
 
 class _Collector:
-    """Keeps every example while they fit, and then every second, fourth and so on of each group and class."""
+    """Keeps every example while they fit, and then every second, fourth and so on of each group and
+    class.
+    """
 
     def __init__(self, max_bytes: float) -> None:
-        self.parts: list[tuple[Dataset, Ints]] = []  # with each example's number within its group and class
+        # with each example's number within its group and class
+        self.parts: list[tuple[Dataset, Ints]] = []
         self.stride = 1
         self._max_bytes = max_bytes
         self._bytes = 0
@@ -123,12 +137,17 @@ class _Collector:
             part = dataclasses.replace(part, windows=[window.compact() for window in part.windows])
             self.parts.append((part, numbers[kept]))
             self._bytes += (
-                sum(window.rows.nbytes + window.starts.nbytes for window in part.windows) + 3 * part.labels.nbytes
+                sum(window.rows.nbytes + window.starts.nbytes for window in part.windows)
+                + 3 * part.labels.nbytes
             )
 
 
-def load_dataset(rig: Rig | PathLike, drives: Iterable[PathLike], *, max_mb: float = MAX_MB) -> Dataset:
-    """Read labelled drives. Where their windows would take more than `max_mb`, an even sample is kept.
+def load_dataset(
+    rig: Rig | PathLike, drives: Iterable[PathLike], *, max_mb: float = MAX_MB
+) -> Dataset:
+    """Read labelled drives.
+
+    Where their windows would take more than `max_mb`, an even sample is kept.
 
     The dataset's rig has the limits for frozen sensors that these drives suggest.
     """
@@ -136,14 +155,22 @@ def load_dataset(rig: Rig | PathLike, drives: Iterable[PathLike], *, max_mb: flo
     dataset = read_dataset(rig, open_drives(drives, rig), max_mb=max_mb)
     for sensor, here in zip(rig.sensor_names, dataset.present.T, strict=True):
         if not here.any():
-            raise InputError(f"{sensor} is never present at a labelled tick. `limphome inspect` shows why.")
+            raise InputError(
+                f"{sensor} is never present at a labelled tick. `limphome inspect` shows why."
+            )
     return dataset
 
 
 def read_dataset(
-    rig: Rig, drives: Sequence[Drive], *, trained_on: Sequence[DriveFingerprint] = (), max_mb: float = MAX_MB
+    rig: Rig,
+    drives: Sequence[Drive],
+    *,
+    trained_on: Sequence[DriveFingerprint] = (),
+    max_mb: float = MAX_MB,
 ) -> Dataset:
-    """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in `trained_on` is refused."""
+    """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in
+    `trained_on` is refused.
+    """
     collector = _Collector(max_mb * 2**20)
     fingerprints = list(trained_on)
     names = list[str]()
@@ -159,29 +186,49 @@ def read_dataset(
             for learner, arrivals in zip(learners, step.arrivals, strict=True):
                 learner.add(arrivals.rows)
             labelled |= bool((labels != UNLABELLED).any())
-            every_tick = Dataset(rig, step.windows, step.present, labels, np.full(len(labels), names.index(group)), ())
+            every_tick = Dataset(
+                rig,
+                step.windows,
+                step.present,
+                labels,
+                np.full(len(labels), names.index(group)),
+                (),
+            )
             collector.add(every_tick.select((labels != UNLABELLED) & step.present.any(axis=1)))
         if not labelled:
             log.warning("%s has no labelled tick, so it counts for nothing here.", drive.folder)
         original = fingerprinter.original(trained_on)
         if original:
-            raise InputError(f"{drive.folder} holds data that the model was trained on, as {original.name}.")
+            raise InputError(
+                f"{drive.folder} holds data that the model was trained on, as {original.name}."
+            )
         original = fingerprinter.original()
-        if original and (old := merged.get(group, group)) != (new := merged.get(original.group, original.group)):
-            log.warning("%s holds data of %s, so their groups count as one.", drive.folder, original.name)
-            merged = {name: new if into == old else into for name, into in {**merged, old: old}.items()}
+        if original and (old := merged.get(group, group)) != (
+            new := merged.get(original.group, original.group)
+        ):
+            log.warning(
+                "%s holds data of %s, so their groups count as one.", drive.folder, original.name
+            )
+            merged = {
+                name: new if into == old else into for name, into in {**merged, old: old}.items()
+            }
         fingerprints.append(fingerprinter.fingerprint(drive.name, group))
     if not collector.parts:
         raise InputError(
-            "No drive has a labelled tick with a sensor present. Labels go in labels.csv, on the drive's own "
-            "clock, or in drive.toml; `limphome inspect` shows whether the sensors are present."
+            "No drive has a labelled tick with a sensor present. Labels go in labels.csv, on the "
+            "drive's own clock, or in drive.toml; `limphome inspect` shows whether the sensors "
+            "are present."
         )
     if collector.stride > 1:
         log.info("To stay within %g MB, one window in %d is used.", max_mb, collector.stride)
     joined = _join([part for part, _ in collector.parts])
-    group_names, renumbered = np.unique([merged.get(name, name) for name in names], return_inverse=True)
+    group_names, renumbered = np.unique(
+        [merged.get(name, name) for name in names], return_inverse=True
+    )
     if joined.present.any(axis=0).all():
-        rig = rig.with_frozen_limits(map(FrozenLimitLearner.frozen_limit, learners, joined.profiles))
+        rig = rig.with_frozen_limits(
+            map(FrozenLimitLearner.frozen_limit, learners, joined.profiles)
+        )
     return dataclasses.replace(
         joined,
         rig=rig,
@@ -192,11 +239,17 @@ def read_dataset(
 
 
 def _join(parts: Sequence[Dataset]) -> Dataset:
-    present, labels, groups = map(np.concatenate, zip(*((p.present, p.labels, p.groups) for p in parts), strict=True))
+    present, labels, groups = map(
+        np.concatenate, zip(*((p.present, p.labels, p.groups) for p in parts), strict=True)
+    )
     windows = []
-    for own, here in zip(zip(*(part.windows for part in parts), strict=True), present.T, strict=True):
+    for own, here in zip(
+        zip(*(part.windows for part in parts), strict=True), present.T, strict=True
+    ):
         offsets = np.cumsum([0, *(len(part.rows) for part in own)])
-        starts = np.concatenate([part.starts + offset for part, offset in zip(own, offsets, strict=False)])
+        starts = np.concatenate(
+            [part.starts + offset for part, offset in zip(own, offsets, strict=False)]
+        )
         starts[~here] = starts[here.argmax()]
         windows.append(Windows(np.concatenate([part.rows for part in own]), starts, own[0].length))
     return Dataset(parts[0].rig, windows, present, labels, groups, ())

@@ -7,7 +7,13 @@ fades at a different pace for each rule of health, and only until then may the t
 import numpy as np
 
 from limphome.runtime.common.types import FOREVER, NEVER, NO_TIMES, SECOND, Ints
-from limphome.runtime.core.health.rate import FAST_SPANS, LEAVE_FACTOR, RETURN_FACTOR, fast_span_ns, oldest_row_age_ns
+from limphome.runtime.core.health.rate import (
+    FAST_SPANS,
+    LEAVE_FACTOR,
+    RETURN_FACTOR,
+    fast_span_ns,
+    oldest_row_age_ns,
+)
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.pipeline import Step
 from limphome.runtime.decoders.can.dbc import SOURCE_BITS
@@ -15,7 +21,8 @@ from limphome.runtime.decoders.can.decoder import SENDER_HOLD_NS
 from limphome.runtime.inference.predictor import UNKNOWN_REGIME
 from limphome.runtime.rig.spec import CanLink, Feed, Regime, Rig, Sensor
 
-GARBAGE_MEMORY_NS = 3 * SECOND  # in which a link carries enough to be told from one that talks nonsense
+# in which a link carries enough to be told from one that talks nonsense
+GARBAGE_MEMORY_NS = 3 * SECOND
 SILENT_STATES = {State.TIMEOUT, State.INVALID}
 FLOWING_STATES = {State.PRESENT, State.RATE, State.REFILLING}
 
@@ -25,7 +32,9 @@ def _sender_hold_ns(rig: Rig, feed: Feed) -> int:
     link = rig.links[feed.link]
     if not isinstance(link, CanLink):
         return 0
-    from_any_sender = any(not link.signals[name].message.mask & SOURCE_BITS for name in feed.signals)
+    from_any_sender = any(
+        not link.signals[name].message.mask & SOURCE_BITS for name in feed.signals
+    )
     return SENDER_HOLD_NS if from_any_sender else 0
 
 
@@ -41,7 +50,8 @@ class SensorReach:
         self._other_rows_ns = hold_ns + oldest_row_age_ns(sensor, LEAVE_FACTOR) if hold_ns else 0
         self._gap_end_ns = NEVER
         self._rows_ns = NO_TIMES  # the recent ones, since the gap
-        self._may_have_stayed = False  # the run may have kept a slow sensor that the replay has not admitted
+        # the run may have kept a slow sensor that the replay has not admitted
+        self._may_have_stayed = False
 
     def add(self, step: Step) -> None:
         if step.block.gap:
@@ -50,7 +60,9 @@ class SensorReach:
         self._rows_ns = np.concatenate((self._recent_rows_ns(), step.arrivals[self._index].row_ns))
 
     def _recent_rows_ns(self) -> Ints:
-        """Return the rows that later verdicts can still rest on: a window, and the spans of the rate."""
+        """Return the rows that later verdicts can still rest on: a window, and the spans of the
+        rate.
+        """
         first = len(self._rows_ns) - 1
         for _ in range(FAST_SPANS + 2):
             if first > 0:
@@ -62,7 +74,10 @@ class SensorReach:
         return t_ns < self._gap_end_ns + self._other_rows_ns
 
     def may_differ(self, t_ns: int, recorded: State, replayed: State) -> bool:
-        """Tell whether what the recording lacks can explain these two states. Call it at every tick."""
+        """Tell whether what the recording lacks can explain these two states.
+
+        Call it at every tick.
+        """
         if replayed == State.UNRECORDED:
             self._may_have_stayed = True
             return True
@@ -86,18 +101,26 @@ class SensorReach:
         window_ns = self._rows_until(t_ns)[-self._sensor.window_rows :]
         if not len(window_ns):
             return False
-        too_old_to_return = window_ns[-1] - window_ns[0] > oldest_row_age_ns(self._sensor, RETURN_FACTOR)
-        return bool(too_old_to_return and t_ns - window_ns[0] <= oldest_row_age_ns(self._sensor, LEAVE_FACTOR))
+        too_old_to_return = window_ns[-1] - window_ns[0] > oldest_row_age_ns(
+            self._sensor, RETURN_FACTOR
+        )
+        return bool(
+            too_old_to_return
+            and t_ns - window_ns[0] <= oldest_row_age_ns(self._sensor, LEAVE_FACTOR)
+        )
 
     def _may_or_may_not_be_too_fast(self, t_ns: int) -> bool:
-        """The rate is judged over spans laid end to end, and a gap hides where the run's spans began.
+        """The rate is judged over spans laid end to end, and a gap hides where the run's spans
+        began.
 
-        So try every row as the beginning of one, and tell whether the verdict depends on that choice.
+        So try every row as the beginning of one, and tell whether the verdict depends on that
+        choice.
         """
         if self._gap_end_ns == NEVER:
             return False
         rows_ns = self._rows_until(t_ns)
-        last_rows = rows_ns.searchsorted(rows_ns + self._span_ns)  # of the span that begins at each row
+        # of the span that begins at each row
+        last_rows = rows_ns.searchsorted(rows_ns + self._span_ns)
         first_rows = np.flatnonzero(last_rows < len(rows_ns))
         last_rows = last_rows[first_rows]
         rates_hz = (last_rows - first_rows) * SECOND / (rows_ns[last_rows] - rows_ns[first_rows])
@@ -117,7 +140,9 @@ class SensorReach:
 
 
 def regime_may_differ(rig: Rig, regime: Regime, replayed_band: str, since_gap_ns: int) -> bool:
-    """A band holds until its signal times out, so the run may have known one that the replay has not heard."""
+    """A band holds until its signal times out, so the run may have known one that the replay has
+    not heard.
+    """
     if since_gap_ns < _sender_hold_ns(rig, regime):
         return True
     return replayed_band == UNKNOWN_REGIME and since_gap_ns < regime.timeouts_ns[0]

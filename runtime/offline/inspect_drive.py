@@ -30,7 +30,9 @@ RATE_TOLERANCE = 0.05
 
 @dataclass(frozen=True)
 class Outage:
-    """From when a sensor left until it was back, its refilling included, with the reason that it left for."""
+    """From when a sensor left until it was back, its refilling included, with the reason that it
+    left for.
+    """
 
     start_s: float
     end_s: float
@@ -69,7 +71,8 @@ class _Tally:
         self._sensor = sensor
         self._rows = self._rejected = self._max_gap_ns = 0
         self._latest_ns = NO_TIMES
-        self._gaps = np.zeros((2, len(GAP_EDGES_NS) + 1))  # by their length: how many, and their sum
+        # by their length: how many, and their sum
+        self._gaps = np.zeros((2, len(GAP_EDGES_NS) + 1))
 
     def add(self, arrivals: SensorRows, *, gap: bool) -> None:
         self._rows += len(arrivals.row_ns)
@@ -79,29 +82,42 @@ class _Tally:
         self._latest_ns = row_ns[-1:]
         self._max_gap_ns = int(gaps_ns.max(initial=self._max_gap_ns))
         bins = GAP_EDGES_NS.searchsorted(gaps_ns)
-        self._gaps += [np.bincount(bins, weights, self._gaps.shape[1]) for weights in (None, gaps_ns)]
+        self._gaps += [
+            np.bincount(bins, weights, self._gaps.shape[1]) for weights in (None, gaps_ns)
+        ]
 
     def report(self, outages: list[Outage]) -> SensorReport:
         sensor = self._sensor
         counts = self._gaps[0].cumsum()
-        # Silences are left out, unless they are so common that they are the sensor's way of sending.
+        # Silences are left out, unless they are so common that they are the sensor's way of
+        # sending.
         within = int(GAP_EDGES_NS.searchsorted(sensor.timeouts_ns[0]))
         silences_are_rare = counts[-1] - counts[within] < RARE_SHARE * self._rows
-        count, span_ns = self._gaps[:, : within + 1 if silences_are_rare else None].sum(axis=1).tolist()
+        count, span_ns = (
+            self._gaps[:, : within + 1 if silences_are_rare else None].sum(axis=1).tolist()
+        )
         rate_hz = count * SECOND / span_ns if span_ns else None
         suggested = {}
         if rate_hz:
             if abs(rate_hz / sensor.rate_hz - 1) > RATE_TOLERANCE:
                 suggested["rate_hz"] = float(f"{rate_hz:.3g}")
             usual_ns = GAP_EDGES_NS.take(counts.searchsorted(USUAL_GAPS * counts[-1]), mode="clip")
-            if 1.5 * usual_ns > (default_timeout_ns(rate_hz) if suggested else sensor.timeouts_ns[0]):
+            if 1.5 * usual_ns > (
+                default_timeout_ns(rate_hz) if suggested else sensor.timeouts_ns[0]
+            ):
                 suggested["timeout_s"] = float(f"{2 * usual_ns / SECOND:.2g}")
         max_gap_s = self._max_gap_ns / SECOND if self._rows > 1 else None
-        return SensorReport(self._rows, rate_hz, sensor.rate_hz, max_gap_s, self._rejected, outages, suggested)
+        return SensorReport(
+            self._rows, rate_hz, sensor.rate_hz, max_gap_s, self._rejected, outages, suggested
+        )
 
 
 def inspect(
-    rig: Rig | PathLike, drive: PathLike, *, faults: Iterable[str] = (), csv_folder: PathLike | None = None
+    rig: Rig | PathLike,
+    drive: PathLike,
+    *,
+    faults: Iterable[str] = (),
+    csv_folder: PathLike | None = None,
 ) -> Inspection:
     """Read a drive through the core. With `csv_folder`, also write each sensor's rows there."""
     rig = as_rig(rig)
@@ -122,7 +138,9 @@ def inspect(
                     _append_rows(folder / f"{sensor.name}.csv", sensor, arrivals)
             for name in buses.keys() & step.block.packets.keys():
                 ids = step.block.packets[name].ids
-                buses[name].error_frames += int(((ids & ERROR_FLAG > 0) & (ids != DROPPED_ID)).sum())
+                buses[name].error_frames += int(
+                    ((ids & ERROR_FLAG > 0) & (ids != DROPPED_ID)).sum()
+                )
                 buses[name].dropped_frames += step.block.packets[name].dropped()
             changes += step.changes
             stalls_ns += step.block.stalls_ns
@@ -158,6 +176,8 @@ def _append_rows(path: Path, sensor: Sensor, arrivals: SensorRows) -> None:
     with path.open("a", encoding="utf-8", newline="") as file:
         if not file.tell():
             csv.writer(file, lineterminator="\n").writerow(["time", *map(as_text, sensor.signals)])
-        rows = np.column_stack([arrivals.row_ns / SECOND, arrivals.rows])[arrivals.rows[:, -1] != UNRECORDED]
+        rows = np.column_stack([arrivals.row_ns / SECOND, arrivals.rows])[
+            arrivals.rows[:, -1] != UNRECORDED
+        ]
         columns = {str(index): column for index, column in enumerate(rows.T)}
         file.write(pl.DataFrame(columns).write_csv(include_header=False))

@@ -38,7 +38,9 @@ def offers(path: PathLike, *, dbcs: Sequence[PathLike] = ()) -> list[Offer]:
     if bags.is_bag(path):
         return _of_bag(path)
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Name a file in it, or give a rig and then the drive.")
+        raise InputError(
+            f"{path} is a folder. Name a file in it, or give a rig and then the drive."
+        )
     if suffix_of(path) == ".dbc":
         return [
             Offer(message.name, names, _number(message.frame_id))
@@ -48,17 +50,27 @@ def offers(path: PathLike, *, dbcs: Sequence[PathLike] = ()) -> list[Offer]:
         found: dict[tuple[str, str], list[str]] = {}
         for link in load_rig(path).links.values():
             for signal in link.signals:
-                found.setdefault((link.name, signal.rpartition(".")[0] or link.name), []).append(signal)
+                found.setdefault((link.name, signal.rpartition(".")[0] or link.name), []).append(
+                    signal
+                )
         return [Offer(message, names, f"link {link}") for (link, message), names in found.items()]
     if readers.reader_for(path):
         return _of_can_log(path, _messages(_signals(dbcs)))
     if suffix_of(path) in table.SUFFIXES:
-        return [Offer(path.name, [name.strip() for name in table.open_sheet(path, table.TIME_NAMES).names])]
+        return [
+            Offer(
+                path.name, [name.strip() for name in table.open_sheet(path, table.TIME_NAMES).names]
+            )
+        ]
     raise InputError(f"{path} is not named as a DBC, a rig, a CAN log, a table or a ROS bag is.")
 
 
 def _signals(dbcs: Sequence[PathLike]) -> dict[str, Signal]:
-    return {name: signal for dbc in dbcs for name, signal in parse_dbc(read_bounded(Path(dbc), MAX_DBC_MB)).items()}
+    return {
+        name: signal
+        for dbc in dbcs
+        for name, signal in parse_dbc(read_bounded(Path(dbc), MAX_DBC_MB)).items()
+    }
 
 
 def _messages(signals: dict[str, Signal]) -> dict[Message, list[str]]:
@@ -66,7 +78,9 @@ def _messages(signals: dict[str, Signal]) -> dict[Message, list[str]]:
     found: dict[Message, list[str]] = {}
     for name, signal in signals.items():
         message = signal.message
-        found.setdefault(Message(message.name, message.frame_id, message.length, mask=message.mask), []).append(name)
+        found.setdefault(
+            Message(message.name, message.frame_id, message.length, mask=message.mask), []
+        ).append(name)
     return found
 
 
@@ -105,7 +119,9 @@ def _of_can_log(path: Path, messages: dict[Message, list[str]]) -> list[Offer]:
         return []
     totals = pl.sum("count"), pl.max("last") - pl.min("first"), pl.max("bytes")
     found = []
-    for channel, number, count, span_ns, length in pl.concat(parts).group_by(keys).agg(totals).sort(keys).rows():
+    for channel, number, count, span_ns, length in (
+        pl.concat(parts).group_by(keys).agg(totals).sort(keys).rows()
+    ):
         message = next((message for message in messages if message.matches(np.array(number))), None)
         name, signals = (message.name, messages[message]) if message else ("", [])
         detail = f"bus {channel}, {_number(number)}, {length} bytes"
@@ -119,8 +135,23 @@ def _of_bag(path: Path) -> list[Offer]:
     found = []
     with open_bag(path) as bag:
         for topic, about in bag.topics.items():
-            first = next(bag.messages(about.connections), None) if about.msgtype in bag.typestore.types else None
+            first = (
+                next(bag.messages(about.connections), None)
+                if about.msgtype in bag.typestore.types
+                else None
+            )
             fields = fields_of(bag.deserialize(first[2], about.msgtype)) if first else {}
-            names = [f"{name}[{len(field)}]" if hasattr(field, "shape") else name for name, field in fields.items()]
-            found.append(Offer(topic, names, about.msgtype, about.msgcount, _rate_hz(about.msgcount, bag.duration)))
+            names = [
+                f"{name}[{len(field)}]" if hasattr(field, "shape") else name
+                for name, field in fields.items()
+            ]
+            found.append(
+                Offer(
+                    topic,
+                    names,
+                    about.msgtype,
+                    about.msgcount,
+                    _rate_hz(about.msgcount, bag.duration),
+                )
+            )
     return found

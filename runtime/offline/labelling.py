@@ -40,9 +40,12 @@ def label(
     tags: Mapping[str, str] | None = None,
     rig: Rig | PathLike | None = None,
 ) -> list[LabelledSpan]:
-    """Give a stretch of a drive the class `name`, or no label. Return the drive's labels as they now stand.
+    """Give a stretch of a drive the class `name`, or no label.
 
-    With no `start`, that is now in a drive that is being recorded. With no `end`, it holds until the next label.
+    Return the drive's labels as they now stand.
+
+    With no `start`, that is now in a drive that is being recorded. With no `end`, it holds until
+    the next label.
     """
     opened = _open(drive, rig)
     if name is not None:
@@ -53,13 +56,19 @@ def label(
     elif recording and recording.is_under_way():
         start_s = round((time.monotonic_ns() - recording.header.start_monotonic_ns) / SECOND, 3)
     else:
-        raise InputError(f"{opened.folder} is not being recorded, so say from when the label holds, with --from.")
+        raise InputError(
+            f"{opened.folder} is not being recorded, so say from when the label holds, with --from."
+        )
     end_s = None if end is None else _seconds(end, opened)
     if end_s is not None and end_s <= start_s:
-        raise InputError(f"A label must end after it starts, and this one runs from {start_s:g} to {end_s:g} s.")
+        raise InputError(
+            f"A label must end after it starts, and this one runs from {start_s:g} to {end_s:g} s."
+        )
     if not (recording and recording.is_under_way()):
         first_ns, blocks = opened.read()
-        _check_span(start_s, end_s, (first_ns, max((block.until_ns for block in blocks), default=first_ns)))
+        _check_span(
+            start_s, end_s, (first_ns, max((block.until_ns for block in blocks), default=first_ns))
+        )
     _spans(opened)  # nothing is added to labels that cannot be read
     tags = {printable(tag): printable(value) for tag, value in (tags or {}).items()}
     append_edit(opened.folder, Edit(EDITS_VERSION, start_s, end_s, name, tags))
@@ -72,7 +81,9 @@ def _check_span(start_s: float, end_s: float | None, driven_ns: tuple[int, int])
     last_s = driven_ns[1] / SECOND
     extent = f"The drive runs from {first_s:.1f} to {last_s:.1f} s"
     if end_s is not None and (unit := smaller_unit((start_s * SECOND, end_s * SECOND), driven_ns)):
-        raise InputError(f"{extent}, so {start_s:g} to {end_s:g} looks like {unit}. Give times in seconds.")
+        raise InputError(
+            f"{extent}, so {start_s:g} to {end_s:g} looks like {unit}. Give times in seconds."
+        )
     if start_s > last_s or (end_s is not None and end_s <= first_s):
         raise InputError(f"{extent}, and a label from {start_s:.1f} s misses it.")
 
@@ -86,7 +97,11 @@ def _open(drive: PathLike, rig: Rig | PathLike | None) -> Drive:
     if not segments_in(folder) and (numbered := numbered_in(folder)) and segments_in(numbered[-1]):
         folder = numbered[-1]  # of `run --under`
     if rig is None and not segments_in(folder):
-        lack = "holds no recording, so name its classes with --rig" if folder.is_dir() else "is not a folder"
+        lack = (
+            "holds no recording, so name its classes with --rig"
+            if folder.is_dir()
+            else "is not a folder"
+        )
         raise InputError(f"{folder} {lack}.")
     return Drive(folder, Recording(folder).rig if rig is None else as_rig(rig))
 
@@ -117,7 +132,9 @@ def _spans(drive: Drive) -> list[LabelledSpan]:
     labels = drive.labels
     spans = []
     edges_ns = labels.from_ns.tolist()
-    stretches = zip(edges_ns, [*edges_ns[1:], FOREVER], labels.classes.tolist(), labels.tags, strict=True)
+    stretches = zip(
+        edges_ns, [*edges_ns[1:], FOREVER], labels.classes.tolist(), labels.tags, strict=True
+    )
     for (index, tags), same in groupby(stretches, lambda stretch: stretch[2:]):
         parts = list(same)
         (start_ns, *_) = parts[0]
@@ -125,6 +142,11 @@ def _spans(drive: Drive) -> list[LabelledSpan]:
         if index != UNSAID and start_ns < FOREVER:
             name = None if index == UNLABELLED else drive.rig.classes[index]
             spans.append(
-                LabelledSpan(start_ns / SECOND, end_ns / SECOND if end_ns < FOREVER else None, name, dict(tags))
+                LabelledSpan(
+                    start_ns / SECOND,
+                    end_ns / SECOND if end_ns < FOREVER else None,
+                    name,
+                    dict(tags),
+                )
             )
     return spans

@@ -13,7 +13,9 @@ from limphome.runtime.inference.predictor import Prediction, Predictor
 
 
 def with_recorded_rig(drive: Drive) -> Drive:
-    """Return the drive as read with the rig that ran, whose timeouts may differ, if the model fits that rig."""
+    """Return the drive as read with the rig that ran, whose timeouts may differ, if the model fits
+    that rig.
+    """
     as_run = copy.copy(drive)
     as_run.rig = drive.rig_that_ran()
     return as_run
@@ -28,7 +30,9 @@ def replay(
             yield from block
 
 
-def replay_on(runner: Backend, drive: PathLike, faults: Iterable[str]) -> Iterator[list[Prediction]]:
+def replay_on(
+    runner: Backend, drive: PathLike, faults: Iterable[str]
+) -> Iterator[list[Prediction]]:
     bundle = runner.bundle
     opened = with_recorded_rig(Drive(drive, bundle.rig))
     _, steps = opened.steps(parse_faults(faults, bundle.rig, bundle.profiles))

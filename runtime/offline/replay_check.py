@@ -26,7 +26,8 @@ SAME_BACKEND_TOLERANCE = 1e-5
 class ReplayCheck:
     tolerance: float = 0.0  # the widest that any tick was given
     ticks: int = 0
-    unrecorded: int = 0  # further ticks, which cannot be redone for want of arrays that were left out
+    # further ticks, which cannot be redone for want of arrays that were left out
+    unrecorded: int = 0
     gaps: int = 0
     in_gaps: int = 0  # further ticks, in a gap or too soon after one to be redone
     disagreements: int = 0
@@ -60,14 +61,15 @@ def _state_of(prediction: Prediction, sensor: str) -> State:
 
 
 class _Comparison:
-    """Compares each tick in all that the recording's gaps and left-out arrays cannot have reached."""
+    """Compares each tick, but for what gaps and left-out arrays can have affected."""
 
     def __init__(self, rig: Rig) -> None:
         self.check = ReplayCheck()
         self._rig = rig
         self._reaches = {sensor.name: SensorReach(rig, sensor) for sensor in rig.sensors}
         self._gap_end_ns = NEVER
-        self._lacking_arrays: set[str] = set()  # the sensors of which some were left out since the last gap
+        # the sensors of which some were left out since the last gap
+        self._lacking_arrays: set[str] = set()
 
     def follow(self, step: Step) -> None:
         for reach in self._reaches.values():
@@ -79,18 +81,26 @@ class _Comparison:
             if (arrivals.rows[:, -1] == UNRECORDED).any():
                 self._lacking_arrays.add(name)
 
-    def compare(self, t_ns: int, recorded: Prediction, replayed: Prediction, tolerance: float) -> None:
+    def compare(
+        self, t_ns: int, recorded: Prediction, replayed: Prediction, tolerance: float
+    ) -> None:
         problems, excused = self._compare_decisions(t_ns, recorded, replayed)
-        lacks_arrays = any(_state_of(replayed, name) == State.UNRECORDED for name in self._lacking_arrays)
+        lacks_arrays = any(
+            _state_of(replayed, name) == State.UNRECORDED for name in self._lacking_arrays
+        )
         if not problems and lacks_arrays:
             self.check.unrecorded += 1
         elif not problems and excused:
             self.check.in_gaps += 1
         else:
-            self.check.add(recorded.t, problems or self._compare_answers(recorded, replayed, tolerance))
+            self.check.add(
+                recorded.t, problems or self._compare_answers(recorded, replayed, tolerance)
+            )
 
-    def _compare_decisions(self, t_ns: int, recorded: Prediction, replayed: Prediction) -> tuple[list[str], bool]:
-        """Return the disagreements, and whether something else differs, or may, for want of data."""
+    def _compare_decisions(
+        self, t_ns: int, recorded: Prediction, replayed: Prediction
+    ) -> tuple[list[str], bool]:
+        """Return the disagreements, and whether missing data excuses some other difference."""
         problems = []
         excused = False
         for name, reach in self._reaches.items():
@@ -111,7 +121,9 @@ class _Comparison:
                 problems.append(f"the regime {regime.name} was {band_before} and is now {band_now}")
         return problems, excused
 
-    def _compare_answers(self, recorded: Prediction, replayed: Prediction, tolerance: float) -> list[str]:
+    def _compare_answers(
+        self, recorded: Prediction, replayed: Prediction, tolerance: float
+    ) -> list[str]:
         pairs = zip(recorded.probs or (), replayed.probs or (), strict=False)
         difference = max((abs(before - now) for before, now in pairs), default=0.0)
         self.check.tolerance = max(self.check.tolerance, tolerance)
@@ -126,8 +138,12 @@ class _Comparison:
         return problems
 
 
-def check_replay(bundle: Bundle | PathLike, drive: PathLike, *, backend: str = "auto") -> ReplayCheck:
-    """Redo a run from its raw data, with the rig and calibration that it recorded, and compare every tick."""
+def check_replay(
+    bundle: Bundle | PathLike, drive: PathLike, *, backend: str = "auto"
+) -> ReplayCheck:
+    """Redo a run from its raw data, with the rig and calibration that it recorded, and compare
+    every tick.
+    """
     with open_backend(as_bundle(bundle), backend) as runner:
         return check_on(runner, drive)
 
@@ -137,11 +153,15 @@ def check_on(runner: Backend, drive: PathLike) -> ReplayCheck:
     opened = Drive(drive, bundle.rig)
     recording = opened.recording
     if recording is None or (facts := recording.header.model) is None:
-        raise InputError(f"{drive} holds no predictions to compare with: only `limphome run` records them.")
+        raise InputError(
+            f"{drive} holds no predictions to compare with: only `limphome run` records them."
+        )
     if facts.graphs_hash != bundle.graphs_hash or bundle.rig.model_difference(recording.rig):
         raise InputError(f"{drive} was recorded with another model than {bundle.folder}.")
     if opened.config.decode_with == "rig":
-        log.warning("%s is checked as it ran, so its decode_with does not apply to the check.", drive)
+        log.warning(
+            "%s is checked as it ran, so its decode_with does not apply to the check.", drive
+        )
     core = Core(recording.rig)
     predictor = Predictor(recording.rig, runner, facts.calibration)
     comparison = _Comparison(recording.rig)
@@ -159,11 +179,15 @@ def check_on(runner: Backend, drive: PathLike) -> ReplayCheck:
         replayed = predictor.predict(step)
         if len(recorded) != len(replayed):
             raise InputError(f"The recording {drive} is damaged: a tick has no prediction.")
-        takeovers = {event.t_ns: event.name for event in stretch.events() if event.kind == "backend"}
+        takeovers = {
+            event.t_ns: event.name for event in stretch.events() if event.kind == "backend"
+        }
         for t_ns, before, now in zip(block.ticks_ns.tolist(), recorded, replayed, strict=True):
             ran_on = takeovers.get(t_ns, ran_on)
             same_backend = ran_on == runner.description
-            tolerance = SAME_BACKEND_TOLERANCE if same_backend else TOLERANCES[bundle.manifest.precision]
+            tolerance = (
+                SAME_BACKEND_TOLERANCE if same_backend else TOLERANCES[bundle.manifest.precision]
+            )
             comparison.compare(t_ns, before, now, tolerance)
     check.gaps = len(recording.gaps)
     if not check.ticks:

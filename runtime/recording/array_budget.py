@@ -14,7 +14,9 @@ SOME_ARRAYS = "all but some arrays"  # what is recorded while a budget is spent
 
 
 class Budget:
-    """Keeps each sensor's arrays from the start of every minute, so that what is kept makes whole windows."""
+    """Keeps each sensor's arrays from the start of every minute, so that what is kept makes whole
+    windows.
+    """
 
     def __init__(self, rig: Rig) -> None:
         links = [link for link in rig.links.values() if isinstance(link, PushLink)]
@@ -27,7 +29,9 @@ class Budget:
 
     def apply(self, packets: Mapping[str, Packets]) -> dict[str, Packets]:
         return {
-            link: Packets.of(list(map(self._kept, arrived.each()))) if link in self._links else arrived
+            link: Packets.of(list(map(self._kept, arrived.each())))
+            if link in self._links
+            else arrived
             for link, arrived in packets.items()
         }
 
@@ -56,5 +60,7 @@ class Budget:
         if array.sensor not in self._left_out_until_ns:
             self._untold.add(array.sensor)
         never_fits = len(payload) > array.bytes_per_minute
-        self._left_out_until_ns[array.sensor] = FOREVER if never_fits else (self._minute + 1) * MINUTE_NS
+        self._left_out_until_ns[array.sensor] = (
+            FOREVER if never_fits else (self._minute + 1) * MINUTE_NS
+        )
         return t_ns, number | OMITTED_FLAG, b""

@@ -1,11 +1,18 @@
-"""Reading a segment's attachments without trusting what no CRC covers: the magic, opcodes and record lengths."""
+"""Reading a segment's attachments without trusting what no CRC covers: the magic, opcodes and
+record lengths.
+"""
 
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from limphome.runtime.recording.records import ATTACHMENT_TYPE
-from limphome.runtime.recording.salvage import MAX_RECORD_BYTES, MCAP_MAGIC, OPCODE_AND_LENGTH, SegmentFile
+from limphome.runtime.recording.salvage import (
+    MAX_RECORD_BYTES,
+    MCAP_MAGIC,
+    OPCODE_AND_LENGTH,
+    SegmentFile,
+)
 
 FIRST_AT = 33  # after the magic, and an MCAP header that names the library "limphome"
 MAX_NAME_BYTES = 255
@@ -19,7 +26,8 @@ _TYPE_MARK = len(ATTACHMENT_TYPE).to_bytes(4, "little") + ATTACHMENT_TYPE.encode
 
 
 def attachments_at(segment: Path, start: int | None, *, repair: bool = False) -> dict[str, bytes]:
-    """Return the attachments that follow one another from `start`, or from the first, up to one that fails its CRC.
+    """Return the attachments that follow one another from `start`, or from the first, up to one
+    that fails its CRC.
 
     With `repair`, one flipped bit in an attachment is put right.
     """
@@ -35,7 +43,9 @@ def attachments_at(segment: Path, start: int | None, *, repair: bool = False) ->
 
 
 def find_attachments(segment: Path) -> Iterator[tuple[int, str]]:
-    """Yield the start and the name of all that looks like an attachment, wherever it is in the file."""
+    """Yield the start and the name of all that looks like an attachment, wherever it is in the
+    file.
+    """
     with SegmentFile(segment) as file:
         at = 0
         while (type_at := file.find(_TYPE_MARK, at)) is not None:
@@ -48,7 +58,9 @@ def find_attachments(segment: Path) -> Iterator[tuple[int, str]]:
 
 
 def _first_at(file: SegmentFile) -> int:
-    """A tool that rewrites the file, such as `mcap recover`, gives it an MCAP header of another length."""
+    """A tool that rewrites the file, such as `mcap recover`, gives it an MCAP header of another
+    length.
+    """
     body_at = len(MCAP_MAGIC) + OPCODE_AND_LENGTH
     length = file.number(8, len(MCAP_MAGIC) + 1)
     profile_size = file.number(4, body_at)
@@ -80,7 +92,10 @@ def _sound_body(file: SegmentFile, start: int) -> bytes | None:
 
 
 def _repaired_body(file: SegmentFile, start: int) -> bytes | None:
-    """Return what the CRC covers, if just one bit of it or of the CRC is wrong. The record's length is then right."""
+    """Return what the CRC covers, if just one bit of it or of the CRC is wrong.
+
+    The record's length is then right.
+    """
     size = file.number(8, start + 1) - _CRC_BYTES
     body_at = start + OPCODE_AND_LENGTH
     if file.read(1, start) != _OPCODE or not 0 < size <= MAX_RECORD_BYTES:

@@ -1,4 +1,6 @@
-"""A recording's CAN frames as `candump -l` writes them, for canplayer, SavvyCAN, python-can and the like."""
+"""A recording's CAN frames as `candump -l` writes them, for canplayer, SavvyCAN, python-can and the
+like.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,16 +16,25 @@ SPAN_NS = 10 * SECOND
 
 
 def candump(drive: PathLike, *, link: str | None = None) -> Iterator[str]:
-    """Yield the log, many lines at a time. Each bus is named after its link, and times are on the drive's clock."""
+    """Yield the log, many lines at a time.
+
+    Each bus is named after its link, and times are on the drive's clock.
+    """
     if not segments_in(Path(drive)):
         raise InputError(f"{drive} holds no recording.")
     recording = Recording(Path(drive))
     buses = [name for name, link in recording.rig.links.items() if isinstance(link, CanLink)]
     if link not in (None, *buses) or not buses:
-        raise InputError(f"{drive} has no CAN link{f' {link!r}. {suggest(link, buses)}' if link else '.'}")
+        raise InputError(
+            f"{drive} has no CAN link{f' {link!r}. {suggest(link, buses)}' if link else '.'}"
+        )
     for block, _ in recording.stretches(SPAN_NS):
         frames = [
-            (t_ns, f"({t_ns // SECOND:010}.{t_ns % SECOND // 1000:06}) {bus} {frame_text(number, payload)}\n")
+            (
+                t_ns,
+                f"({t_ns // SECOND:010}.{t_ns % SECOND // 1000:06}) {bus} "
+                f"{frame_text(number, payload)}\n",
+            )
             for bus in buses
             if bus in block.packets and link in (None, bus)
             for t_ns, number, payload in block.packets[bus].each()
@@ -33,5 +44,11 @@ def candump(drive: PathLike, *, link: str | None = None) -> Iterator[str]:
 
 
 def frame_text(number: int, payload: bytes) -> str:
-    name = f"{number & (ID_MASK | ERROR_FLAG):0{8 if number & (EXTENDED_FLAG | ERROR_FLAG) else 3}X}"
-    return f"{name}#R" if number & REMOTE_FLAG else f"{name}#{'#0' * (len(payload) > 8)}{payload.hex().upper()}"
+    name = (
+        f"{number & (ID_MASK | ERROR_FLAG):0{8 if number & (EXTENDED_FLAG | ERROR_FLAG) else 3}X}"
+    )
+    return (
+        f"{name}#R"
+        if number & REMOTE_FLAG
+        else f"{name}#{'#0' * (len(payload) > 8)}{payload.hex().upper()}"
+    )

@@ -1,4 +1,7 @@
-"""Reading a recording, also one that is unfinished, damaged or lacks some segments. What is missing is a gap."""
+"""Reading a recording, also one that is unfinished, damaged or lacks some segments.
+
+What is missing is a gap.
+"""
 
 import logging
 from collections.abc import Iterator
@@ -44,7 +47,10 @@ class Gap:
 
 @dataclass
 class RecordedSpan:
-    """The messages of some blocks that follow one another. In a gap, they lack their raw data or are lost."""
+    """The messages of some blocks that follow one another.
+
+    In a gap, they lack their raw data or are lost.
+    """
 
     since_ns: int
     until_ns: int
@@ -115,7 +121,9 @@ class Recording:
         try:
             for stretch in self._stretches(span_ns):
                 if stretch.gap:
-                    self._note(Gap(stretch.since_ns / SECOND, stretch.until_ns / SECOND, stretch.gap))
+                    self._note(
+                        Gap(stretch.since_ns / SECOND, stretch.until_ns / SECOND, stretch.gap)
+                    )
                 finished = any(tick.last for tick in stretch.ticks[-1:])
                 yield stretch.block(), stretch
         except (ValueError, KeyError, OverflowError) as error:
@@ -133,13 +141,25 @@ class Recording:
         if self._remedy:
             log.warning("%s is damaged at its start. %s", self._segments[0], self._remedy)
         for segment in sorted(self._mixed_segments):
-            log.warning("%s holds blocks of another run, as a power cut may leave. They are left out.", segment)
+            log.warning(
+                "%s holds blocks of another run, as a power cut may leave. They are left out.",
+                segment,
+            )
         for gap in self.gaps[:MOST_GAPS_TOLD]:
-            log.warning("%s has a gap from %.2f to %.2f s: %s.", self._folder, gap.start_s, gap.end_s, gap.cause)
+            log.warning(
+                "%s has a gap from %.2f to %.2f s: %s.",
+                self._folder,
+                gap.start_s,
+                gap.end_s,
+                gap.cause,
+            )
         if len(self.gaps) > MOST_GAPS_TOLD:
             log.warning("%s has %d more gaps.", self._folder, len(self.gaps) - MOST_GAPS_TOLD)
         if not finished and is_closed(self._segments[-1]):
-            log.warning("The end of %s is damaged or missing, so it is read up to its last whole tick.", self._folder)
+            log.warning(
+                "The end of %s is damaged or missing, so it is read up to its last whole tick.",
+                self._folder,
+            )
         elif not finished:
             log.warning("%s was not closed, so it is read up to its last whole tick.", self._folder)
 
@@ -150,11 +170,21 @@ class Recording:
                 continue
             if tick.since_ns > stretch.until_ns:
                 yield from [stretch] if stretch.ticks else ()
-                stretch = RecordedSpan(stretch.until_ns, tick.since_ns, self._cause_of_loss(stretch.until_ns, tick))
+                stretch = RecordedSpan(
+                    stretch.until_ns, tick.since_ns, self._cause_of_loss(stretch.until_ns, tick)
+                )
             # A gap lasts until there is raw data again.
-            gap = "" if whole and (tick.consumed or not stretch.gap or not tick.gap) else tick.gap or DAMAGE
+            gap = (
+                ""
+                if whole and (tick.consumed or not stretch.gap or not tick.gap)
+                else tick.gap or DAMAGE
+            )
             stretch.down = tick.down
-            if gap != stretch.gap or stretch.until_ns - stretch.since_ns >= span_ns or stretch.size > MAX_STRETCH_BYTES:
+            if (
+                gap != stretch.gap
+                or stretch.until_ns - stretch.since_ns >= span_ns
+                or stretch.size > MAX_STRETCH_BYTES
+            ):
                 yield from [stretch] if stretch.ticks or stretch.gap else ()
                 stretch = RecordedSpan(tick.since_ns, tick.since_ns, gap)
             stretch.add(tick, messages, size)
@@ -166,7 +196,9 @@ class Recording:
         return following.gap or DAMAGE
 
     def _blocks(self) -> Iterator[tuple[TickRecord, _Messages, int, bool]]:
-        """Yield each block's closing record, its other messages, their size, and whether it has all its raw data."""
+        """Yield each block's closing record, its other messages, their size, and whether it has all
+        its raw data.
+        """
         links = {records.RAW_PREFIX + link: link for link in self.rig.links}
         for segment in self._segments:
             topics = dict(enumerate(records.topics_of(self.rig), 1))
@@ -175,7 +207,9 @@ class Recording:
             size = t_ns = 0
             for chunk in chunks_in(segment):
                 # What an earlier chunk left open is void unless this one goes on with it.
-                if messages and not any(type(record) is Message and record.log_time == t_ns for record in chunk[:1]):
+                if messages and not any(
+                    type(record) is Message and record.log_time == t_ns for record in chunk[:1]
+                ):
                     messages = []
                     counts = {}
                     size = 0
@@ -199,4 +233,6 @@ class Recording:
                         counts = {}
                         size = 0
                 if size > MAX_BLOCK_BYTES:
-                    raise ValueError(f"one tick holds more than the limit of {MAX_BLOCK_BYTES // 2**20} MB")
+                    raise ValueError(
+                        f"one tick holds more than the limit of {MAX_BLOCK_BYTES // 2**20} MB"
+                    )

@@ -29,7 +29,10 @@ _PACKET = np.dtype([("t_ns", "<i8"), ("id", "<u4"), ("length", "<u4")])
 
 
 def topics_of(rig: Rig) -> list[str]:
-    """Return the topics in the order of their channels. That is fixed, so losing their records loses nothing else."""
+    """Return the topics in the order of their channels.
+
+    That is fixed, so losing their records loses nothing else.
+    """
     raw = (RAW_PREFIX + link for link in rig.links)
     return [TICKS_TOPIC, EVENTS_TOPIC, PREDICTIONS_TOPIC, HEALTH_TOPIC, HOST_TOPIC, *raw]
 
@@ -52,7 +55,8 @@ class Header(Versioned, frozen=True):
 class TickRecord(msgspec.Struct, omit_defaults=True, gc=False):
     """Closes a block: the records before it count only once this is in the file."""
 
-    run: int  # the header's start_monotonic_ns. After a power cut, a file may end in blocks of a deleted one.
+    # the header's start_monotonic_ns. After a power cut, a file may end in blocks of a deleted one.
+    run: int
     since_ns: int  # when the block before it ended
     t_ns: int
     consumed: dict[str, int]  # each link's packets in this block
@@ -98,13 +102,20 @@ def events_of(step: Step, buses: Iterable[str]) -> list[Event]:
     block = step.block
     dropped = {bus: block.packets[bus].dropped() for bus in buses if bus in block.packets}
     return [
-        *(Event(block.until_ns, "dropped", bus, str(count)) for bus, count in dropped.items() if count),
+        *(
+            Event(block.until_ns, "dropped", bus, str(count))
+            for bus, count in dropped.items()
+            if count
+        ),
         *(
             Event(event.t_ns, "link_up" if event.up else "link_down", event.link, event.detail)
             for event in block.link_events
         ),
         *(Event(start, "stall", until_ns=end) for start, end in block.stalls_ns),
-        *(Event(change.t_ns, "sensor", change.sensor, change.state.word) for change in step.changes),
+        *(
+            Event(change.t_ns, "sensor", change.sensor, change.state.word)
+            for change in step.changes
+        ),
     ]
 
 
@@ -127,7 +138,9 @@ def count_packets(message: bytes) -> int:
 def decode_packets(messages: list[bytes]) -> Packets:
     """Join the packets of consecutive messages. Raises ValueError if they are not well formed."""
     ends = [4 + count_packets(message) * _PACKET.itemsize for message in messages]
-    table = np.frombuffer(b"".join(message[4:end] for message, end in zip(messages, ends, strict=True)), _PACKET)
+    table = np.frombuffer(
+        b"".join(message[4:end] for message, end in zip(messages, ends, strict=True)), _PACKET
+    )
     data = b"".join(message[end:] for message, end in zip(messages, ends, strict=True))
     t_ns, ids, lengths = (table[name].astype(np.int64) for name in ("t_ns", "id", "length"))
     if lengths.sum() != len(data):

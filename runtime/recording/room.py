@@ -1,4 +1,6 @@
-"""Making room on the disk, for `--delete-old`: the oldest segments go, and only if that lets the recording go on."""
+"""Making room on the disk, for `--delete-old`: the oldest segments go, and only if that lets the
+recording go on.
+"""
 
 import contextlib
 import os
@@ -24,11 +26,19 @@ class RoomMaker:
         self._paused_until_ns = 0
 
     def make_room(
-        self, claim: FolderLock, goals_mb: Sequence[float], writing: Path | None, coming_mb: float, now_ns: int
+        self,
+        claim: FolderLock,
+        goals_mb: Sequence[float],
+        writing: Path | None,
+        coming_mb: float,
+        now_ns: int,
     ) -> list[Path]:
-        """Reach the first of these amounts of free space that can be reached. Return what was deleted for it.
+        """Reach the first of these amounts of free space that can be reached.
 
-        `writing` is the segment that is open, and `coming_mb` the most that is about to be written to it.
+        Return what was deleted for it.
+
+        `writing` is the segment that is open, and `coming_mb` the most that is about to be written
+        to it.
         """
         free_mb = claim.free_mb()
         taken_mb = 0.0 if self._expected_mb is None else max(0.0, self._expected_mb - free_mb)
@@ -43,7 +53,8 @@ class RoomMaker:
         deleted = _delete(list(chosen), claim.folder)
         gained_mb = claim.free_mb() - free_mb
         self._expected_mb += gained_mb
-        if gained_mb < sum(chosen.values()) / 2:  # as when a snapshot holds the blocks, or they are freed late
+        if gained_mb < sum(chosen.values()) / 2:
+            # as when a snapshot holds the blocks, or they are freed late
             self._paused_until_ns = now_ns + self._pause_ns
             self._pause_ns *= 2
         else:
@@ -51,8 +62,12 @@ class RoomMaker:
         return deleted
 
 
-def _choose(segments: Iterator[tuple[Path, float]], lacks_mb: Sequence[float], reserve_mb: float) -> dict[Path, float]:
-    """Return the oldest segments that make up the first of these lacks that all of them exceed by `reserve_mb`."""
+def _choose(
+    segments: Iterator[tuple[Path, float]], lacks_mb: Sequence[float], reserve_mb: float
+) -> dict[Path, float]:
+    """Return the oldest segments that make up the first of these lacks that all of them exceed by
+    `reserve_mb`.
+    """
     seen: dict[Path, float] = {}
     total_mb = 0.0
     for lack_mb in lacks_mb:
@@ -83,13 +98,15 @@ def _deletable(claim: FolderLock, writing: Path | None) -> Iterator[tuple[Path, 
         with contextlib.suppress(OSError):
             for segment in _unspared_in(folder, own=folder == claim.folder):
                 stat = segment.lstat()
-                frees_space = stat.st_dev == device and stat.st_nlink == 1 and not segment.is_symlink()
+                frees_space = (
+                    stat.st_dev == device and stat.st_nlink == 1 and not segment.is_symlink()
+                )
                 if frees_space and segment != writing:
                     yield segment, stat.st_blocks * BLOCK_BYTES / MB
 
 
 def _unspared_in(folder: Path, *, own: bool) -> list[Path]:
-    """A drive is spared if someone has added labels or notes to it, or another run is recording it."""
+    """A drive is spared if it has labels or notes, or if another run is recording it."""
     if folder.is_symlink() or not os.access(folder, os.W_OK):
         return []
     segments = segments_in(folder)

@@ -1,4 +1,6 @@
-"""Finding a recording's header and rig, of which every segment has copies, and seeing that it is of one run."""
+"""Finding a recording's header and rig, of which every segment has copies, and seeing that it is of
+one run.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +12,13 @@ from mcap.records import Message
 from limphome.runtime.common.versions import decode_versioned
 from limphome.runtime.errors import InputError
 from limphome.runtime.recording.attachments import attachments_at, find_attachments
-from limphome.runtime.recording.records import HEADER_NAME, RECORDING_VERSION, TICKS_CHANNEL, Header, TickRecord
+from limphome.runtime.recording.records import (
+    HEADER_NAME,
+    RECORDING_VERSION,
+    TICKS_CHANNEL,
+    Header,
+    TickRecord,
+)
 from limphome.runtime.recording.salvage import chunks_in, first_chunk_at
 from limphome.runtime.rig.parse import stored_rig
 from limphome.runtime.rig.spec import Rig
@@ -42,7 +50,9 @@ class _Copy:
 
 
 def read_setting(segments: Sequence[Path]) -> Setting:
-    problem = InputError(f"{segments[0]} is empty, is damaged at its start, or is no Limphome recording.")
+    problem = InputError(
+        f"{segments[0]} is empty, is damaged at its start, or is no Limphome recording."
+    )
     for copy in _copies(segments):
         try:
             return Setting(copy.header, stored_rig(copy.files, str(copy.segment)), copy.remedy)
@@ -54,8 +64,8 @@ def read_setting(segments: Sequence[Path]) -> Setting:
 def require_one_run(folder: Path) -> None:
     """Refuse segments of several runs, also under such names as `segment-0000 (1).mcap`.
 
-    A segment is a run's if it begins with that run's header and ticks. What a power cut has left of a deleted run,
-    further on in a file, does not count.
+    A segment is a run's if it begins with that run's header and ticks. What a power cut has left of
+    a deleted run, further on in a file, does not count.
     """
     runs: dict[int, list[Path]] = {}
     dates: dict[int, str] = {}
@@ -79,7 +89,10 @@ def require_one_run(folder: Path) -> None:
 
 
 def _copies(segments: Sequence[Path]) -> Iterator[_Copy]:
-    """Yield the most trustworthy first. Nothing past the very first is looked for unless that is damaged."""
+    """Yield the most trustworthy first.
+
+    Nothing past the very first is looked for unless that is damaged.
+    """
     for segment in segments:
         yield from _copy_at(segment, None, "" if segment == segments[0] else FROM_COPY)
         yield from _later_copies(segment)
@@ -97,7 +110,9 @@ def _copy_at(segment: Path, start: int | None, remedy: str) -> Iterator[_Copy]:
 
 
 def _later_copies(segment: Path) -> Iterator[_Copy]:
-    """One counts only if it is of the same run as the first tick, since a file may end in a deleted run's blocks."""
+    """One counts only if it is of the same run as the first tick, since a file may end in a deleted
+    run's blocks.
+    """
     run = _first_run_in(segment)
     for start, name in find_attachments(segment):
         if name == HEADER_NAME:
@@ -107,7 +122,9 @@ def _later_copies(segment: Path) -> Iterator[_Copy]:
 
 
 def _rig_alone(segment: Path) -> Iterator[_Copy]:
-    """Yield the rig's files at the start of a segment that has lost the header before them, with a blank one."""
+    """Yield the rig's files at the start of a segment that has lost the header before them, with a
+    blank one.
+    """
     run = _first_run_in(segment)
     if run is None:
         return

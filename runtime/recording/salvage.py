@@ -1,6 +1,7 @@
 """Reading what is sound in a segment, whatever a power cut or a bad sector has done to the rest.
 
-Chunks are found by their first bytes, and not by following the file's lengths, so damage costs only the chunks in it.
+Chunks are found by their first bytes, and not by following the file's lengths, so damage costs only
+the chunks in it.
 """
 
 import contextlib
@@ -28,7 +29,10 @@ _MARK_AT = 37
 
 
 class SegmentFile:
-    """A segment's bytes. One that has gone is empty, since a run may delete it while it is being read."""
+    """A segment's bytes.
+
+    One that has gone is empty, since a run may delete it while it is being read.
+    """
 
     def __init__(self, segment: Path) -> None:
         try:
@@ -98,8 +102,13 @@ def _chunk_at(file: SegmentFile, start: int) -> tuple[list[McapRecord], int]:
     """Return its records, and how far on the next may begin."""
     with contextlib.suppress(struct.error, zstandard.ZstdError, ValueError, McapError):
         length, unpacked, crc, packed = _CHUNK.unpack(file.read(_CHUNK.size, start))
-        if length + OPCODE_AND_LENGTH == _CHUNK.size + packed and max(packed, unpacked) <= MAX_RECORD_BYTES:
+        if (
+            length + OPCODE_AND_LENGTH == _CHUNK.size + packed
+            and max(packed, unpacked) <= MAX_RECORD_BYTES
+        ):
             data = file.read(packed, start + _CHUNK.size)
             if zstandard.frame_content_size(data) in (unpacked, -1):
-                return breakup_chunk(Chunk("zstd", data, 0, 0, crc, unpacked), validate_crc=True), _CHUNK.size + packed
+                return breakup_chunk(
+                    Chunk("zstd", data, 0, 0, crc, unpacked), validate_crc=True
+                ), _CHUNK.size + packed
     return [], 1

@@ -1,4 +1,6 @@
-"""JSON Schemas for a recording's channels, in the part of that language that Foxglove reads: one type a field."""
+"""JSON Schemas for a recording's channels, in the part of that language that Foxglove reads: one
+type a field.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -14,7 +16,11 @@ _PLAIN = {inspect.BoolType: "boolean", inspect.IntType: "integer", inspect.Float
 def schemas_of(rig: Rig) -> dict[str, dict[str, object]]:
     """Return the schema of each topic that holds JSON."""
     sensors = rig.sensor_names
-    keys = {"absent": sensors, "regimes": [regime.name for regime in rig.regimes], "consumed": list(rig.links)}
+    keys = {
+        "absent": sensors,
+        "regimes": [regime.name for regime in rig.regimes],
+        "consumed": list(rig.links),
+    }
     kinds = {
         records.TICKS_TOPIC: records.TickRecord,
         records.EVENTS_TOPIC: records.Event,
@@ -25,15 +31,23 @@ def schemas_of(rig: Rig) -> dict[str, dict[str, object]]:
     return {topic: _schema(inspect.type_info(kind), sensors, keys) for topic, kind in kinds.items()}
 
 
-def _schema(kind: inspect.Type, own_keys: Sequence[str], keys: Mapping[str, Sequence[str]]) -> dict[str, object]:
+def _schema(
+    kind: inspect.Type, own_keys: Sequence[str], keys: Mapping[str, Sequence[str]]
+) -> dict[str, object]:
     match kind:
         case inspect.UnionType():  # with None, which is left out
             return _schema(kind.types[0], own_keys, keys)
         case inspect.ListType():
             return {"type": "array", "items": _schema(kind.item_type, (), keys)}
         case inspect.DictType():
-            return {"type": "object", "properties": dict.fromkeys(own_keys, _schema(kind.value_type, (), keys))}
+            return {
+                "type": "object",
+                "properties": dict.fromkeys(own_keys, _schema(kind.value_type, (), keys)),
+            }
         case inspect.StructType():
-            fields = {field.name: _schema(field.type, keys.get(field.name, ()), keys) for field in kind.fields}
+            fields = {
+                field.name: _schema(field.type, keys.get(field.name, ()), keys)
+                for field in kind.fields
+            }
             return {"type": "object", "properties": fields}
     return {"type": _PLAIN.get(type(kind), "string")}

@@ -1,4 +1,4 @@
-"""Writing one segment: an MCAP file that can be read by itself, at any moment, up to its last sync."""
+"""Writing one segment: an MCAP file that can always be read alone, up to its last sync."""
 
 import contextlib
 import os
@@ -19,7 +19,8 @@ SEGMENT_BYTES = 256 * 2**20
 CHUNK_NS = SECOND
 CHUNK_BYTES = 2**20
 MESSAGE_BYTES = 16 * 2**20  # well within what a reader takes as one record
-# The header and rig are written again once this much lies past them, so that no page of the disk holds both copies,
+# The header and rig are written again once this much lies past them, so that no page of the disk
+# holds both copies,
 COPY_DISTANCE_BYTES = 4096
 COPY_GROWTH = 16  # and then each time that the file has grown by this factor.
 
@@ -43,12 +44,15 @@ class Segment:
             raise
 
     def _begin(self, rig: Rig) -> None:
-        self._mcap = mcap = Writer(self._file, chunk_size=2**40)  # we end each chunk ourselves, between two blocks
+        # we end each chunk ourselves, between two blocks
+        self._mcap = mcap = Writer(self._file, chunk_size=2**40)
         mcap.start(library="limphome")
         self._attach()
         self._copy_due_at = self._file.tell() + COPY_DISTANCE_BYTES
         schemas = {
-            topic: mcap.register_schema(f"limphome.{topic[1:].title()}", "jsonschema", msgspec.json.encode(schema))
+            topic: mcap.register_schema(
+                f"limphome.{topic[1:].title()}", "jsonschema", msgspec.json.encode(schema)
+            )
             for topic, schema in schemas_of(rig).items()
         }
         self._channels = {
@@ -64,7 +68,9 @@ class Segment:
             self._mcap.add_attachment(0, 0, name, records.ATTACHMENT_TYPE, content)
 
     def is_full(self, t_ns: int) -> bool:
-        return self._first_ns is not None and (t_ns - self._first_ns > SEGMENT_NS or self._file.tell() > SEGMENT_BYTES)
+        return self._first_ns is not None and (
+            t_ns - self._first_ns > SEGMENT_NS or self._file.tell() > SEGMENT_BYTES
+        )
 
     def write(self, entry: Entry) -> None:
         t_ns = entry.tick.t_ns
@@ -72,7 +78,9 @@ class Segment:
             self._first_ns = entry.tick.since_ns
         for link, packets in entry.packets.items():
             while len(packets.data) > MESSAGE_BYTES:
-                part, packets = packets.split(max(1, int(packets.lengths.cumsum().searchsorted(MESSAGE_BYTES))))
+                part, packets = packets.split(
+                    max(1, int(packets.lengths.cumsum().searchsorted(MESSAGE_BYTES)))
+                )
                 self._put(records.RAW_PREFIX + link, t_ns, records.encode_packets(part))
                 self._end_chunk()
             self._put(records.RAW_PREFIX + link, t_ns, records.encode_packets(packets))

@@ -14,10 +14,12 @@ from limphome.runtime.common.types import PathLike
 from limphome.runtime.errors import InputError
 
 MIN_FREE_MB = 256
-DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)  # unlike a wrong path, these may pass
+# unlike a wrong path, these may pass
+DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 _SEGMENT = re.compile(r"segment-([0-9]+)\.mcap")
-# An empty file whose name holds the newest drive's number. It needs no room, and `mv FOLDER/*` leaves it behind.
+# An empty file whose name holds the newest drive's number. It needs no room, and `mv FOLDER/*`
+# leaves it behind.
 _NUMBER_PREFIX = ".last-drive-"
 
 
@@ -30,12 +32,17 @@ class Storage:
 
     def __post_init__(self) -> None:
         if self.delete_old and not self.numbered:
-            raise InputError("Old drives can be deleted only from a folder of numbered drives: use --under.")
+            raise InputError(
+                "Old drives can be deleted only from a folder of numbered drives: use --under."
+            )
         if not 0 <= self.min_free_mb < 2**40:
-            raise InputError(f"The free space to keep must be 0 MB or more, not {self.min_free_mb}.")
+            raise InputError(
+                f"The free space to keep must be 0 MB or more, not {self.min_free_mb}."
+            )
         if not self.numbered:
             require_unused(self.folder)
-        object.__setattr__(self, "folder", Path(self.folder).resolve())  # the program may change its directory
+        # the program may change its directory
+        object.__setattr__(self, "folder", Path(self.folder).resolve())
 
 
 def segment_name(number: int) -> str:
@@ -58,7 +65,9 @@ def _number_note_of(drive: Path) -> Path:
 
 
 def _number_notes_in(folder: Path) -> dict[int, Path]:
-    numbers = {path.name.removeprefix(_NUMBER_PREFIX): path for path in folder.glob(f"{_NUMBER_PREFIX}*")}
+    numbers = {
+        path.name.removeprefix(_NUMBER_PREFIX): path for path in folder.glob(f"{_NUMBER_PREFIX}*")
+    }
     return {int(number): path for number, path in numbers.items() if number.isdecimal()}
 
 

@@ -15,7 +15,15 @@ from limphome.runtime.common.types import MILLISECOND, SECOND
 from limphome.runtime.errors import InputError, cause_of
 from limphome.runtime.recording import records
 from limphome.runtime.recording.array_budget import BUDGET_KEY, SOME_ARRAYS, Budget
-from limphome.runtime.recording.backlog import EVERYTHING, KEEPS, NO_RAW_DATA, NOTHING, SLOW_DISK, Backlog, Entry
+from limphome.runtime.recording.backlog import (
+    EVERYTHING,
+    KEEPS,
+    NO_RAW_DATA,
+    NOTHING,
+    SLOW_DISK,
+    Backlog,
+    Entry,
+)
 from limphome.runtime.recording.records import Event, Header, TickRecord
 from limphome.runtime.recording.room import MB, RoomMaker
 from limphome.runtime.recording.segment import Segment
@@ -42,7 +50,9 @@ class DiskState:
 class _Disk:
     """The thread's side. After a fault it begins a new segment, as soon as it can."""
 
-    def __init__(self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header) -> None:
+    def __init__(
+        self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header
+    ) -> None:
         self._storage = storage
         self._rig = rig
         self._header = header
@@ -106,7 +116,9 @@ class _Disk:
             floor_mb = self._storage.min_free_mb
             goals_mb = [RAW_FLOOR * floor_mb + self._headroom_mb, floor_mb + self._headroom_mb]
             writing = self._segment.path if self._segment else None
-            self.deleted += self._room_maker.make_room(self.claim, goals_mb, writing, coming_mb, now_ns)
+            self.deleted += self._room_maker.make_room(
+                self.claim, goals_mb, writing, coming_mb, now_ns
+            )
 
     def _room(self) -> tuple[str, str]:
         assert self.claim is not None
@@ -119,7 +131,8 @@ class _Disk:
 
     def _next_segment(self) -> Segment:
         assert self.claim is not None
-        while (path := self.claim.folder / segment_name(self._segments)).exists():  # left by a try that failed
+        while (path := self.claim.folder / segment_name(self._segments)).exists():
+            # left by a try that failed
             self._segments += 1
         segment = Segment(path, self._rig, self._header)
         self._segments += 1
@@ -130,7 +143,9 @@ class _Disk:
 class Recorder:
     """Nothing here but `close` waits for the disk. With no claim, it goes on trying to make one."""
 
-    def __init__(self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header) -> None:
+    def __init__(
+        self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header
+    ) -> None:
         self._storage = storage
         self._run = header.start_monotonic_ns
         self._budget = Budget(rig)
@@ -141,7 +156,8 @@ class Recorder:
         self._told = EVERYTHING, ""
         self._over_budget: tuple[str, ...] = ()
         self.problem: str | None = None  # the first cause of a gap
-        # The ticks wake the thread: before Python 3.11, a timed wait follows the wall clock when that is set back.
+        # The ticks wake the thread: before Python 3.11, a timed wait follows the wall clock when
+        # that is set back.
         self._wake = threading.Event()
         self._closing = False
         self._thread = threading.Thread(target=self._work, name="limphome-record")
@@ -153,7 +169,9 @@ class Recorder:
 
     def state(self) -> DiskState:
         keeps, cause = self._with_budgets(self._verdict())
-        return DiskState(keeps, cause, self._disk.free_mb, self._disk.synced_ns / SECOND, self._over_budget)
+        return DiskState(
+            keeps, cause, self._disk.free_mb, self._disk.synced_ns / SECOND, self._over_budget
+        )
 
     def _verdict(self) -> tuple[str, str]:
         """Return what the disk lets us keep, and why not more."""
@@ -169,9 +187,13 @@ class Recorder:
         """Return what has happened to the disk and the budgets since the last call."""
         deleted = self._disk.deleted
         paths = [deleted.popleft() for _ in range(len(deleted))]
-        events = [Event(t_ns, "deleted", printable(path), "segment" if path.suffix else "drive") for path in paths]
+        events = [
+            Event(t_ns, "deleted", printable(path), "segment" if path.suffix else "drive")
+            for path in paths
+        ]
         verdict = self._verdict()
-        self.problem = self.problem or verdict[1] or None  # a spent budget is none: the rig asked for it
+        # a spent budget is none: the rig asked for it
+        self.problem = self.problem or verdict[1] or None
         self._over_budget = self._budget.take_left_out(self._since_ns)
         verdict = self._with_budgets(verdict)
         if verdict != self._told:
@@ -179,18 +201,29 @@ class Recorder:
             events.append(Event(t_ns, "disk", *verdict))
         return events
 
-    def add(self, tick: Tick, events: Sequence[Event], messages: Sequence[tuple[str, bytes]]) -> None:
+    def add(
+        self, tick: Tick, events: Sequence[Event], messages: Sequence[tuple[str, bytes]]
+    ) -> None:
         block = tick.block
         consumed = {link: len(packets) for link, packets in block.packets.items()}
         record = TickRecord(
-            self._run, self._since_ns, block.until_ns, consumed, tick.number, tick.skipped, self._down, last=tick.last
+            self._run,
+            self._since_ns,
+            block.until_ns,
+            consumed,
+            tick.number,
+            tick.skipped,
+            self._down,
+            last=tick.last,
         )
         timed = [(records.EVENTS_TOPIC, event.t_ns, msgspec.json.encode(event)) for event in events]
         timed += [(topic, block.until_ns, content) for topic, content in messages]
         self._backlog.put(Entry(record, self._budget.apply(block.packets), timed))
         self._since_ns = block.until_ns
         for event in block.link_events:
-            self._down = [link for link in self._down if link != event.link] + [event.link] * (not event.up)
+            self._down = [link for link in self._down if link != event.link] + [event.link] * (
+                not event.up
+            )
         if block.until_ns - self._woken_ns >= SYNC_NS:
             self._woken_ns = block.until_ns
             self._wake.set()

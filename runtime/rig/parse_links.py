@@ -78,9 +78,15 @@ class LinkParser:
             found = link.signals[signal]
             _check_fields(section, key, signal, found)
             if found.message.j1939 and found.message.length > 8 and not link.data_bitrate:
-                section.fail(key, f"{found.message.name} spans several frames, and J1939's transport is not read.")
+                section.fail(
+                    key,
+                    f"{found.message.name} spans several frames, and J1939's transport is not "
+                    "read.",
+                )
 
-    def _messages(self, name: str, section: TomlTable, known: set[str], *keys: str) -> dict[str, TomlTable]:
+    def _messages(
+        self, name: str, section: TomlTable, known: set[str], *keys: str
+    ) -> dict[str, TomlTable]:
         messages = section.sections("messages")
         for message, own in messages.items():
             section.one_of("messages", message, known, "message")
@@ -99,18 +105,27 @@ class LinkParser:
             kind = SERIAL_PROTOCOLS[chosen.casefold()]
         else:
             section.one_of(
-                "protocol", chosen, [*SERIAL_PROTOCOLS, *plugins.plugin_names(plugins.PROTOCOLS)], "protocol"
+                "protocol",
+                chosen,
+                [*SERIAL_PROTOCOLS, *plugins.plugin_names(plugins.PROTOCOLS)],
+                "protocol",
             )
             kind = plugins.load_plugin(plugins.PROTOCOLS, chosen)
             if not (isinstance(kind, type) and issubclass(kind, SerialProtocol)):
-                section.fail("protocol", f"the plug-in {chosen!r} is no subclass of StreamProtocol.")
-        section.allow("type", "port", "baud", "protocol", "messages", "startup", "startup_hex", *kind.KEYS)
+                section.fail(
+                    "protocol", f"the plug-in {chosen!r} is no subclass of StreamProtocol."
+                )
+        section.allow(
+            "type", "port", "baud", "protocol", "messages", "startup", "startup_hex", *kind.KEYS
+        )
         startup = section.get("startup", str, "").encode()
         startup += section.hexadecimal("startup_hex") if "startup_hex" in section else b""
         baud = int(section.number("baud", 50, 50e6, 115_200))
         try:
             protocol = kind(section)
-            signals = {signal: message for message, names in protocol.messages.items() for signal in names}
+            signals = {
+                signal: message for message, names in protocol.messages.items() for signal in names
+            }
         except InputError:
             raise
         except Exception as error:  # a plug-in is someone else's code
@@ -126,7 +141,9 @@ class LinkParser:
             if str(own.values.get("link")).casefold() != name.casefold():
                 continue
             if "signals" not in own and not frame_of(own):
-                own.fail("shape", "a sensor on a push link needs a shape, or the names of its signals.")
+                own.fail(
+                    "shape", "a sensor on a push link needs a shape, or the names of its signals."
+                )
             names = own.numbered_names("signals") if "signals" in own else (sensor,)
             shape = frame_of(own) or (len(names),)
             dtype = "float64" if "signals" in own else "float32"
@@ -139,15 +156,30 @@ class LinkParser:
             arrays.append(Array(sensor, names, shape, dtype, budget, field, fill))
             for signal in names:
                 if signals.setdefault(signal, sensor) != sensor:
-                    own.fail("signals", f"{signals[signal]} has a signal {signal!r} too. Give each a link of its own.")
+                    own.fail(
+                        "signals",
+                        f"{signals[signal]} has a signal {signal!r} too. Give each a link of its "
+                        "own.",
+                    )
         source, topic = (section.get(key, str, "") or None for key in ("source", "topic"))
         if not source:
             section.ignore("options", "they are for a source, and the link names none.")
-        return PushLink(name, tuple(arrays), signals, source, section.get("options", dict, {}), topic)
+        return PushLink(
+            name, tuple(arrays), signals, source, section.get("options", dict, {}), topic
+        )
 
     def _can(self, name: str, section: TomlTable) -> Link:
         section.allow(
-            *("type", "interface", "channel", "dbc", "j1939", "bitrate", "data_bitrate", "listen_only"),
+            *(
+                "type",
+                "interface",
+                "channel",
+                "dbc",
+                "j1939",
+                "bitrate",
+                "data_bitrate",
+                "listen_only",
+            ),
             *("log_channel", "messages", "requests"),
         )
         signals = self._dbcs(name, section)
@@ -155,10 +187,15 @@ class LinkParser:
         known = {signal.message.name for signal in signals.values()}
         keys = "source", "counter", "checksum", "checksum_signal", "valid"
         for message, own in self._messages(name, section, known, *keys).items():
-            members = {key: signal for key, signal in signals.items() if signal.message.name == message}
+            members = {
+                key: signal for key, signal in signals.items() if signal.message.name == message
+            }
             if "source" in own:
                 if not all(member.message.j1939 for member in members.values()):
-                    own.fail("source", f"{message} is no J1939 message. Set j1939 = true for the link if it is.")
+                    own.fail(
+                        "source",
+                        f"{message} is no J1939 message. Set j1939 = true for the link if it is.",
+                    )
                 source = own.whole("source", 0, 255)
                 signals |= {
                     k: Signal(member.message.from_source(source), member.field, member.flaw)
@@ -168,12 +205,16 @@ class LinkParser:
             if found != Checks():
                 checks[message] = found
         bitrate, data_bitrate = (
-            int(section.number(key, 1000, 20e6)) if key in section else None for key in ("bitrate", "data_bitrate")
+            int(section.number(key, 1000, 20e6)) if key in section else None
+            for key in ("bitrate", "data_bitrate")
         )
         listen_only = section.get("listen_only", bool, True)
         requests = tuple(map(_request, section.listed("requests")))
         if requests and listen_only:
-            section.fail("requests", "a link that only listens can send none. Set listen_only = false to allow them.")
+            section.fail(
+                "requests",
+                "a link that only listens can send none. Set listen_only = false to allow them.",
+            )
         return CanLink(
             name,
             _interface(section),
@@ -231,16 +272,23 @@ def _checks(section: TomlTable, signals: Mapping[str, Signal]) -> Checks:
 
     checksum = None
     if "checksum" in section or "checksum_signal" in section:
-        kind = section.choice("checksum", [*MAKERS_CHECKSUMS, *(name for name in CHECKSUMS if name != "none")])
+        kind = section.choice(
+            "checksum", [*MAKERS_CHECKSUMS, *(name for name in CHECKSUMS if name != "none")]
+        )
         place = raw("checksum_signal", "CHECKSUM")
         checksum = kind, place
         if kind in CHECKSUMS and (place.start % 8 or place.size != 8 * CHECKSUMS[kind].size):
-            section.fail("checksum", f"{kind} needs a signal of {CHECKSUMS[kind].size} whole bytes.")
+            section.fail(
+                "checksum", f"{kind} needs a signal of {CHECKSUMS[kind].size} whole bytes."
+            )
     flags = []
     for name, listed in section.get("valid", dict, {}).items():
         values = listed if isinstance(listed, list) else [listed]
         if not values or not all(isinstance(value, int | float) for value in values):
-            section.fail(f"valid.{name}", f"expected the number, or the numbers, that mean valid, found {listed!r}.")
+            section.fail(
+                f"valid.{name}",
+                f"expected the number, or the numbers, that mean valid, found {listed!r}.",
+            )
         flags.append((field("valid", name), tuple(map(float, values))))
     return Checks(raw("counter") if "counter" in section else None, checksum, tuple(flags))
 
@@ -256,7 +304,9 @@ def _request(section: TomlTable) -> Request:
 
 
 def _interface(section: TomlTable) -> str:
-    """python-can takes long to import, and with asammdf installed 100 MB, so it is left alone unless needed."""
+    """python-can takes long to import, and with asammdf installed 100 MB, so it is left alone
+    unless needed.
+    """
     name = section.get("interface", str, "socketcan").casefold()
     if name in ("socketcan", "slcan"):
         return name

@@ -64,7 +64,11 @@ class CanLink:
 
     def place_of(self, signal: str) -> Hashable:
         found = self.signals[signal]
-        return found.message.frame_id & ~(0xFF * found.message.j1939), found.message.selectors, found.field
+        return (
+            found.message.frame_id & ~(0xFF * found.message.j1939),
+            found.message.selectors,
+            found.field,
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,8 @@ class Feed:
     link: str
     signals: tuple[str, ...]
     timeouts_ns: tuple[int, ...]
-    ranges: tuple[tuple[float, float], ...] = field(default=(), kw_only=True)  # for each signal, if any has one
+    # for each signal, if any has one
+    ranges: tuple[tuple[float, float], ...] = field(default=(), kw_only=True)
 
     @property
     def width(self) -> int:
@@ -120,7 +125,8 @@ class FrozenLimit:
 class Sensor(Feed):
     rate_hz: float
     window_rows: int
-    row_shape: tuple[int, ...] = ()  # how the signals of a row are laid out, for a camera and the like
+    # how the signals of a row are laid out, for a camera and the like
+    row_shape: tuple[int, ...] = ()
     frozen_limit: FrozenLimit | None = None  # None until the rig sets it, or it is learned
 
     @property
@@ -174,7 +180,8 @@ class Rig:
     links: Mapping[str, Link]
     sensors: tuple[Sensor, ...]
     regimes: tuple[Regime, ...]
-    files: Mapping[str, bytes] = field(repr=False)  # rig.toml and its DBCs, ready to be stored side by side
+    # rig.toml and its DBCs, ready to be stored side by side
+    files: Mapping[str, bytes] = field(repr=False)
     accuracy_floor: float = 0.0  # a subset that is expected below it gives no answer
     reference: Reference | None = None
     played_faults: tuple[str, ...] = ()  # in the rig of a bench test, what the player injects
@@ -190,7 +197,9 @@ class Rig:
 
     def signals_on(self, link: str) -> tuple[str, ...]:
         """Return the signals of a link that a sensor or regime uses."""
-        return tuple(dict.fromkeys(name for feed in self.feeds if feed.link == link for name in feed.signals))
+        return tuple(
+            dict.fromkeys(name for feed in self.feeds if feed.link == link for name in feed.signals)
+        )
 
     def messages(self, link: str, signals: tuple[str, ...]) -> dict[Hashable, tuple[str, ...]]:
         """Group signals of a link by the message that carries them."""
@@ -201,12 +210,17 @@ class Rig:
         return grouped
 
     def with_frozen_limits(self, limits: Iterable[FrozenLimit | None]) -> Rig:
-        """Return the rig with these limits for the sensors that have none, also in the file that gets stored."""
+        """Return the rig with these limits for the sensors that have none, also in the file that
+        gets stored.
+        """
         document = tomli.loads(self.files[RIG_FILE].decode())
         sensors = []
         for sensor, limit in zip(self.sensors, limits, strict=True):
             if limit and not sensor.frozen_limit:
-                document["sensors"][sensor.name] |= {"frozen_s": limit.seconds, "frozen_at_zero": limit.at_zero}
+                document["sensors"][sensor.name] |= {
+                    "frozen_s": limit.seconds,
+                    "frozen_at_zero": limit.at_zero,
+                }
             sensors.append(dataclasses.replace(sensor, frozen_limit=sensor.frozen_limit or limit))
         files = {**self.files, RIG_FILE: tomli_w.dumps(document).encode()}
         return dataclasses.replace(self, sensors=tuple(sensors), files=files)
@@ -221,7 +235,10 @@ class Rig:
         return None
 
     def _model_facts(self) -> dict[str, object]:
-        facts: dict[str, object] = {"task.classes": list(self.classes), "sensors": list(self.sensor_names)}
+        facts: dict[str, object] = {
+            "task.classes": list(self.classes),
+            "sensors": list(self.sensor_names),
+        }
         for sensor in self.sensors:
             facts[f"sensors.{sensor.name}.signals"] = list(sensor.signals)
             facts[f"sensors.{sensor.name}.rate_hz"] = sensor.rate_hz

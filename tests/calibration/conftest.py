@@ -13,15 +13,26 @@ def planted(tmp_path_factory):
     from limphome.export import export_model
 
     folder = tmp_path_factory.mktemp("planted")
-    rig, training, calibration = write_rig(folder), write_drives(folder, 0, 2), write_drives(folder, 1)
+    rig, training, calibration = (
+        write_rig(folder),
+        write_drives(folder, 0, 2),
+        write_drives(folder, 1),
+    )
 
     def export(model, name, rig=rig):
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(sys.modules, "tensorrt_rtx", None)
             trained = load_dataset(rig, training)
-            return export_model(model, rig, calibration, folder / name, training_groups=trained, layout="masked").folder
+            return export_model(
+                model, rig, calibration, folder / name, training_groups=trained, layout="masked"
+            ).folder
 
     sound, drives = export(Bayes(), "sound"), write_drives(folder, 2)
     return SimpleNamespace(
-        rig=rig, training=training, calibration=calibration, drives=drives, sound=sound, export=export
+        rig=rig,
+        training=training,
+        calibration=calibration,
+        drives=drives,
+        sound=sound,
+        export=export,
     )

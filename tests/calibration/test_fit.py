@@ -13,7 +13,9 @@ def drawn(count, temperature, seed):
     """Logits that are too sure by a known temperature."""
     rng = np.random.default_rng(seed)
     honest = rng.normal(0, 1.5, (count, 5))
-    return (honest * temperature).astype(np.float32), (honest + rng.gumbel(size=honest.shape)).argmax(axis=1)
+    return (honest * temperature).astype(np.float32), (
+        honest + rng.gumbel(size=honest.shape)
+    ).argmax(axis=1)
 
 
 @pytest.mark.parametrize("temperature", [0.3, 1, 6])
@@ -44,7 +46,9 @@ SCALES = [1e-6, 1, 1e4, 1e9]
 
 
 def uneven(count, seed, signal):
-    """Return logits that know nothing of the classes' shares, the labels, and the true probabilities by Bayes' rule."""
+    """Return logits that know nothing of the classes' shares, the labels, and the true
+    probabilities by Bayes' rule.
+    """
     rng = np.random.default_rng(seed)
     labels = rng.choice(4, count, p=UNEVEN)
     logits = signal * np.eye(4)[labels] + rng.normal(size=(count, 4))
@@ -69,7 +73,9 @@ def test_the_scale_of_logits_and_an_offset_in_all_of_them_change_no_answer(scale
 
 
 @pytest.mark.parametrize("scale", SCALES)
-@pytest.mark.parametrize(("signal", "noise"), [(0, 1), (-2, 1), (0, 0)], ids=["noise", "misleading", "constant"])
+@pytest.mark.parametrize(
+    ("signal", "noise"), [(0, 1), (-2, 1), (0, 0)], ids=["noise", "misleading", "constant"]
+)
 def test_logits_that_know_nothing_give_the_classes_shares(scale, signal, noise):
     logits, labels, _ = uneven(3000, 0, signal)
     logits = (scale * (noise * logits + [50, 0, 0, 0])).astype(np.float32)
@@ -82,15 +88,21 @@ def test_logits_that_know_nothing_give_the_classes_shares(scale, signal, noise):
 
 
 @pytest.mark.parametrize("scale", SCALES)
-@pytest.mark.parametrize(("signal", "offsets"), [(2, [300, 0, -1000, 20]), (0.4, [0, 0, 0, 0])], ids=["offset", "weak"])
-def test_knowledge_that_no_temperature_can_bring_out_gives_the_true_probabilities(scale, signal, offsets):
+@pytest.mark.parametrize(
+    ("signal", "offsets"), [(2, [300, 0, -1000, 20]), (0.4, [0, 0, 0, 0])], ids=["offset", "weak"]
+)
+def test_knowledge_that_no_temperature_can_bring_out_gives_the_true_probabilities(
+    scale, signal, offsets
+):
     logits, labels, _ = uneven(8000, 0, signal)
     fit = fit_subset(["a"], (scale * (logits + offsets)).astype(np.float32), labels)
     logits, labels, truth = uneven(8000, 1, signal)
     probs, in_set = answers_of(fit, scale * (logits + offsets))
     scores = scores_of(sums_of(Answers.of(probs, in_set), labels)[0])
     assert np.abs(probs - truth).mean() < 0.01
-    assert (scores.accuracy, scores.confidence) == pytest.approx((fit.accuracy, fit.accuracy), abs=0.02)
+    assert (scores.accuracy, scores.confidence) == pytest.approx(
+        (fit.accuracy, fit.accuracy), abs=0.02
+    )
     assert scores.coverage == pytest.approx(0.9, abs=0.02)
 
 
@@ -126,5 +138,10 @@ def test_the_scores_of_a_case_worked_by_hand():
     # The last two have no answer and no label.
     probs = np.array([[1.0, 0.0], [0.95, 0.05], [0.4, 0.6], [np.nan, np.nan], [0.2, 0.8]])
     scores = scores_of(sums_of(Answers.of(probs, probs > 0.3), np.array([0, 1, 1, 0, -1]))[0])
-    assert (scores.windows, scores.accuracy, scores.coverage, scores.label_set_size) == (3, 2 / 3, 2 / 3, 4 / 3)
+    assert (scores.windows, scores.accuracy, scores.coverage, scores.label_set_size) == (
+        3,
+        2 / 3,
+        2 / 3,
+        4 / 3,
+    )
     assert (scores.confidence, scores.ece) == pytest.approx((0.85, (2 * 0.475 + 0.4) / 3))

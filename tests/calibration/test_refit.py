@@ -23,10 +23,14 @@ def test_a_refit_finds_the_planted_temperature_and_can_be_undone(planted, field,
     exported, before = load_bundle(bundle).calibration, audit(bundle, later, sweep_windows=0)
     shown = limphome("calibrate", bundle, *field, "--coverage=0.95").stdout
     after = audit(bundle, later, sweep_windows=0)
-    assert [fit.temperature for fit in load_bundle(bundle).calibration.subsets] == pytest.approx([2] * 7, rel=0.12)
+    assert [fit.temperature for fit in load_bundle(bundle).calibration.subsets] == pytest.approx(
+        [2] * 7, rel=0.12
+    )
     for old, new in zip(before.subsets, after.subsets, strict=True):
         assert new.ece < 0.04 < 0.08 < old.ece
-        assert (new.coverage, new.expected_accuracy) == pytest.approx((0.95, new.accuracy), abs=0.025)
+        assert (new.coverage, new.expected_accuracy) == pytest.approx(
+            (0.95, new.accuracy), abs=0.025
+        )
     scored = audit(planted.sound, field, sweep_windows=0).subsets[0]
     assert f"{scored.confidence:.1%} > " in shown.splitlines()[2]
     assert audit(bundle, field[:1], sweep_windows=0).seen_groups == [field[0].name]
@@ -44,24 +48,36 @@ def test_each_refit_is_kept(planted, field, copy):
     assert undo_calibration(bundle) == fits[0] != fits[1]
 
 
-def test_a_temperature_that_does_not_carry_over_to_other_groups_is_not_taken(planted, copy, tmp_path):
+def test_a_temperature_that_does_not_carry_over_to_other_groups_is_not_taken(
+    planted, copy, tmp_path
+):
     def stronger(values, sign, noise, _):
         values[:] = 2 * sign[:, None] + noise
 
-    unlike = [*write_drives(tmp_path, 5, 1, change=weaker), *write_drives(tmp_path, 6, 1, change=stronger)]
+    unlike = [
+        *write_drives(tmp_path, 5, 1, change=weaker),
+        *write_drives(tmp_path, 6, 1, change=stronger),
+    ]
     for subset in calibrate(copy(planted.sound), unlike).subsets:
-        assert (subset.new.temperature, subset.after.ece) == (subset.old.temperature, subset.before.ece)
+        assert (subset.new.temperature, subset.after.ece) == (
+            subset.old.temperature,
+            subset.before.ece,
+        )
         assert subset.new.accuracy == pytest.approx(subset.before.accuracy)
 
 
 def test_subsets_with_a_sensor_that_was_dead_keep_their_values(planted, field, copy):
     for drive in field:
-        (drive / "all.csv").write_text((drive / "all.csv").read_text().replace("time,a", "time,gone"))
+        (drive / "all.csv").write_text(
+            (drive / "all.csv").read_text().replace("time,a", "time,gone")
+        )
     bundle = copy(planted.sound)
     with pytest.raises(InputError, match="to change its coverage"):
         calibrate(bundle, field, coverage=0.8)
     assert calibrate(bundle, field).kept == [list("abc"), list("ab"), list("ac"), ["a"]]
-    for old, new in zip(*(load_bundle(each).calibration.subsets for each in (planted.sound, bundle)), strict=True):
+    for old, new in zip(
+        *(load_bundle(each).calibration.subsets for each in (planted.sound, bundle)), strict=True
+    ):
         assert (old == new) == ("a" in old.sensors)
 
 
@@ -75,7 +91,10 @@ def test_drives_that_cannot_give_an_honest_fit_are_refused(planted, field, copy,
         (field[:1], "too few groups"),
         (field[1:3], "too few classes"),
         ([*field, planted.training[0]], "was trained on drive-0-0"),
-        ([*field, shutil.copytree(planted.training[1], tmp_path / "new")], "trained on, as drive-0-1"),
+        (
+            [*field, shutil.copytree(planted.training[1], tmp_path / "new")],
+            "trained on, as drive-0-1",
+        ),
     ):
         with pytest.raises(InputError, match=message):
             calibrate(bundle, drives)
@@ -94,7 +113,9 @@ def test_a_subset_that_is_expected_below_the_rigs_floor_gives_no_answer(planted,
         (0, "no_sensors", True),
     }
     found = audit(bundle, planted.drives[:1], faults=faults, sweep_windows=0)
-    assert found.ticks - found.ticks_without_answer == 8 + np.sum([tick.label is not None for tick in ticks])
+    assert found.ticks - found.ticks_without_answer == 8 + np.sum(
+        [tick.label is not None for tick in ticks]
+    )
     assert found.ticks_below_floor == sum(tick.no_answer == "below_floor" for tick in ticks)
     silent = audit(bundle, planted.drives[:1], faults=["a:drop", "b:drop"], sweep_windows=0)
     assert "because of the rig's accuracy floor" in silent.answer["What it cost"]

@@ -32,7 +32,9 @@ def test_a_subsets_graph_has_only_its_own_inputs_and_encoders(bundle):
         graph = graph_of(loaded, path.sensors)
         assert [value.name for value in graph.input] == [f"in_{name}" for name in path.sensors]
         assert sum(node.op_type == "Conv" for node in graph.node) == 2 * len(path.sensors)
-        assert all(dim.dim_value for value in graph.input for dim in value.type.tensor_type.shape.dim)
+        assert all(
+            dim.dim_value for value in graph.input for dim in value.type.tensor_type.shape.dim
+        )
 
 
 def test_the_batched_graphs_encode_before_presence_matters(bundle):
@@ -41,7 +43,9 @@ def test_the_batched_graphs_encode_before_presence_matters(bundle):
         assert sum(node.op_type == "Conv" for node in graph.node) == convolutions
 
 
-def test_listed_subsets_get_their_own_graph_and_the_masked_one_serves_the_rest(mixed_bundle, masked_bundle):
+def test_listed_subsets_get_their_own_graph_and_the_masked_one_serves_the_rest(
+    mixed_bundle, masked_bundle
+):
     assert [path.sensors for path in load_bundle(mixed_bundle).manifest.paths] == [
         ["current", "odometry"],
         ["imu"],
@@ -57,19 +61,26 @@ def test_large_graphs_make_the_default_masked(bare_checkpoint, tmp_path, monkeyp
 
 def test_a_bundle_holds_no_path_of_the_machine_that_made_it(bundle):
     for path in filter(lambda path: path.is_file(), bundle.rglob("*")):
-        assert not any(part in path.read_bytes() for part in (b"site-packages", b"model.py", bytes(bundle.parent)))
+        assert not any(
+            part in path.read_bytes()
+            for part in (b"site-packages", b"model.py", bytes(bundle.parent))
+        )
 
 
 def test_a_graph_that_differs_from_pytorch_leaves_no_bundle(bare_checkpoint, tmp_path, monkeypatch):
     fold = subgraphs.subset_graph
-    monkeypatch.setattr(subgraphs, "subset_graph", lambda masked, rig, subset: fold(masked, rig, subset | 0b100))
+    monkeypatch.setattr(
+        subgraphs, "subset_graph", lambda masked, rig, subset: fold(masked, rig, subset | 0b100)
+    )
     with pytest.raises(CheckError, match="does not give the model's known outputs"):
         export(bare_checkpoint, tmp_path / "out", subsets=[["imu"]])
     assert list(tmp_path.iterdir()) == []
 
 
 class Scaling(nn.Module):
-    """Scales each window by itself and masks by multiplying: zeros or NaN in an absent input would poison it."""
+    """Scales each window by itself and masks by multiplying: zeros or NaN in an absent input would
+    poison it.
+    """
 
     def __init__(self):
         super().__init__()
@@ -81,7 +92,9 @@ class Scaling(nn.Module):
         return present
 
     def forward(self, imu, current, odometry, present):
-        features = [x.mean(dim=2) / x.abs().mean(dim=(1, 2))[:, None] for x in (imu, current, odometry)]
+        features = [
+            x.mean(dim=2) / x.abs().mean(dim=(1, 2))[:, None] for x in (imu, current, odometry)
+        ]
         logits = torch.stack([head(x) for head, x in zip(self.heads, features, strict=True)], dim=1)
         return (logits * self.weights(present)[:, :, None]).sum(dim=1)
 
@@ -108,7 +121,9 @@ class Attending(nn.Module):
 
     def forward(self, *inputs):
         *windows, present = inputs
-        tokens = torch.stack([self.tokens[i](x.flatten(1) * present[:, i, None]) for i, x in enumerate(windows)], 1)
+        tokens = torch.stack(
+            [self.tokens[i](x.flatten(1) * present[:, i, None]) for i, x in enumerate(windows)], 1
+        )
         mixed, _ = self.attention(tokens, tokens, tokens, key_padding_mask=(present - 1) * 1e4)
         return self.head(self.norm(mixed.mean(dim=1)))
 
@@ -143,11 +158,16 @@ def test_a_users_own_module_becomes_a_calibrated_bundle(material, tmp_path, kind
     bundle = own_export(model, material, tmp_path / "out")
     assert model.training
     assert bundle.calibration.groups == ["sim-06", "sim-07"]
-    assert all(fit.windows > 300 and fit.accuracy < 0.6 for fit in bundle.calibration.subsets)  # it is untrained
-    answered = [each for each in replay(bundle, material.training[0], faults=["imu:drop"]) if each.present]
+    # it is untrained
+    assert all(fit.windows > 300 and fit.accuracy < 0.6 for fit in bundle.calibration.subsets)
+    answered = [
+        each for each in replay(bundle, material.training[0], faults=["imu:drop"]) if each.present
+    ]
     assert len(answered) > 300
     assert all(each.label for each in answered)
-    accuracy = next(fit.accuracy for fit in bundle.calibration.subsets if fit.sensors == ["current", "odometry"])
+    accuracy = next(
+        fit.accuracy for fit in bundle.calibration.subsets if fit.sensors == ["current", "odometry"]
+    )
     assert np.mean([each.confidence for each in answered]) == pytest.approx(accuracy, abs=0.1)
 
 
@@ -177,7 +197,9 @@ def test_calibrating_on_a_training_group_is_refused(material, tmp_path):
 def test_a_renamed_copy_of_a_training_drive_is_refused_for_calibration(material, tmp_path):
     trained = load_dataset(material.rig, material.training[:1])
     copied = shutil.copytree(material.training[0], tmp_path / "new-name")
-    with pytest.raises(InputError, match="new-name holds data that the model was trained on, as sim-00"):
+    with pytest.raises(
+        InputError, match="new-name holds data that the model was trained on, as sim-00"
+    ):
         export_model(Scaling(), material.rig, [copied], tmp_path / "out", training_groups=trained)
 
 
@@ -197,11 +219,20 @@ def test_many_sensors_get_the_masked_graph_and_an_answer_for_any_subset(tmp_path
         np.savetxt(drive / "all.csv", rows, delimiter=",", header=",".join(["time", *names]))
         (drive / "drive.toml").write_text(f"label = '{rig['task']['classes'][number % 2]}'")
     recipe = Recipe(absence="attention", without=["baselines"])
-    assert len(train(tmp_path / "rig.toml", drives, tmp_path / "checkpoint", recipe=recipe).subsets) < 100
+    assert (
+        len(train(tmp_path / "rig.toml", drives, tmp_path / "checkpoint", recipe=recipe).subsets)
+        < 100
+    )
     bundle = export(tmp_path / "checkpoint", tmp_path / "bundle")
     assert list(bundle.paths) == [None]
     predictions = list(replay(bundle, drives[1], faults=["s1:drop", "s4:drop", "s7:drop"]))
-    assert sum(prediction.label == "high" and len(prediction.present) == 7 for prediction in predictions) > 90
+    assert (
+        sum(
+            prediction.label == "high" and len(prediction.present) == 7
+            for prediction in predictions
+        )
+        > 90
+    )
     found = audit(bundle, [drives[1]], faults=["s1:drop@5-", "s4:drop@5-"], sweep_windows=0)
     assert sorted(len(subset.sensors) for subset in found.subsets if subset.ticks_in_use) == [8, 10]
     assert len(found.leave_one_out) == 10
@@ -218,10 +249,19 @@ def test_a_rig_with_one_sensor_and_a_model_that_needs_no_mask(material, tmp_path
     document["links"].pop("chassis")
     document.update(sensors={"imu": document["sensors"]["imu"]}, regimes={})
     (tmp_path / "rig.toml").write_text(tomli_w.dumps(document))
-    bundle = export_model(Alone(6, 4), tmp_path / "rig.toml", material.held_out, tmp_path / "out", training_groups=[])
+    bundle = export_model(
+        Alone(6, 4), tmp_path / "rig.toml", material.held_out, tmp_path / "out", training_groups=[]
+    )
     assert list(replay(bundle, material.training[0]))[-1].label
 
 
 def test_a_precision_that_would_change_nothing_is_refused(material, tmp_path):
     with pytest.raises(CheckError, match="no layer that can be lowered"):
-        export_model(Scaling(), material.rig, material.held_out, tmp_path / "out", training_groups=[], precision="int8")
+        export_model(
+            Scaling(),
+            material.rig,
+            material.held_out,
+            tmp_path / "out",
+            training_groups=[],
+            precision="int8",
+        )

@@ -24,7 +24,7 @@ def _no_engines(monkeypatch):
 
 @pytest.fixture(scope="module")
 def uneven(tmp_path_factory):
-    """A rig and drives in which `c` reads only noise, and three labelled windows of four are "up"."""
+    """A rig and drives in which `c` reads only noise, and three windows of four are "up"."""
 
     def blind_c(values, sign, noise, _):
         values[:, 2] = noise[:, 2]
@@ -39,7 +39,10 @@ def uneven(tmp_path_factory):
 
 
 class NeverDropped(torch.nn.Module):
-    """Reads the class from `a`. Without `b` one logit is far off, and without `a` both are noise."""
+    """Reads the class from `a`.
+
+    Without `b` one logit is far off, and without `a` both are noise.
+    """
 
     def __init__(self, scale):
         super().__init__()
@@ -50,13 +53,17 @@ class NeverDropped(torch.nn.Module):
             layer.weight.data = torch.tensor([[1.0, 0.1], [0.1, 1.0]])
 
     def forward(self, a, b, c, present):
-        vote = a.sum(dim=(1, 2)) * present[:, 0] + 1e3 * c.sum(dim=(1, 2)) * present[:, 2] * (1 - present[:, 0])
+        vote = a.sum(dim=(1, 2)) * present[:, 0] + 1e3 * c.sum(dim=(1, 2)) * present[:, 2] * (
+            1 - present[:, 0]
+        )
         offset = 1e4 * (1 - present[:, 1:2]) * torch.tensor([1.0, 0.0])
         return self.scale * (self.layers(torch.stack([-vote, vote], dim=1)) + offset)
 
 
 @pytest.mark.parametrize(("scale", "precision"), [(1e-6, "fp32"), (1e9, "fp16")])
-def test_a_model_that_never_saw_dropout_is_honest_in_every_subset(uneven, tmp_path, caplog, scale, precision):
+def test_a_model_that_never_saw_dropout_is_honest_in_every_subset(
+    uneven, tmp_path, caplog, scale, precision
+):
     rig, drives = uneven
     options = {"training_groups": [], "layout": "masked", "precision": precision}
     bundle = export_model(NeverDropped(scale), rig, drives[:4], tmp_path / "out", **options)
@@ -82,12 +89,21 @@ def test_a_model_that_ignores_presence_is_refused_however_small_its_logits(uneve
         export_model(Ignoring(), uneven[0], uneven[1][:2], tmp_path / "out", training_groups=[])
 
 
-def test_training_says_which_sensor_knows_nothing_and_its_baseline_gives_the_shares(uneven, tmp_path, caplog):
+def test_training_says_which_sensor_knows_nothing_and_its_baseline_gives_the_shares(
+    uneven, tmp_path, caplog
+):
     rig, drives = uneven
-    train(rig, drives[:3], tmp_path / "checkpoint", recipe=Recipe(without=["shapes", "votes", "distillation"]))
+    train(
+        rig,
+        drives[:3],
+        tmp_path / "checkpoint",
+        recipe=Recipe(without=["shapes", "votes", "distillation"]),
+    )
     assert "will answer with the classes' shares: c." in caplog.text
     windows = load_dataset(rig, drives[5:]).inputs(np.arange(50))
-    logits = checkpoint.load_checkpoint(tmp_path / "checkpoint").baselines(*map(torch.tensor, windows))
+    logits = checkpoint.load_checkpoint(tmp_path / "checkpoint").baselines(
+        *map(torch.tensor, windows)
+    )
     np.testing.assert_allclose(logits[:, 2].softmax(dim=1)[:, 1].detach(), UP_SHARE, atol=0.01)
 
 

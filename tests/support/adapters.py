@@ -1,4 +1,6 @@
-"""Doubles of slcan adapters on pseudo-terminals, after the CANable firmwares' source and Lawicel's protocol."""
+"""Doubles of slcan adapters on pseudo-terminals, after the CANable firmwares' source and Lawicel's
+protocol.
+"""
 
 import os
 import select
@@ -12,7 +14,10 @@ RATES = (10_000, 20_000, 50_000, 100_000, 125_000, 250_000, 500_000, 750_000, 1_
 
 
 class Adapter:
-    """While it is on the bus it hears a frame every 10 ms. `openings` has its mode and rates, each time it opened."""
+    """While it is on the bus it hears a frame every 10 ms.
+
+    `openings` has its mode and rates, each time it opened.
+    """
 
     frame = FRAME
 
@@ -39,7 +44,9 @@ class Adapter:
 
     def _serve(self):
         partial = b""
-        while (waiting := select.select([self._master], [], [], 0.01)[0]) or not self._stop.is_set():
+        while (
+            waiting := select.select([self._master], [], [], 0.01)[0]
+        ) or not self._stop.is_set():
             if waiting:
                 *commands, partial = (partial + os.read(self._master, 4096)).split(b"\r")
                 for command in commands:
@@ -61,7 +68,10 @@ class Adapter:
 
 
 class Canable(Adapter):
-    """It answers only `V`, and has no `L`. `M1` has no effect, since `can_enable` sets normal mode before it starts."""
+    """It answers only `V`, and has no `L`.
+
+    `M1` has no effect, since `can_enable` sets normal mode before it starts.
+    """
 
     version = b"9fddea4 github.com/normaldotcom/canable-fw.git\r"
 

@@ -7,7 +7,9 @@ COMMAND = [sys.executable, "-m", "limphome.tools"]
 
 
 def limphome(*arguments, status=0, command=COMMAND, **options):
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, timeout=500, **options)
+    done = subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=500, **options
+    )
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

@@ -16,7 +16,10 @@ RAV4_SIGNALS = {
 
 
 def write_rav4_rig(path):
-    sensors = {name: {"link": "chassis", "rate_hz": 83, "signals": signals} for name, signals in RAV4_SIGNALS.items()}
+    sensors = {
+        name: {"link": "chassis", "rate_hz": 83, "signals": signals}
+        for name, signals in RAV4_SIGNALS.items()
+    }
     rig = {
         "task": {"classes": ["straight", "turning"], "window_s": 1.0, "tick_hz": 100},
         "links": {"chassis": {"type": "can", "channel": "can0", "dbc": str(RAV4_DBC)}},

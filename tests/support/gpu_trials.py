@@ -1,4 +1,7 @@
-"""Trials that spoil or end their process, so each runs in one of its own. They take any TensorRT and any driver."""
+"""Trials that spoil or end their process, so each runs in one of its own.
+
+They take any TensorRT and any driver.
+"""
 
 import json
 import sys
@@ -46,7 +49,10 @@ def threads(bundle, drive):
 
 
 def illegal_access(bundle, mode):
-    """A real kernel spoils the context during a run. Return who answers from then on, and who in the next run."""
+    """A real kernel spoils the context during a run.
+
+    Return who answers from then on, and who in the next run.
+    """
     from support import kernels
 
     if mode == "plain":

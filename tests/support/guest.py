@@ -1,4 +1,6 @@
-"""Runs inside the virtual machine: plays a vehicle on a vcan interface, against the real `limphome run`."""
+"""Runs inside the virtual machine: plays a vehicle on a vcan interface, against the real `limphome
+run`.
+"""
 
 import json
 import signal
@@ -37,7 +39,18 @@ def drive(seconds):
 
 
 link("up")
-command = [sys.executable, "-m", "limphome.tools", "run", bundle, "--rig", rig, "--out", f"{out}/drive", "--jsonl"]
+command = [
+    sys.executable,
+    "-m",
+    "limphome.tools",
+    "run",
+    bundle,
+    "--rig",
+    rig,
+    "--out",
+    f"{out}/drive",
+    "--jsonl",
+]
 with Path(out, "ticks").open("w") as ticks, Path(out, "log").open("w") as log:
     run = subprocess.Popen([*command, "--backend=onnxruntime"], stdout=ticks, stderr=log)
     while run.poll() is None and Path(out, "ticks").read_text().count("\n") < 10:
@@ -47,9 +60,21 @@ with Path(out, "ticks").open("w") as ticks, Path(out, "log").open("w") as log:
         "down": lambda: (link("down"), time.sleep(2)),
         "up": lambda: (link("up"), drive(4)),
         "bus-off": lambda: (send(0x20000040, [bytes(8)]), drive(3)),
-        "clock": lambda: [(time.clock_settime(time.CLOCK_REALTIME, time.time() + s), drive(1)) for s in (-1e6, 2e6)],
-        "stopped": lambda: (run.send_signal(signal.SIGSTOP), drive(2), run.send_signal(signal.SIGCONT), drive(2)),
-        "flood": lambda: (run.send_signal(signal.SIGSTOP), send(999, [b"x"] * 15000), run.send_signal(signal.SIGCONT)),
+        "clock": lambda: [
+            (time.clock_settime(time.CLOCK_REALTIME, time.time() + s), drive(1))
+            for s in (-1e6, 2e6)
+        ],
+        "stopped": lambda: (
+            run.send_signal(signal.SIGSTOP),
+            drive(2),
+            run.send_signal(signal.SIGCONT),
+            drive(2),
+        ),
+        "flood": lambda: (
+            run.send_signal(signal.SIGSTOP),
+            send(999, [b"x"] * 15000),
+            run.send_signal(signal.SIGCONT),
+        ),
         "last": lambda: drive(3),
     }.items():
         marks[name] = time.monotonic_ns()
@@ -57,4 +82,6 @@ with Path(out, "ticks").open("w") as ticks, Path(out, "log").open("w") as log:
     run.terminate()
     status = run.wait()
 on_the_bus = int(Path("/sys/class/net/can0/statistics/tx_packets").read_text())
-Path(out, "result").write_text(json.dumps({"status": status, "sent": sent, "on_the_bus": on_the_bus, "marks": marks}))
+Path(out, "result").write_text(
+    json.dumps({"status": status, "sent": sent, "on_the_bus": on_the_bus, "marks": marks})
+)

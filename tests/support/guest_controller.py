@@ -1,4 +1,4 @@
-"""Runs inside the virtual machine: opens an emulated Kvaser card, as it is set and as rigs want it."""
+"""Runs in the virtual machine: opens an emulated Kvaser card, as set and as rigs want it."""
 
 import json
 import subprocess

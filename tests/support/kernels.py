@@ -1,4 +1,7 @@
-"""A real kernel, for a real GPU. It is PTX, which the driver compiles, and needs a current context."""
+"""A real kernel, for a real GPU.
+
+It is PTX, which the driver compiles, and needs a current context.
+"""
 
 import ctypes
 import functools
@@ -49,7 +52,16 @@ def copy(stream_handle, target, source, size):
     parameters = (ctypes.c_void_p * 2)(*map(ctypes.addressof, addresses))
     grid = (size // WORD_BYTES, 1, 1)
     block = (1, 1, 1)
-    call("cuLaunchKernel", _kernel(), *grid, *block, 0, ctypes.c_void_p(stream_handle), parameters, None)
+    call(
+        "cuLaunchKernel",
+        _kernel(),
+        *grid,
+        *block,
+        0,
+        ctypes.c_void_p(stream_handle),
+        parameters,
+        None,
+    )
 
 
 def break_the_context():

@@ -16,7 +16,9 @@ def push_rig(rate_hz=100, **sensor):
     document = {
         "task": {"classes": ["p", "q"], "window_s": 10 / rate_hz, "tick_hz": 1},
         "links": {"app": {"type": "push", "topic": "/v"}},
-        "sensors": {"s": {"link": "app", "rate_hz": rate_hz, **(sensor or {"signals": ["x", "y"]})}},
+        "sensors": {
+            "s": {"link": "app", "rate_hz": rate_hz, **(sensor or {"signals": ["x", "y"]})}
+        },
     }
     return stored_rig({"rig.toml": tomli_w.dumps(document).encode()}, "test")
 
@@ -27,7 +29,9 @@ RIG = push_rig()
 def read_rows(folder, rig=RIG):
     """Return each row as its time in seconds, and then its values."""
     arrivals = [step.arrivals[0] for step in Drive(folder, rig).steps()[1]]
-    return np.vstack([np.column_stack([part.row_ns / 1e9, part.rows]) for part in arrivals]).tolist()
+    return np.vstack(
+        [np.column_stack([part.row_ns / 1e9, part.rows]) for part in arrivals]
+    ).tolist()
 
 
 def random_rows(count, seed=0):
@@ -44,7 +48,9 @@ def vectors(rows):
 
 
 def write_bag(path, messages, compression=None, storage="MCAP"):
-    """Write (seconds, message) pairs on /v: as ROS 1 if the path ends in .bag, and otherwise as a ROS 2 folder."""
+    """Write (seconds, message) pairs on /v: as ROS 1 if the path ends in .bag, and otherwise as a
+    ROS 2 folder.
+    """
     if path.suffix == ".bag":
         writer = rosbag1.Writer(path)
         writer.chunk_threshold = 2000
@@ -55,7 +61,9 @@ def write_bag(path, messages, compression=None, storage="MCAP"):
         writer = rosbag2.Writer(path, version=9, storage_plugin=rosbag2.StoragePlugin[storage])
         serialize = TYPES.serialize_cdr
         if compression:
-            writer.set_compression(rosbag2.CompressionMode[compression], rosbag2.CompressionFormat.ZSTD)
+            writer.set_compression(
+                rosbag2.CompressionMode[compression], rosbag2.CompressionFormat.ZSTD
+            )
     with writer:
         type_name = messages[0][1].__msgtype__
         connection = writer.add_connection("/v", type_name, typestore=TYPES)

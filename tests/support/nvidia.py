@@ -51,7 +51,10 @@ class Gpu:
         self.spoil = None  # a function that every output goes through
         self.failing = set()  # names of calls that fail
         self._next_address = 0x10000
-        self.modules = {"tensorrt": tensorrt_module(self), "cuda.bindings.driver": _bindings(self) if graphs else None}
+        self.modules = {
+            "tensorrt": tensorrt_module(self),
+            "cuda.bindings.driver": _bindings(self) if graphs else None,
+        }
         self.modules["pycuda.driver"] = _pycuda(self)
 
     @property
@@ -75,7 +78,10 @@ class Gpu:
         self.calls.append(name)
 
     def new_address(self, size):
-        address, self._next_address = self._next_address, self._next_address + (size // 256 + 2) * 256
+        address, self._next_address = (
+            self._next_address,
+            self._next_address + (size // 256 + 2) * 256,
+        )
         return address
 
     def at(self, address, size):
@@ -90,12 +96,17 @@ class Gpu:
         (stream.work if stream.captured is None else stream.captured).append(job)
 
     def launch(self, stream_handle, job, reads, writes):
-        """Queue an engine's work, which touches only these spans of memory. Tell whether it was accepted."""
+        """Queue an engine's work, which touches only these spans of memory.
+
+        Tell whether it was accepted.
+        """
         self.queue(stream_handle, job)
         return True
 
     def pinned_bytes(self, array):
-        if not any(np.shares_memory(array, np.frombuffer(each, np.uint8)) for each in self.pinned.values()):
+        if not any(
+            np.shares_memory(array, np.frombuffer(each, np.uint8)) for each in self.pinned.values()
+        ):
             raise MisuseError("an asynchronous copy needs pinned memory")
         return array.reshape(-1).view(np.uint8)
 
@@ -170,7 +181,10 @@ def _pycuda(gpu):
     def pagelocked_zeros(shape, dtype, mem_flags=0):
         _call("pagelocked_zeros")
         block = PagelockedHostAllocation(np.zeros(shape, dtype).nbytes)
-        block.address, block.mapped = gpu.new_address(len(block)), mem_flags == host_alloc_flags.DEVICEMAP
+        block.address, block.mapped = (
+            gpu.new_address(len(block)),
+            mem_flags == host_alloc_flags.DEVICEMAP,
+        )
         gpu.pinned[block.address] = block
         return np.ndarray(shape, dtype, block)
 
@@ -224,7 +238,11 @@ def _bindings(gpu):
         return (status, None) if (status := _status("cuStreamEndCapture")) else (0, _keep(jobs))
 
     def cuGraphInstantiate(graph, flags):
-        return (status, None) if (status := _status("cuGraphInstantiate")) else (0, _keep(gpu.graphs[graph]))
+        return (
+            (status, None)
+            if (status := _status("cuGraphInstantiate"))
+            else (0, _keep(gpu.graphs[graph]))
+        )
 
     def cuGraphLaunch(executable, stream):
         if not (status := _status("cuGraphLaunch")):

@@ -1,4 +1,6 @@
-"""Run in a process of its own: the real pycuda and cuda-bindings, a mock libcuda, and the TensorRT double."""
+"""Run in a process of its own: the real pycuda and cuda-bindings, a mock libcuda, and the TensorRT
+double.
+"""
 
 import ctypes
 import json
@@ -32,7 +34,8 @@ class DriverGpu(Gpu):
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def queue(self, stream_handle, job):
-        self.calls.append(function := HostFunction(lambda _: job()))  # kept alive, for graphs to call
+        # kept alive, for graphs to call
+        self.calls.append(function := HostFunction(lambda _: job()))
         assert driver.cuLaunchHostFunc(ctypes.c_void_p(stream_handle), function, None) == 0
 
 
@@ -51,7 +54,9 @@ def ticks(gpu, bundle, mode):
     result = selftest(bundle, backend="tensorrt", duration_s=0.1)
     found["selftest"] = result.passed and result.share_of_plain_loop > 0 and sorted(result.memory)
     with TensorRtBackend(bundle, mapped=False) as backend:
-        found["other thread"] = in_new_thread(backend.infer, 1, window).tolist() == backend.infer(1, window).tolist()
+        found["other thread"] = (
+            in_new_thread(backend.infer, 1, window).tolist() == backend.infer(1, window).tolist()
+        )
     with open_for_run(bundle) as backend:
         ctypes.c_int.in_dll(driver, "mock_broken").value = 1
         backend.check_known()

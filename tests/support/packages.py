@@ -4,17 +4,24 @@ import json
 import zipfile
 
 
-def package_files(name, *, version="1.0", tag="py3-none-any", needs=(), fields="", entry_points="", files=None):
+def package_files(
+    name, *, version="1.0", tag="py3-none-any", needs=(), fields="", entry_points="", files=None
+):
     """Return a package's files. Without `files`, it is one empty module."""
     module = name.replace("-", "_")
     info = f"{module}-{version}.dist-info"
     requirements = "".join(f"Requires-Dist: {need}\n" for need in needs)
     texts = {
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{fields}{requirements}",
+        f"{info}/METADATA": (
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{fields}{requirements}"
+        ),
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
         f"{info}/entry_points.txt": entry_points,
     }
-    contents = {**(files or {f"{module}.py": b""}), **{path: text.encode() for path, text in texts.items()}}
+    contents = {
+        **(files or {f"{module}.py": b""}),
+        **{path: text.encode() for path, text in texts.items()},
+    }
     record = f"{info}/RECORD"
     return {**contents, record: "".join(f'"{path}",,\n' for path in (*contents, record)).encode()}
 

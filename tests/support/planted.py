@@ -1,6 +1,7 @@
 """Simulated drives and a Bayes-optimal model for them, into which known faults can be planted.
 
-Each of three sensors reads the class, as -1 or 1, under noise. Where `blind_by_day` is set, `c` does so only at night.
+Each of three sensors reads the class, as -1 or 1, under noise. Where `blind_by_day` is set, `c`
+does so only at night.
 """
 
 import numpy as np
@@ -16,8 +17,12 @@ def write_rig(folder, **task):
     rig = {
         "task": {"classes": ["down", "up"], "window_s": ROWS / RATE_HZ, "tick_hz": RATE_HZ, **task},
         "links": {"all": {"type": "serial", "port": "unused", "fields": [*SENSORS, "speed"]}},
-        "sensors": {name: {"link": "all", "rate_hz": RATE_HZ, "signals": [name]} for name in SENSORS},
-        "regimes": {"speed": {"link": "all", "signal": "speed", "edges": [0.5], "names": ["slow", "fast"]}},
+        "sensors": {
+            name: {"link": "all", "rate_hz": RATE_HZ, "signals": [name]} for name in SENSORS
+        },
+        "regimes": {
+            "speed": {"link": "all", "signal": "speed", "edges": [0.5], "names": ["slow", "fast"]}
+        },
     }
     (folder / "rig.toml").write_text(tomli_w.dumps(rig))
     return folder / "rig.toml"
@@ -25,7 +30,10 @@ def write_rig(folder, **task):
 
 def write_drives(folder, seed, count=8, seconds=120, change=None):
     """`change(values, sign, noise, night)` may alter the readings in place."""
-    rng, drives = np.random.default_rng(seed), [folder / f"drive-{seed}-{number}" for number in range(count)]
+    rng, drives = (
+        np.random.default_rng(seed),
+        [folder / f"drive-{seed}-{number}" for number in range(count)],
+    )
     for drive in drives:
         t = np.arange(seconds * RATE_HZ) / RATE_HZ
         stretch = (t // STRETCH_S).astype(int)
@@ -38,7 +46,8 @@ def write_drives(folder, seed, count=8, seconds=120, change=None):
         rows = np.column_stack([t, values, stretch // 4 % 2])
         np.savetxt(drive / "all.csv", rows, "%.4f", ",", header="time,a,b,c,speed", comments="")
         spans = [
-            f"{at * STRETCH_S + 0.3},{(at + 1) * STRETCH_S},{['down', 'up'][at % 2]},{['day', 'night'][at // 2 % 2]}\n"
+            f"{at * STRETCH_S + 0.3},{(at + 1) * STRETCH_S},"
+            f"{['down', 'up'][at % 2]},{['day', 'night'][at // 2 % 2]}\n"
             for at in range(seconds // STRETCH_S)
         ]
         (drive / "labels.csv").write_text("start,end,label,light\n" + "".join(spans))
@@ -53,7 +62,11 @@ class Bayes(torch.nn.Module):
 
     def forward(self, *inputs):
         *windows, present = inputs
-        evidence = torch.stack([window.sum(dim=(1, 2)) for window in windows], dim=1) * self.weights / NOISE**2
+        evidence = (
+            torch.stack([window.sum(dim=(1, 2)) for window in windows], dim=1)
+            * self.weights
+            / NOISE**2
+        )
         # A model that panics at a reading of exactly zero, which a real one almost never is.
         panic = self.panic * (windows[0].abs() < 1e-6).float().amax(dim=(1, 2)) * present[:, 0]
         vote = (evidence * present).sum(dim=1) * (1 - panic)

@@ -16,16 +16,23 @@ from limphome.runtime.recording.records import RECORDING_VERSION, Header, ModelF
 from limphome.runtime.recording.storage import FolderLock, segments_in
 from support.rigs import MS
 
-LEFT_OUT = dict.fromkeys(("label", "confidence", "probs", "no_answer", "truth")) | {"label_set": [], "regimes": {}}
+LEFT_OUT = dict.fromkeys(("label", "confidence", "probs", "no_answer", "truth")) | {
+    "label_set": [],
+    "regimes": {},
+}
 
 
 def topics(folder):
-    """Read a recording with the mcap library's own reader, and fill in the fields that it leaves out."""
+    """Read a recording with the mcap library's own reader, and fill in the fields that it leaves
+    out.
+    """
     found = {}
     defaults = {"/predictions": LEFT_OUT, "/ticks": {"tick": None, "skipped": 0}}
     for segment in segments_in(folder):
         with segment.open("rb") as file:
-            for _, channel, message in make_reader(file, validate_crcs=True).iter_messages(log_time_order=False):
+            for _, channel, message in make_reader(file, validate_crcs=True).iter_messages(
+                log_time_order=False
+            ):
                 content = message.data
                 if channel.message_encoding == "json":
                     content = defaults.get(channel.topic, {}) | json.loads(content)
@@ -36,7 +43,11 @@ def topics(folder):
 def read(folder):
     """Return each tick's time, prediction and raw bytes."""
     return [
-        (block.until_ns, stretch.predictions(), {link: packets.each() for link, packets in block.packets.items()})
+        (
+            block.until_ns,
+            stretch.predictions(),
+            {link: packets.each() for link, packets in block.packets.items()},
+        )
         for block, stretch in Recording(folder).stretches(0)
         if not block.gap
     ]
@@ -50,7 +61,9 @@ def gaps_in(folder):
 
 
 def chunks_of(path):
-    """Return each chunk's first and last byte and its ticks' times, by the mcap library's own index."""
+    """Return each chunk's first and last byte and its ticks' times, by the mcap library's own
+    index.
+    """
     with path.open("rb") as file:
         reader = make_reader(file, validate_crcs=True)
         times = [message.log_time for _, _, message in reader.iter_messages(["/ticks"])]
@@ -65,9 +78,14 @@ def chunks_of(path):
 
 
 def assert_no_tick_is_missing(folder, due):
-    """At 10 ticks a second. One may be passed over only in a stall of the host, which a shared machine can have."""
+    """At 10 ticks a second.
+
+    One may be passed over only in a stall of the host, which a shared machine can have.
+    """
     recorded = topics(folder)
-    stalled_s = sum(e["until_ns"] - e["t_ns"] for e in recorded["/events"] if e["kind"] == "stall") / 1e9
+    stalled_s = (
+        sum(e["until_ns"] - e["t_ns"] for e in recorded["/events"] if e["kind"] == "stall") / 1e9
+    )
     skipped = sum(tick["skipped"] for tick in recorded["/ticks"])
     assert len(recorded["/predictions"]) + skipped == due
     assert skipped <= stalled_s * 10
@@ -76,26 +94,49 @@ def assert_no_tick_is_missing(folder, due):
 def simulated_tick(number, rng, last):
     """A tenth of a second of the demo's vehicle. Its bus is down from 4 to 6 s in every 20."""
     t_ns, phase = number * 100 * MS, number % 200
-    text = b"".join(b"%.2f,%.2f,%.2f,%.2f,%.2f,%.2f\n" % tuple(row) for row in rng.normal(size=(10, 6)).tolist())
+    text = b"".join(
+        b"%.2f,%.2f,%.2f,%.2f,%.2f,%.2f\n" % tuple(row) for row in rng.normal(size=(10, 6)).tolist()
+    )
     # Reads end in the middle of a line, so a gap tears one.
     text = (b"1" if number > 1 else b"") + text.lstrip(b"-") + b"0"
     packets = {
-        "imu": Packets.of([(t_ns - 70 * MS, 0, text[:99]), (t_ns - 35 * MS, 0, text[99:200]), (t_ns, 0, text[200:])])
+        "imu": Packets.of(
+            [
+                (t_ns - 70 * MS, 0, text[:99]),
+                (t_ns - 35 * MS, 0, text[99:200]),
+                (t_ns, 0, text[200:]),
+            ]
+        )
     }
     if not 40 <= phase < 60:
-        frames = [(t_ns - MS, frame_id, rng.integers(10**4, 10**5, 2, np.int32).tobytes()) for frame_id in (256, 257)]
+        frames = [
+            (t_ns - MS, frame_id, rng.integers(10**4, 10**5, 2, np.int32).tobytes())
+            for frame_id in (256, 257)
+        ]
         packets["chassis"] = Packets.of(frames)
     events = [LinkEvent(t_ns - 50 * MS, "chassis", up=phase == 60)] if phase in (40, 60) else []
     return Tick(number, 0, Block(t_ns, np.array([t_ns]), packets, link_events=events), last)
 
 
 def simulated_run(bundle, out, seconds, each_tick=lambda t_s: None, *, patient=lambda t_s: True):
-    """A run on a simulated clock, with the real core, model, recorder and threads. It lets the recorder keep up."""
+    """A run on a simulated clock, with the real core, model, recorder and threads.
+
+    It lets the recorder keep up.
+    """
     bundle, rng, storage = load_bundle(bundle), np.random.default_rng(0), out
     storage = out if isinstance(out, Storage) else Storage(out)
     with open_for_run(bundle, "onnxruntime") as backend:
-        facts = ModelFacts(bundle.graphs_hash, backend.name, backend.description, bundle.calibration)
-        header = Header(RECORDING_VERSION, "bench", "2027-01-04T10:00:00+00:00", time.monotonic_ns(), None, facts)
+        facts = ModelFacts(
+            bundle.graphs_hash, backend.name, backend.description, bundle.calibration
+        )
+        header = Header(
+            RECORDING_VERSION,
+            "bench",
+            "2027-01-04T10:00:00+00:00",
+            time.monotonic_ns(),
+            None,
+            facts,
+        )
         recorder = writer.Recorder(storage, FolderLock(storage), bundle.rig, header)
         model = Model(backend, lambda: tick.block.until_ns, None)
         with Session(bundle.rig, recorder, model, Hooks()) as session:

@@ -32,7 +32,10 @@ def rig_for(link, *sensors, port="unused"):
     document = {
         "task": {"classes": ["p", "q"], "window_s": 0.1, "tick_hz": 20},
         "links": {"port": {"type": "serial", "port": port, **link}},
-        "sensors": {f"s{n}": {"link": "port", "rate_hz": 100, "signals": sensor} for n, sensor in enumerate(sensors)},
+        "sensors": {
+            f"s{n}": {"link": "port", "rate_hz": 100, "signals": sensor}
+            for n, sensor in enumerate(sensors)
+        },
     }
     return stored_rig({"rig.toml": tomli_w.dumps(document).encode()}, "test")
 
@@ -41,12 +44,19 @@ def frames_for(name, count, rng):
     """Return a rig, some values, and a frame for each row of them."""
     rig, values = rig_for(*PROTOCOLS[name]), rng.integers(4, 200, (count, 2)) / 4
     encode = rig.links["port"].protocol.encode
-    return rig, values, [encode(dict(zip(PROTOCOLS[name][1], row, strict=True))) for row in values.tolist()]
+    return (
+        rig,
+        values,
+        [encode(dict(zip(PROTOCOLS[name][1], row, strict=True))) for row in values.tolist()],
+    )
 
 
 def decoded(rig, *chunks):
     """Return each sensor's rows."""
-    return [each.rows for each in run_core(rig, {"port": [(MS, 0, chunk) for chunk in chunks]}, MS)[0].arrivals]
+    return [
+        each.rows
+        for each in run_core(rig, {"port": [(MS, 0, chunk) for chunk in chunks]}, MS)[0].arrivals
+    ]
 
 
 def through_a_terminal(folder, link, sensors, stream):
@@ -72,7 +82,9 @@ def through_a_terminal(folder, link, sensors, stream):
 def damaged(frame, rng):
     at = int(rng.integers(len(frame)))
     flipped = frame[:at] + bytes([frame[at] ^ 1 << rng.integers(8)]) + frame[at + 1 :]
-    return [flipped, frame[:at], frame[at + 1 :], frame[:at] + frame[at + 1 :], rng.bytes(at + 1)][rng.integers(5)]
+    return [flipped, frame[:at], frame[at + 1 :], frame[:at] + frame[at + 1 :], rng.bytes(at + 1)][
+        rng.integers(5)
+    ]
 
 
 def cut(stream, rng, pieces):

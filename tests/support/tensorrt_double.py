@@ -1,7 +1,8 @@
 """A strict test double of TensorRT, whose engine is ONNX Runtime.
 
-It has only the names that Limphome uses, and takes no others. test_bindings.py holds each of them, with its
-parameters, against the real bindings. It shows nothing of TensorRT's own kernels, numerics or speed.
+It has only the names that Limphome uses, and takes no others. test_bindings.py holds each of them,
+with its parameters, against the real bindings. It shows nothing of TensorRT's own kernels, numerics
+or speed.
 """
 
 import enum
@@ -43,7 +44,9 @@ def tensorrt_module(gpu):
 
     BuilderFlag = enum.Enum("BuilderFlag", ["TF32"])
     MemoryPoolType = enum.Enum("MemoryPoolType", ["WORKSPACE"])
-    ExecutionContextAllocationStrategy = enum.Enum("ExecutionContextAllocationStrategy", ["STATIC", "USER_MANAGED"])
+    ExecutionContextAllocationStrategy = enum.Enum(
+        "ExecutionContextAllocationStrategy", ["STATIC", "USER_MANAGED"]
+    )
 
     class ILogger(_Closed):
         ERROR = 1
@@ -135,8 +138,12 @@ def tensorrt_module(gpu):
             if not serialized_engine.startswith(_stamp()):
                 return None
             engine = ICudaEngine()
-            engine._session = session = open_session(serialized_engine.removeprefix(_stamp()), threads=1)
-            engine._shapes = {each.name: each.shape for each in (*session.get_inputs(), *session.get_outputs())}
+            engine._session = session = open_session(
+                serialized_engine.removeprefix(_stamp()), threads=1
+            )
+            engine._shapes = {
+                each.name: each.shape for each in (*session.get_inputs(), *session.get_outputs())
+            }
             engine.num_io_tensors = len(engine._shapes)
             engine.device_memory_size_v2 = SCRATCH_BYTES * len(engine._shapes)
             gpu.track(engine)
@@ -152,7 +159,9 @@ def tensorrt_module(gpu):
             gpu.call("create_execution_context")
             context = IExecutionContext()
             context._engine, context._addresses = weakref.ref(self), {}
-            context._scratch = None if strategy == ExecutionContextAllocationStrategy.USER_MANAGED else ()
+            context._scratch = (
+                None if strategy == ExecutionContextAllocationStrategy.USER_MANAGED else ()
+            )
             gpu.track(context)
             return context
 
@@ -175,9 +184,14 @@ def tensorrt_module(gpu):
             session, shapes = self._engine()._session, self._engine()._shapes
             addresses, scratch = dict(self._addresses), self._scratch
             if shapes.keys() - addresses.keys() or scratch is None:
-                raise MisuseError(f"an address is not set: {shapes.keys() - addresses.keys() or 'the scratch block'}")
+                raise MisuseError(
+                    "an address is not set: "
+                    f"{shapes.keys() - addresses.keys() or 'the scratch block'}"
+                )
 
-            spans = {name: (addresses[name], 4 * int(np.prod(shape))) for name, shape in shapes.items()}
+            spans = {
+                name: (addresses[name], 4 * int(np.prod(shape))) for name, shape in shapes.items()
+            }
 
             def tensor(name):
                 return gpu.at(*spans[name]).view(np.float32).reshape(shapes[name])

@@ -1,4 +1,6 @@
-"""A simulated vehicle on pseudo-terminals, in real time: two serial links and two CAN buses that can fail."""
+"""A simulated vehicle on pseudo-terminals, in real time: two serial links and two CAN buses that
+can fail.
+"""
 
 import contextlib
 import os
@@ -25,18 +27,29 @@ DBC = "".join(
 
 def write_rig(folder, **tables):
     """Each sensor has a link of its own, of the same name."""
-    links = {name: {"type": "serial", "port": str(folder / name), "fields": ["count", "x"]} for name in RATES_HZ}
+    links = {
+        name: {"type": "serial", "port": str(folder / name), "fields": ["count", "x"]}
+        for name in RATES_HZ
+    }
     sensors = {
-        name: {"link": name, "rate_hz": hz, "signals": ["x"], "timeout_s": 0.25} for name, hz in RATES_HZ.items()
+        name: {"link": name, "rate_hz": hz, "signals": ["x"], "timeout_s": 0.25}
+        for name, hz in RATES_HZ.items()
     }
     for name in BUSES:
-        links[name] = {"type": "can", "interface": "slcan", "channel": str(folder / name), "dbc": "bus.dbc"}
+        links[name] = {
+            "type": "can",
+            "interface": "slcan",
+            "channel": str(folder / name),
+            "dbc": "bus.dbc",
+        }
         sensors[name]["signals"] = [f"{name.upper()}.x"]
     if "output" in tables:
         links[tables["output"]["link"]]["listen_only"] = False
     task = {"classes": ["calm", "rough"], "window_s": 0.5, "tick_hz": 100}
     (folder / "bus.dbc").write_text(DBC)
-    (folder / "rig.toml").write_text(tomli_w.dumps({"task": task, "links": links, "sensors": sensors, **tables}))
+    (folder / "rig.toml").write_text(
+        tomli_w.dumps({"task": task, "links": links, "sensors": sensors, **tables})
+    )
     return folder / "rig.toml"
 
 
@@ -52,9 +65,13 @@ def export_bundle(folder):
         (folder / drive / "labels.csv").write_text("start,end,label\n0,5,calm\n5,10,rough\n")
         for name, hz in RATES_HZ.items():
             rows = np.column_stack([np.arange(10 * hz) / hz, rng.normal(size=10 * hz)])
-            np.savetxt(folder / drive / f"{name}.csv", rows, "%.3f", ",", header="time,x", comments="")
+            np.savetxt(
+                folder / drive / f"{name}.csv", rows, "%.3f", ",", header="time,x", comments=""
+            )
     drives = [folder / "one", folder / "two"]
-    return export_model(FusionModel(rig), rig, drives, folder / "bundle", training_groups=[], layout="masked").folder
+    return export_model(
+        FusionModel(rig), rig, drives, folder / "bundle", training_groups=[], layout="masked"
+    ).folder
 
 
 def message(name, count):
@@ -112,7 +129,10 @@ class Vehicle:
                     self.sent[name] += 1
 
     def misbehave(self, seconds, seed):
-        """Silence sensors and pull plugs at random. Return each sensor's name, how it failed, and from when to when."""
+        """Silence sensors and pull plugs at random.
+
+        Return each sensor's name, how it failed, and from when to when.
+        """
         rng, end, spells, running = random.Random(seed), time.monotonic() + seconds, [], {}
         rested = dict.fromkeys(RATES_HZ, 0)
         while (now := time.monotonic()) < end or running:
@@ -123,7 +143,11 @@ class Vehicle:
                 spells.append((name, kind, began, now))
                 rested[name] = now + rng.uniform(1.5, 12 if SOAK else 2)
             elif name not in running and rested[name] < now < end:
-                running[name] = (kind := rng.choice(["timeout", "link_down"])), now, now + rng.uniform(0.6, 2)
+                running[name] = (
+                    (kind := rng.choice(["timeout", "link_down"])),
+                    now,
+                    now + rng.uniform(0.6, 2),
+                )
                 self.unplug(name) if kind == "link_down" else self.silent.add(name)
             time.sleep(0.03)
         return spells

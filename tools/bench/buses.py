@@ -1,4 +1,7 @@
-"""Live CPU time with two full buses, each a socket pair in the place of SocketCAN. The sender is a process apart."""
+"""Live CPU time with two full buses, each a socket pair in the place of SocketCAN.
+
+The sender is a process apart.
+"""
 
 import multiprocessing
 import select
@@ -31,10 +34,16 @@ OTHERS = (0x7F0, bytes(8))
 def _schedule(minute: list[Frame], seconds: float) -> list[tuple[float, int, bytes]]:
     """The case's own traffic on the first bus, and frames of no interest to fill both."""
     own = [(t, 0, number, payload) for t, number, payload in minute if t < seconds]
-    for bus, count in enumerate((round(FRAMES_PER_S * seconds) - len(own), round(FRAMES_PER_S * seconds))):
+    for bus, count in enumerate(
+        (round(FRAMES_PER_S * seconds) - len(own), round(FRAMES_PER_S * seconds))
+    ):
         own += [(seconds * (at + bus / 2) / count, bus, *OTHERS) for at in range(count)]
     return [
-        (t, bus, struct.pack("=IB3x", number, len(data)) + data.ljust(64 if len(data) > 8 else 8, b"\0"))
+        (
+            t,
+            bus,
+            struct.pack("=IB3x", number, len(data)) + data.ljust(64 if len(data) > 8 else 8, b"\0"),
+        )
         for t, bus, number, data in sorted(own)
     ]
 
@@ -55,13 +64,17 @@ def _cpu_s(
     case: Case, seconds: float, listen: Callable[[list[socket.socket], Callable[[], None]], int]
 ) -> tuple[float, int]:
     """`listen` gets ready, calls back, and returns how many frames it recorded."""
-    ours, theirs = zip(*(socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(2)), strict=True)
+    ours, theirs = zip(
+        *(socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET) for _ in range(2)), strict=True
+    )
     for end in theirs:
         end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**22)
     context = multiprocessing.get_context("fork")
     schedule = _schedule(case.traffic.minute, seconds)
     marks = []
-    sender = context.Process(target=_send, args=(schedule, list(theirs), go := context.Event()), daemon=True)
+    sender = context.Process(
+        target=_send, args=(schedule, list(theirs), go := context.Event()), daemon=True
+    )
     sender.start()
 
     def mark() -> None:
@@ -129,7 +142,12 @@ def live_cpu(case: Case, seconds: float, tick_hz: int) -> Iterator[Row]:
     (their_s, _) = _cpu_s(case, seconds, theirs)
     (our_s, lost) = _cpu_s(case, seconds, ours)
     agree(f"live buses, where {lost} frames were lost,", lost == 0)
-    yield faster(f"live CPU for 8,000 frames and {tick_hz} ticks a second, against the glue", their_s, our_s, 2)
+    yield faster(
+        f"live CPU for 8,000 frames and {tick_hz} ticks a second, against the glue",
+        their_s,
+        our_s,
+        2,
+    )
 
 
 def _two_buses(case: Case, folder: Path, tick_hz: int) -> Path:

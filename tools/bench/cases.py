@@ -30,7 +30,10 @@ RAV4_SENSORS: Sensors = {
     "steering": (83, ["STEER_ANGLE_SENSOR.STEER_ANGLE", "STEER_ANGLE_SENSOR.STEER_FRACTION"]),
     "kinematics": (83, ["KINEMATICS.YAW_RATE", "KINEMATICS.ACCEL_Y"]),
     "speed": (41.5, ["SPEED.SPEED"]),
-    "torque": (50, ["STEER_TORQUE_SENSOR.STEER_TORQUE_DRIVER", "STEER_TORQUE_SENSOR.STEER_TORQUE_EPS"]),
+    "torque": (
+        50,
+        ["STEER_TORQUE_SENSOR.STEER_TORQUE_DRIVER", "STEER_TORQUE_SENSOR.STEER_TORQUE_EPS"],
+    ),
 }
 
 
@@ -43,11 +46,19 @@ class Traffic:
 
 def rav4(data: Path) -> Traffic:
     lines = [
-        line[1:].split() for line in gzip.decompress((data / RAV4 / "bus0.log.gz").read_bytes()).decode().splitlines()
+        line[1:].split()
+        for line in gzip.decompress((data / RAV4 / "bus0.log.gz").read_bytes())
+        .decode()
+        .splitlines()
     ]
     first = float(lines[0][0][:-1])
-    minute = [(float(t[:-1]) - first, int(frame[:3], 16), bytes.fromhex(frame[4:])) for t, _, frame in lines]
-    return Traffic((data / RAV4 / "toyota_new_mc_pt_generated.dbc").read_text(), RAV4_SENSORS, minute)
+    minute = [
+        (float(t[:-1]) - first, int(frame[:3], 16), bytes.fromhex(frame[4:]))
+        for t, _, frame in lines
+    ]
+    return Traffic(
+        (data / RAV4 / "toyota_new_mc_pt_generated.dbc").read_text(), RAV4_SENSORS, minute
+    )
 
 
 def borealtc(data: Path) -> Traffic:
@@ -59,11 +70,15 @@ def borealtc(data: Path) -> Traffic:
         "current": (CHASSIS_HZ, chassis.select("curL", "curR")),
         "odometry": (CHASSIS_HZ, chassis.select("velL", "velR")),
     }
-    return _encoded({name: (hz, table.to_numpy()[: round(60 * hz)]) for name, (hz, table) in tables.items()}, 0x100, 0)
+    return _encoded(
+        {name: (hz, table.to_numpy()[: round(60 * hz)]) for name, (hz, table) in tables.items()},
+        0x100,
+        0,
+    )
 
 
 def simulated(sensors: int = 5) -> Traffic:
-    """A machine with 29-bit IDs, rates far apart, and as much traffic again that is of no interest."""
+    """A machine with 29-bit IDs, rates far apart, and as much unwanted traffic as wanted."""
     rng = np.random.default_rng(0)
     shapes = [(200, 3), (100, 2), (50, 4), (20, 1), (10, 2)]
     walks = {
@@ -73,17 +88,24 @@ def simulated(sensors: int = 5) -> Traffic:
     return _encoded(walks, 0x1A000000 | EXTENDED_FLAG, 1)
 
 
-def _encoded(sensors: Mapping[str, tuple[float, Doubles]], first_id: int, bystanders: int) -> Traffic:
+def _encoded(
+    sensors: Mapping[str, tuple[float, Doubles]], first_id: int, bystanders: int
+) -> Traffic:
     dbc = 'VERSION ""\n\nBU_: A\n'
     frames = []
     described = {}
     for number, (name, (hz, rows)) in enumerate(sensors.items(), first_id):
         width = rows.shape[1]
         dbc += f"\nBO_ {number} {name.upper()}: {4 * width} A\n"
-        dbc += "".join(f' SG_ v{at} : {32 * at}|32@1- (0.00001,0) [0|0] "" A\n' for at in range(width))
+        dbc += "".join(
+            f' SG_ v{at} : {32 * at}|32@1- (0.00001,0) [0|0] "" A\n' for at in range(width)
+        )
         described[name] = hz, [f"{name.upper()}.v{at}" for at in range(width)]
         for at, row in enumerate(np.rint(rows * 1e5).astype("<i4")):
-            frames += [(round(at / hz, 6), number + 0x40 * other, row.tobytes()) for other in range(1 + bystanders)]
+            frames += [
+                (round(at / hz, 6), number + 0x40 * other, row.tobytes())
+                for other in range(1 + bystanders)
+            ]
     return Traffic(dbc, described, sorted(frames))
 
 
@@ -93,8 +115,12 @@ def write_drive(folder: Path, traffic: Traffic, minutes: float) -> Path:
     frames = [(t, frame_text(number, payload)) for t, number, payload in traffic.minute]
     with (folder / "bus.log").open("w") as log:
         for start in range(0, math.ceil(60 * minutes), 60):
-            log.writelines(f"({start + t:.6f}) can0 {text}\n" for t, text in frames if start + t < 60 * minutes)
-    spans = (f"{start},{start + 5},{'ab'[start % 2]}\n" for start in range(0, math.ceil(60 * minutes), 5))
+            log.writelines(
+                f"({start + t:.6f}) can0 {text}\n" for t, text in frames if start + t < 60 * minutes
+            )
+    spans = (
+        f"{start},{start + 5},{'ab'[start % 2]}\n" for start in range(0, math.ceil(60 * minutes), 5)
+    )
     (folder / "labels.csv").write_text("start,end,label\n" + "".join(spans))
     return folder
 
@@ -127,12 +153,26 @@ def make_case(folder: Path, traffic: Traffic) -> Case:
     names = list(traffic.sensors)
     left = names[(len(names) + 1) // 2 :]
     minute = write_drive(folder / "minute", traffic, 1)
-    bundle = export_model(model, rig, [minute], folder / "bundle", training_groups=[], subsets=[names, left])
-    return Case(folder, traffic, model, _with_temperatures(bundle), sum(1 << names.index(name) for name in left))
+    bundle = export_model(
+        model, rig, [minute], folder / "bundle", training_groups=[], subsets=[names, left]
+    )
+    return Case(
+        folder,
+        traffic,
+        model,
+        _with_temperatures(bundle),
+        sum(1 << names.index(name) for name in left),
+    )
 
 
 def _with_temperatures(bundle: Bundle) -> Bundle:
-    """An untrained model is found to know nothing. Calibrate it as a trained one is, so that its logits count."""
-    fits = [replace(fit, temperature=2.0, shares=None, biases=None) for fit in bundle.calibration.subsets]
+    """An untrained model is found to know nothing.
+
+    Calibrate it as a trained one is, so that its logits count.
+    """
+    fits = [
+        replace(fit, temperature=2.0, shares=None, biases=None)
+        for fit in bundle.calibration.subsets
+    ]
     install_calibration(bundle, replace(bundle.calibration, subsets=fits), bundle.seen)
     return load_bundle(bundle.folder)

@@ -1,7 +1,8 @@
 """What users write today, written fairly: python-can, cantools and ONNX Runtime.
 
-It skips unwanted IDs before decoding, keeps ring buffers, and calls the same masked graph once a tick. It has no
-health checks and no calibration. It imports nothing of Limphome's, and as a script replays a log to JSON lines.
+It skips unwanted IDs before decoding, keeps ring buffers, and calls the same masked graph once a
+tick. It has no health checks and no calibration. It imports nothing of Limphome's, and as a script
+replays a log to JSON lines.
 """
 
 import json
@@ -32,7 +33,11 @@ class Glue:
         self._rings = []
         for index, sensor in enumerate(rig["sensors"].values()):
             message = database.get_message_by_name(sensor["signals"][0].partition(".")[0])
-            self._wanted[message.frame_id] = index, message, [name.partition(".")[2] for name in sensor["signals"]]
+            self._wanted[message.frame_id] = (
+                index,
+                message,
+                [name.partition(".")[2] for name in sensor["signals"]],
+            )
             rows = round(rig["task"]["window_s"] * sensor["rate_hz"])
             self._rings.append(np.zeros((1, len(sensor["signals"]), 2 * rows), np.float32))
         self._counts = [0] * len(self._rings)

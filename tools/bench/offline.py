@@ -5,6 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,9 @@ TICK_S = 0.01
 
 def _decoded(case: Case, drive: Path) -> list[list[Samples]]:
     decoder = make_decoder(case.bundle.rig, "bus")
-    return [decoder.decode(block.packets["bus"]) for block in Drive(drive, case.bundle.rig).read()[1]]
+    return [
+        decoder.decode(block.packets["bus"]) for block in Drive(drive, case.bundle.rig).read()[1]
+    ]
 
 
 def _values(case: Case, blocks: list[list[Samples]]) -> list[Any]:
@@ -59,7 +62,10 @@ def candump(case: Case, drive: Path) -> Iterator[Row]:
         return columns
 
     times, (columns, blocks) = race(decode, lambda: _decoded(case, drive))
-    agree("candump", all(np.allclose(a, b.ravel()) for a, b in zip(columns, _values(case, blocks), strict=True)))
+    agree(
+        "candump",
+        all(np.allclose(a, b.ravel()) for a, b in zip(columns, _values(case, blocks), strict=True)),
+    )
     yield faster("candump log to signals, against python-can and cantools", times[0], times[1], 20)
 
 
@@ -67,7 +73,10 @@ def mf4(case: Case, minutes: float) -> Iterator[Row]:
     import canmatrix.formats
 
     drive = write_drive(case.folder / "mf4", case.traffic, min(minutes, MF4_MINUTES))
-    with can.CanutilsLogReader(drive / "bus.log") as frames, can.MF4Writer(drive / "bus.mf4") as writer:
+    with (
+        can.CanutilsLogReader(drive / "bus.log") as frames,
+        can.MF4Writer(drive / "bus.mf4") as writer,
+    ):
         for frame in frames:
             frame.channel = 1
             writer(frame)
@@ -75,13 +84,20 @@ def mf4(case: Case, minutes: float) -> Iterator[Row]:
     names = [name for sensor in case.bundle.rig.sensors for name in sensor.signals]
     database = canmatrix.formats.loadp_flat(str(case.folder / "bus.dbc"))
     for frame in list(database.frames):  # so that it decodes the same signals and no more
-        frame.signals = [signal for signal in frame.signals if f"{frame.name}.{signal.name}" in names]
+        frame.signals = [
+            signal for signal in frame.signals if f"{frame.name}.{signal.name}" in names
+        ]
         if not frame.signals:
             database.remove_frame(frame)
 
     def extract() -> list[Any]:
-        with asammdf.MDF(drive / "bus.mf4") as file, file.extract_bus_logging({"CAN": [(database, 0)]}) as found:
-            return [signal.samples for signal in found.select(names, ignore_value2text_conversions=True)]
+        with (
+            asammdf.MDF(drive / "bus.mf4") as file,
+            file.extract_bus_logging({"CAN": [(database, 0)]}) as found,
+        ):
+            return [
+                signal.samples for signal in found.select(names, ignore_value2text_conversions=True)
+            ]
 
     times, (columns, blocks) = race(extract, lambda: _decoded(case, drive))
     ours = [column for values in _values(case, blocks) for column in values.T]
@@ -92,10 +108,16 @@ def mf4(case: Case, minutes: float) -> Iterator[Row]:
 def replay(case: Case, drive: Path) -> Iterator[Row]:
     times, outputs = race(
         lambda: output_of([sys.executable, glue.__file__, case.bundle.folder, drive / "bus.log"]),
-        lambda: output_of([*LIMPHOME, "replay", case.bundle.folder, drive, "--jsonl", "--backend=onnxruntime"]),
+        lambda: output_of(
+            [*LIMPHOME, "replay", case.bundle.folder, drive, "--jsonl", "--backend=onnxruntime"]
+        ),
     )
     pairs = zip(*(map(json.loads, output.splitlines()) for output in outputs), strict=False)
-    compared = [a["label"] == b["label"] for a, b in pairs if not b["absent"] and abs(b["confidence"] - 0.5) > 1e-4]
+    compared = [
+        a["label"] == b["label"]
+        for a, b in pairs
+        if not b["absent"] and abs(b["confidence"] - 0.5) > 1e-4
+    ]
     agree("replay", compared and all(compared))
     yield faster("replay, whole process, against the glue", times[0], times[1], 5)
 
@@ -110,21 +132,36 @@ def audit_table(case: Case) -> Iterator[Row]:
     with open_backend(case.bundle, "onnxruntime") as backend:
         answerer = SubsetScorer(backend, subsets)
         whole = step.present.all(axis=1)
-        windows = [Windows(window.rows, window.starts[whole], window.length) for window in step.windows]
+        windows = [
+            Windows(window.rows, window.starts[whole], window.length) for window in step.windows
+        ]
         times, (theirs, ours) = race(
-            lambda: [answerer.of_choices(np.full((1, whole.sum()), subset), windows)[0] for subset in subsets],
+            lambda: [
+                answerer.of_choices(np.full((1, whole.sum()), subset), windows)[0]
+                for subset in subsets
+            ],
             lambda: answerer.of_subsets(step.present[whole], windows)[1].values(),
         )
-    agree("the audit's table", all(np.allclose(a.confidence, b.confidence) for a, b in zip(theirs, ours, strict=True)))
+    agree(
+        "the audit's table",
+        all(np.allclose(a.confidence, b.confidence) for a, b in zip(theirs, ours, strict=True)),
+    )
     if count >= 5:
-        yield faster("audit table of 31 subsets, against a batched pass for each", times[0], times[1], 5)
+        yield faster(
+            "audit table of 31 subsets, against a batched pass for each", times[0], times[1], 5
+        )
 
 
 def _one_tick(step: Step, subset: int) -> Step:
     states = np.where(mask_of(subset, len(step.windows)), State.PRESENT, State.TIMEOUT)[None]
-    windows = [Windows(window.one(-1).T.copy(), np.zeros(1, np.int64), window.length) for window in step.windows]
+    windows = [
+        Windows(window.one(-1).T.copy(), np.zeros(1, np.int64), window.length)
+        for window in step.windows
+    ]
     block = dataclasses.replace(step.block, ticks_ns=step.block.ticks_ns[-1:])
-    return dataclasses.replace(step, block=block, states=states, bands=step.bands[-1:], windows=windows)
+    return dataclasses.replace(
+        step, block=block, states=states, bands=step.bands[-1:], windows=windows
+    )
 
 
 def _repeated(call: Callable[[], Any]) -> Callable[[], Any]:
@@ -141,17 +178,24 @@ def windows(case: Case) -> Iterator[Row]:
     torch.set_num_threads(1)
 
     def inputs(step: Step) -> list[Any]:
-        return [*(window.one(0)[None].copy() for window in step.windows), step.present.astype(np.float32)]
+        return [
+            *(window.one(0)[None].copy() for window in step.windows),
+            step.present.astype(np.float32),
+        ]
 
     def eager() -> Any:
         with torch.inference_mode():
-            return (case.model(*map(torch.from_numpy, inputs(full))) / temperatures[rig.sensor_names]).softmax(1)
+            return (
+                case.model(*map(torch.from_numpy, inputs(full))) / temperatures[rig.sensor_names]
+            ).softmax(1)
 
     names = [*map(input_name, rig.sensors), "present"]
     left = tuple(np.array(rig.sensor_names)[half.present[0]])
 
     def guarded() -> Any:
-        return softmax(masked.run(None, dict(zip(names, inputs(half), strict=True)))[0], temperatures[left])
+        return softmax(
+            masked.run(None, dict(zip(names, inputs(half), strict=True)))[0], temperatures[left]
+        )
 
     with open_backend(case.bundle, "onnxruntime") as backend:
         predictor = Predictor(rig, backend, case.bundle.calibration)
@@ -159,7 +203,9 @@ def windows(case: Case) -> Iterator[Row]:
             (eager, full, "one window, against eager PyTorch", 2.5),
             (guarded, half, "one window with half the sensors gone, against the masked graph", 1.5),
         ):
-            times, (probs, found) = race(_repeated(theirs), _repeated(lambda step=step: predictor.predict(step)))  # type: ignore[misc]
+            times, (probs, found) = race(
+                _repeated(theirs), _repeated(partial(predictor.predict, step))
+            )
             agree(work, np.allclose(probs[0], found[0].probs, atol=1e-4))
             yield faster(work, times[0] / CALLS, times[1] / CALLS, target)
         yield _switches(predictor, [full, half])
@@ -178,4 +224,10 @@ def _switches(predictor: Predictor, steps: Sequence[Step]) -> Row:
     usual = np.median(taken[:, :, 1:], axis=(0, 2))
     worst = (first / usual).argmax()
     measured = f"{seconds(first[worst])} / {seconds(usual[worst])}"
-    return Row("first tick on a new path, over that path's median", measured, (first / usual)[worst], 1.5, at_most=True)
+    return Row(
+        "first tick on a new path, over that path's median",
+        measured,
+        (first / usual)[worst],
+        1.5,
+        at_most=True,
+    )

@@ -1,4 +1,6 @@
-"""`limphome bench`: Limphome beside what users would write, as ratios from one run. docs/speed.md has the method."""
+"""`limphome bench`: Limphome beside what users would write, as ratios from one run. docs/speed.md
+has the method.
+"""
 
 import contextlib
 import itertools
@@ -18,8 +20,13 @@ PARTS = ("rav4", "borealtc", "simulated", "others")
 MAX_LIVE_S = 15
 
 
-def run_bench(data: PathLike | None = None, *, minutes: float = 60, only: Sequence[str] = ()) -> Iterator[str]:
-    """Yield the lines of a Markdown table, as they are measured. Without `data`, only simulated traffic is timed."""
+def run_bench(
+    data: PathLike | None = None, *, minutes: float = 60, only: Sequence[str] = ()
+) -> Iterator[str]:
+    """Yield the lines of a Markdown table, as they are measured.
+
+    Without `data`, only simulated traffic is timed.
+    """
     folder = None if data is None else Path(data)
     parts = _parts(data, only)
     if not 0.1 <= minutes <= 600:
@@ -30,7 +37,14 @@ def run_bench(data: PathLike | None = None, *, minutes: float = 60, only: Sequen
         with tempfile.TemporaryDirectory(prefix="limphome-bench-") as scratch, _quiet():
             for row in _rows(part, folder, Path(scratch), minutes):
                 target = f"{'at most' if row.at_most else 'at least'} {row.target:g}"
-                cells = part, row.work, row.measured, f"{row.figure:.3g}", target, "yes" if row.met else "**no**"
+                cells = (
+                    part,
+                    row.work,
+                    row.measured,
+                    f"{row.figure:.3g}",
+                    target,
+                    "yes" if row.met else "**no**",
+                )
                 yield f"| {' | '.join(cells)} |"
 
 
@@ -71,5 +85,7 @@ def _rows(part: str, data: Path | None, folder: Path, minutes: float) -> Iterabl
         offline.audit_table(case),
         offline.windows(case),
         *(buses.live_cpu(case, live_s, tick_hz) for tick_hz in (10, 100)),
-        startup_and_scaling.long_drives(case, drive, minutes) if part == ("rav4" if data else "simulated") else (),
+        startup_and_scaling.long_drives(case, drive, minutes)
+        if part == ("rav4" if data else "simulated")
+        else (),
     )

@@ -38,7 +38,10 @@ def _cost(*arguments: str | Path) -> tuple[float, float]:
     """Return a command's seconds and megabytes."""
     began = time.perf_counter()
     done = subprocess.run(
-        [LIMPHOME[0], "-c", _MEASURED, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+        [LIMPHOME[0], "-c", _MEASURED, *arguments],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
     )
     if done.returncode:
         raise CheckError(f"A command of the benchmark failed: {done.stderr[:1000]}")
@@ -54,9 +57,15 @@ def demo_run(folder: Path, duration_s: float) -> Iterator[Row]:
     bundle = export(folder / "checkpoint", folder / "bundle").folder
     material.rig.write_text(material.rig.read_text().replace("tick_hz = 10", "tick_hz = 100"))
     play = [*LIMPHOME, "play", str(material.rig), str(material.held_out[0])]
-    with subprocess.Popen(play, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as player:
+    with subprocess.Popen(
+        play, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as player:
         assert player.stdout is not None
-        options = [f"--rig={player.stdout.readline().strip()}", f"--duration={duration_s}", "--backend=onnxruntime"]
+        options = [
+            f"--rig={player.stdout.readline().strip()}",
+            f"--duration={duration_s}",
+            "--backend=onnxruntime",
+        ]
         with (folder / "ticks").open("w") as ticks:
             command = [LIMPHOME[0], "-c", _MEASURED, "run", str(bundle), *options]
             began_ns = time.monotonic_ns()
@@ -68,11 +77,17 @@ def demo_run(folder: Path, duration_s: float) -> Iterator[Row]:
                 check=True,
             )
     ready_s = (Recording(folder / "out").header.start_monotonic_ns - began_ns) / 1e9
-    answers = [tick for tick in map(json.loads, (folder / "ticks").read_text().splitlines()) if not tick["absent"]]
+    answers = [
+        tick
+        for tick in map(json.loads, (folder / "ticks").read_text().splitlines())
+        if not tick["absent"]
+    ]
     median, p99 = np.percentile([tick["latency_ms"] for tick in answers], [50, 99])
     yield Row("`run` until it is ready, in seconds", "", ready_s, 2, at_most=True)
     yield Row("`run`'s peak memory, in MB", "", _peak_mb(done.stderr), 150, at_most=True)
-    yield Row("tick to prediction at 100 Hz, p99 in ms", f"median {median:.2f}", p99, 1, at_most=True)
+    yield Row(
+        "tick to prediction at 100 Hz, p99 in ms", f"median {median:.2f}", p99, 1, at_most=True
+    )
 
 
 def nmea(data: Path) -> Iterator[Row]:
@@ -103,7 +118,12 @@ def nmea(data: Path) -> Iterator[Row]:
         return rows
 
     times, (theirs, ours) = race(glue, lambda: list(map(make_decoder(rig, "port").decode, ticks)))
-    agree("NMEA", np.allclose(np.concatenate([samples.values.ravel() for tick in ours for samples in tick]), theirs))
+    agree(
+        "NMEA",
+        np.allclose(
+            np.concatenate([samples.values.ravel() for tick in ours for samples in tick]), theirs
+        ),
+    )
     yield faster("live NMEA, against pynmea2", times[0], times[1], 2)
 
 
@@ -115,9 +135,17 @@ def many_sensors(folder: Path) -> Iterator[Row]:
         case = make_case(folder / f"sensors-{count}", simulated(count))
         exporting_s = time.perf_counter() - began
         operands = (case.bundle.folder, case.folder / "minute")
-        costs.append([exporting_s, _cost("replay", *operands)[0], _cost("audit", *operands, "--no-cache")[0]])
+        costs.append(
+            [exporting_s, _cost("replay", *operands)[0], _cost("audit", *operands, "--no-cache")[0]]
+        )
     for name, few, many in zip(("export", "replay", "audit"), *costs, strict=True):
-        yield Row(f"{name} with 12 sensors, over 6", f"{seconds(many)} / {seconds(few)}", many / few, 4, at_most=True)
+        yield Row(
+            f"{name} with 12 sensors, over 6",
+            f"{seconds(many)} / {seconds(few)}",
+            many / few,
+            4,
+            at_most=True,
+        )
 
 
 def long_drives(case: Case, drive: Path, minutes: float) -> Iterator[Row]:
@@ -127,6 +155,18 @@ def long_drives(case: Case, drive: Path, minutes: float) -> Iterator[Row]:
             _cost(name, case.bundle.folder, folder, *options) for folder in (drive, longer)
         )
         work = f"{name} of ten times the drive"
-        yield Row(f"{work}, time", f"{seconds(long_s)} / {seconds(short_s)}", long_s / short_s, 11, at_most=True)
-        yield Row(f"{work}, memory", f"{long_mb:.0f} / {short_mb:.0f} MB", long_mb / short_mb, 1.5, at_most=True)
+        yield Row(
+            f"{work}, time",
+            f"{seconds(long_s)} / {seconds(short_s)}",
+            long_s / short_s,
+            11,
+            at_most=True,
+        )
+        yield Row(
+            f"{work}, memory",
+            f"{long_mb:.0f} / {short_mb:.0f} MB",
+            long_mb / short_mb,
+            1.5,
+            at_most=True,
+        )
     (longer / "bus.log").unlink()

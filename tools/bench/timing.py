@@ -29,7 +29,13 @@ class Row:
 
 
 def seconds(value: float) -> str:
-    return f"{value:.3g} s" if value >= 1 else f"{value * 1e3:.3g} ms" if value >= 1e-3 else f"{value * 1e6:.3g} us"
+    return (
+        f"{value:.3g} s"
+        if value >= 1
+        else f"{value * 1e3:.3g} ms"
+        if value >= 1e-3
+        else f"{value * 1e6:.3g} us"
+    )
 
 
 def faster(work: str, theirs_s: float, ours_s: float, target: float) -> Row:
@@ -59,5 +65,7 @@ def agree(work: str, same: object) -> None:
 def output_of(command: Sequence[str | Path]) -> bytes:
     done = subprocess.run(command, capture_output=True, check=False)
     if done.returncode:
-        raise CheckError(f"A command of the benchmark failed: {done.stderr.decode(errors='replace')[-1000:]}")
+        raise CheckError(
+            f"A command of the benchmark failed: {done.stderr.decode(errors='replace')[-1000:]}"
+        )
     return done.stdout

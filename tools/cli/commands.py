@@ -16,7 +16,13 @@ import msgspec
 
 from limphome import runtime
 from limphome.runtime import CheckError, Fleet, InputError, Prediction, Rig, Storage
-from limphome.runtime.common.files import is_json_with, json_file, printable, require_replaceable, write_whole
+from limphome.runtime.common.files import (
+    is_json_with,
+    json_file,
+    printable,
+    require_replaceable,
+    write_whole,
+)
 from limphome.runtime.recording.storage import MIN_FREE_MB
 from limphome.tools.cli import summaries
 from limphome.tools.cli.live_view import STALE_S, lines_of, live_view
@@ -60,7 +66,11 @@ def inspect(args: Namespace) -> None:
         if args.fault or args.csv:
             raise InputError("--fault and --csv need a rig and a drive.")
         listed = runtime.offers(args.rig, dbcs=args.dbc)
-        print(json_file(listed).decode().rstrip() if args.json else "\n".join(summaries.offers(listed)))
+        print(
+            json_file(listed).decode().rstrip()
+            if args.json
+            else "\n".join(summaries.offers(listed))
+        )
         return
     found = runtime.inspect(_rig_in(args.rig), args.drive, faults=args.fault, csv_folder=args.csv)
     print(json_file(found).decode().rstrip() if args.json else summaries.inspection(found))
@@ -84,15 +94,24 @@ def train(args: Namespace) -> None:
         coverage=COVERAGE if args.coverage is None else args.coverage,
         without=args.without,
     )
-    print(summaries.calibration(export.train(rig, args.drives, args.out, seed=args.seed, recipe=recipe)))
+    print(
+        summaries.calibration(
+            export.train(rig, args.drives, args.out, seed=args.seed, recipe=recipe)
+        )
+    )
 
 
 def _numbers(option: str, settings: list[str]) -> dict[str, float]:
     """Read NAME=NUMBER, where the name may be left out."""
     try:
-        return {name.strip(): float(number) for name, _, number in (setting.rpartition("=") for setting in settings)}
+        return {
+            name.strip(): float(number)
+            for name, _, number in (setting.rpartition("=") for setting in settings)
+        }
     except ValueError as error:
-        raise InputError(f"{option} takes a name, = and a number, such as imu=0.2: {error}.") from error
+        raise InputError(
+            f"{option} takes a name, = and a number, such as imu=0.2: {error}."
+        ) from error
 
 
 def calibrate(args: Namespace) -> None:
@@ -103,15 +122,21 @@ def calibrate(args: Namespace) -> None:
     if args.undo:
         print(summaries.calibration(calibration.undo_calibration(args.bundle)))
     else:
-        refit = calibration.calibrate(args.bundle, args.drives, coverage=args.coverage, backend=args.backend)
+        refit = calibration.calibrate(
+            args.bundle, args.drives, coverage=args.coverage, backend=args.backend
+        )
         print(summaries.refit(refit))
-        log.info("The old values stay in the bundle, and `limphome calibrate --undo` returns to them.")
+        log.info(
+            "The old values stay in the bundle, and `limphome calibrate --undo` returns to them."
+        )
 
 
 def export(args: Namespace) -> None:
     from limphome import export
 
-    bundle = export.export(args.checkpoint, args.out, layout=args.layout, subsets=args.subset, precision=args.precision)
+    bundle = export.export(
+        args.checkpoint, args.out, layout=args.layout, subsets=args.subset, precision=args.precision
+    )
     print(summaries.paths(bundle))
 
 
@@ -157,7 +182,11 @@ def status(args: Namespace) -> None:
             if show:
                 show(lines or [("", "Nothing is running.")])
             elif args.json or lines:
-                print(msgspec.json.encode(found).decode() if args.json else "\n".join(text for _, text in lines))
+                print(
+                    msgspec.json.encode(found).decode()
+                    if args.json
+                    else "\n".join(text for _, text in lines)
+                )
             if not args.watch:
                 break
             sys.stdout.flush()
@@ -189,33 +218,45 @@ def play(args: Namespace) -> None:
         player.write_rig(rig)
         args.signals.stop_gently()
         print(rig, flush=True)
-        log.info("Waiting for a reader: give that rig to `limphome run --rig` or `limphome record`.")
+        log.info(
+            "Waiting for a reader: give that rig to `limphome run --rig` or `limphome record`."
+        )
         log.info("Played %.1f s.", player.play(duration_s=args.duration, stop=args.signals.stop))
 
 
 def replay(args: Namespace) -> None:
     if args.check and args.fault:
-        raise InputError("--check compares with what was recorded, so it cannot be used with --fault.")
+        raise InputError(
+            "--check compares with what was recorded, so it cannot be used with --fault."
+        )
     if len(args.drives) > 1 or args.scheduler:
         _replay_many(args)
         return
     if args.jsonl or not args.check:
-        _print_replay(runtime.replay(args.bundle, args.drives[0], faults=args.fault, backend=args.backend), args)
+        _print_replay(
+            runtime.replay(args.bundle, args.drives[0], faults=args.fault, backend=args.backend),
+            args,
+        )
     if args.check:
         check = runtime.check_replay(args.bundle, args.drives[0], backend=args.backend)
         check.require()
         print(summaries.replay_check(check), file=sys.stderr if args.jsonl else sys.stdout)
 
 
-def _print_replay(predictions: Iterator[Prediction], args: Namespace, drive: Path | None = None) -> None:
+def _print_replay(
+    predictions: Iterator[Prediction], args: Namespace, drive: Path | None = None
+) -> None:
     if not args.jsonl:
         sys.stdout.writelines(
-            f"{line}\n" for line in (*([f"{drive}:"] if drive else []), *summaries.timeline(predictions))
+            f"{line}\n"
+            for line in (*([f"{drive}:"] if drive else []), *summaries.timeline(predictions))
         )
         return
     start = b'{"drive":%s,' % json.dumps(printable(drive)).encode() if drive else b"{"
     sys.stdout.flush()
-    sys.stdout.buffer.writelines(start + msgspec.json.encode(prediction)[1:] + b"\n" for prediction in predictions)
+    sys.stdout.buffer.writelines(
+        start + msgspec.json.encode(prediction)[1:] + b"\n" for prediction in predictions
+    )
 
 
 def _fleet(args: Namespace) -> Fleet:
@@ -227,7 +268,12 @@ def _replay_many(args: Namespace) -> None:
     unread = 0
     differing = 0
     count = 0
-    options = {"faults": args.fault, "predict": predict, "check": args.check, "backend": args.backend}
+    options = {
+        "faults": args.fault,
+        "predict": predict,
+        "check": args.check,
+        "backend": args.backend,
+    }
     for replayed in runtime.replay_drives(args.bundle, args.drives, fleet=_fleet(args), **options):
         count += 1
         if replayed.error:
@@ -237,12 +283,19 @@ def _replay_many(args: Namespace) -> None:
             _print_replay(replayed.predictions(), args, replayed.drive)
         if replayed.check:
             differing += not replayed.check.passed
-            verdict = summaries.replay_check(replayed.check) if replayed.check.passed else replayed.check.problem
+            verdict = (
+                summaries.replay_check(replayed.check)
+                if replayed.check.passed
+                else replayed.check.problem
+            )
             print(f"{replayed.drive}: {verdict}", file=sys.stderr if args.jsonl else sys.stdout)
     if unread == count:
         raise InputError("None of the drives can be read.")
     if differing or (unread and args.check):
-        raise CheckError(f"Of {count} drives, {differing} differ from their recordings and {unread} cannot be checked.")
+        raise CheckError(
+            f"Of {count} drives, {differing} differ from their recordings and {unread} cannot be "
+            "checked."
+        )
 
 
 def bench(args: Namespace) -> None:
@@ -253,11 +306,15 @@ def bench(args: Namespace) -> None:
 
 
 def label(args: Namespace) -> None:
-    tags = {name.strip(): value.strip() for name, _, value in (tag.partition("=") for tag in args.tag)}
+    tags = {
+        name.strip(): value.strip() for name, _, value in (tag.partition("=") for tag in args.tag)
+    }
     if not all([*tags, *tags.values()]):
         raise InputError("--tag takes a name, = and a value, such as weather=wet.")
     if args.name is not None or args.clear:
-        spans = runtime.label(args.drive, args.name, start=args.start, end=args.end, tags=tags, rig=args.rig)
+        spans = runtime.label(
+            args.drive, args.name, start=args.start, end=args.end, tags=tags, rig=args.rig
+        )
     elif args.start or args.end or tags:
         raise InputError("Name the class that holds then, or give --clear.")
     else:
@@ -269,14 +326,20 @@ def audit(args: Namespace) -> None:
     from limphome import calibration
     from limphome.calibration.auditing.report.render import is_report_html, report_text
 
-    outputs = [path.resolve() for path in (args.json, args.html, args.rows) if path and not path.is_char_device()]
+    outputs = [
+        path.resolve()
+        for path in (args.json, args.html, args.rows)
+        if path and not path.is_char_device()
+    ]
     if len(set(outputs)) < len(outputs):
         raise InputError("--html, --json and --rows each need a file of their own.")
     if args.json:
         require_replaceable(args.json, "an audit's JSON", partial(is_json_with, AUDIT_KEYS))
     if args.html:
         require_replaceable(args.html, "an audit's page", is_report_html)
-    limits = calibration.Limits(args.min_floor, args.max_harm, args.max_ece, args.min_uplift, args.gate)
+    limits = calibration.Limits(
+        args.min_floor, args.max_harm, args.max_ece, args.min_uplift, args.gate
+    )
     found = calibration.audit(
         args.bundle,
         args.drives,
@@ -301,7 +364,9 @@ def pack(args: Namespace) -> None:
     from limphome.tools.device.pack import pack
 
     print(pack(args.bundle, args.out, jetpack=args.jetpack, rig=args.rig))
-    log.info("Copy that folder to the Jetson, and there run: sudo bash %s/install.sh", args.out.name)
+    log.info(
+        "Copy that folder to the Jetson, and there run: sudo bash %s/install.sh", args.out.name
+    )
 
 
 def doctor(args: Namespace) -> None:

@@ -1,4 +1,6 @@
-"""The live view: a run's status as text, kept up to date at the foot of a terminal with the log scrolling above it."""
+"""The live view: a run's status as text, kept up to date at the foot of a terminal with the log
+scrolling above it.
+"""
 
 import contextlib
 import logging
@@ -33,7 +35,12 @@ def lines_of(status: Status) -> list[Line]:
     minutes, seconds = divmod(int(status.t), 60)
     clock = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     rows = [
-        (name, sensor.state, f"{sensor.rate_hz:.1f}", "-" if sensor.age_s is None else f"{sensor.age_s:.2f}")
+        (
+            name,
+            sensor.state,
+            f"{sensor.rate_hz:.1f}",
+            "-" if sensor.age_s is None else f"{sensor.age_s:.2f}",
+        )
         for name, sensor in status.sensors.items()
     ]
     colours = [
@@ -75,7 +82,10 @@ def _disk(status: Status) -> list[Line]:
         f"last saved {behind_s:.0f} s ago" if behind_s > STALE_S else "",
     ]
     colour = RED if has_failed else YELLOW if behind_s > STALE_S or disk.over_budget else ""
-    budgets = [(YELLOW, f"budget   {sensor} is left out: raise its {BUDGET_KEY}") for sensor in disk.over_budget]
+    budgets = [
+        (YELLOW, f"budget   {sensor} is left out: raise its {BUDGET_KEY}")
+        for sensor in disk.over_budget
+    ]
     return [(colour, f"disk     {'; '.join(filter(None, facts))}"), *budgets]
 
 
@@ -94,7 +104,9 @@ class LiveView(logging.Handler):
             self.release()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._draw("".join(f"\x1b[K{_printable(line)}\n" for line in self.format(record).split("\n")))
+        self._draw(
+            "".join(f"\x1b[K{_printable(line)}\n" for line in self.format(record).split("\n"))
+        )
 
     def _draw(self, above: str) -> None:
         with contextlib.suppress(OSError):  # as when an SSH session has gone
@@ -102,11 +114,15 @@ class LiveView(logging.Handler):
             lines = self._lines[: (rows or 24) - 1]
             plain = bool(os.environ.get("NO_COLOR"))
             view = "".join(
-                f"\x1b[K\x1b[{'' if plain else colour}m{text[: (columns or 80) - 1]}\x1b[m\n" for colour, text in lines
+                f"\x1b[K\x1b[{'' if plain else colour}m{text[: (columns or 80) - 1]}\x1b[m\n"
+                for colour, text in lines
             )
             back = f"\r\x1b[{self._drawn}A" if self._drawn else ""
             self._drawn = len(lines)
-            os.write(sys.stderr.fileno(), f"{back}{above}{view}\x1b[J".encode(sys.stderr.encoding, "replace"))
+            os.write(
+                sys.stderr.fileno(),
+                f"{back}{above}{view}\x1b[J".encode(sys.stderr.encoding, "replace"),
+            )
 
 
 @contextlib.contextmanager

@@ -20,7 +20,8 @@ log = logging.getLogger("limphome")
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="surrogateescape")  # so that a path is printed as it is, UTF-8 or not
+        # so that a path is printed as it is, UTF-8 or not
+        sys.stdout.reconfigure(errors="surrogateescape")
     handler = logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -33,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader has all that it wants. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return CHECK_FAILED if getattr(args, "check", False) else DONE  # one that was cut short has not passed
+        # one that was cut short has not passed
+        return CHECK_FAILED if getattr(args, "check", False) else DONE
     finally:
         log.removeHandler(handler)
 

@@ -11,7 +11,10 @@ GRACE_S = 2.0
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal has ended the command. Like Ctrl-C, it passes every handler of errors, and runs all clean-up."""
+    """A signal has ended the command.
+
+    Like Ctrl-C, it passes every handler of errors, and runs all clean-up.
+    """
 
     def __init__(self, number: int) -> None:
         self.exit_status = 128 + number
@@ -36,7 +39,9 @@ class Signals:
             raise Interrupted(number)
 
     def _end_if_unhandled(self, wakeups: int) -> None:
-        """Python runs no handler during a call into a library, and building an engine is one that takes minutes."""
+        """Python runs no handler during a call into a library, and building an engine is one that
+        takes minutes.
+        """
         while numbers := os.read(wakeups, 1):
             time.sleep(GRACE_S)
             if not (self._handled or self._stops_gently):
@@ -56,7 +61,9 @@ class Signals:
         os.set_blocking(write_end, False)
         stack.callback(os.close, write_end)
         stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(write_end))
-        threading.Thread(target=self._end_if_unhandled, args=(read_end,), name="limphome-signals", daemon=True).start()
+        threading.Thread(
+            target=self._end_if_unhandled, args=(read_end,), name="limphome-signals", daemon=True
+        ).start()
         numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
             numbers.append(signal.SIGHUP)

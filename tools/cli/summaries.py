@@ -34,7 +34,9 @@ def inspection(found: Inspection) -> str:
     ]
     lines = [
         f"{found.duration_s:.2f} s, from {found.start_s:.3f} s on the drive's clock.",
-        tabulate(("sensor", "rows", "rate (Hz)", "declared", "max gap (s)", "rejected", "outages"), rows),
+        tabulate(
+            ("sensor", "rows", "rate (Hz)", "declared", "max gap (s)", "rejected", "outages"), rows
+        ),
     ]
     for name, sensor in found.sensors.items():
         lines += [
@@ -42,17 +44,22 @@ def inspection(found: Inspection) -> str:
             for outage in sensor.outages[:MOST_OUTAGES_LISTED]
         ]
         if len(sensor.outages) > MOST_OUTAGES_LISTED:
-            lines.append(f"{name}: {len(sensor.outages) - MOST_OUTAGES_LISTED} more outages; --json lists all.")
+            lines.append(
+                f"{name}: {len(sensor.outages) - MOST_OUTAGES_LISTED} more outages; --json lists "
+                "all."
+            )
         settings = ", ".join(f"{key} = {value:g}" for key, value in sensor.suggested.items())
         if settings:
             lines.append(f"{name}: this drive suggests {settings}.")
     for name, bus in found.buses.items():
         if bus.error_frames or bus.dropped_frames:
             lines.append(
-                f"Link {name}: {bus.error_frames} error frames, and {bus.dropped_frames} that the kernel dropped."
+                f"Link {name}: {bus.error_frames} error frames, and {bus.dropped_frames} that the "
+                "kernel dropped."
             )
     lines += [
-        f"Gap from {gap.start_s:.3f} to {gap.end_s:.3f} s: {gap.cause}." for gap in found.gaps[:MOST_OUTAGES_LISTED]
+        f"Gap from {gap.start_s:.3f} to {gap.end_s:.3f} s: {gap.cause}."
+        for gap in found.gaps[:MOST_OUTAGES_LISTED]
     ]
     if found.stalls:
         longest = max(end - start for start, end in found.stalls)
@@ -68,7 +75,9 @@ def offers(found: Iterable[Offer]) -> Iterator[str]:
             f"{offer.rate_hz:.4g} Hz" if offer.rate_hz else "",
         ]
         yield "  ".join(filter(None, [offer.name, ", ".join(filter(None, facts))]))
-        yield from textwrap.wrap(", ".join(offer.signals), 110, initial_indent="    ", subsequent_indent="    ")
+        yield from textwrap.wrap(
+            ", ".join(offer.signals), 110, initial_indent="    ", subsequent_indent="    "
+        )
 
 
 def calibration(fitted: Calibration) -> str:
@@ -95,11 +104,25 @@ def refit(found: "Refit") -> str:
         for subset in found.subsets
     ]
     lines = [
-        f"Before > after, on {len(found.groups)} groups. After, each group is scored by a fit that never saw it.",
-        tabulate(("sensors", "windows", "expected accuracy", "confidence", "ECE", "coverage", "temperature"), rows),
+        f"Before > after, on {len(found.groups)} groups. After, each group is scored by a fit "
+        "that never saw it.",
+        tabulate(
+            (
+                "sensors",
+                "windows",
+                "expected accuracy",
+                "confidence",
+                "ECE",
+                "coverage",
+                "temperature",
+            ),
+            rows,
+        ),
     ]
     if found.kept:
-        lines.append(f"Too little data, so left as they were: {', '.join(map('+'.join, found.kept))}.")
+        lines.append(
+            f"Too little data, so left as they were: {', '.join(map('+'.join, found.kept))}."
+        )
     return "\n".join(lines)
 
 
@@ -133,8 +156,12 @@ def absences(prediction: Prediction) -> str:
 
 
 def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
-    """Yield a line for each stretch of ticks with the same sensors, and the same reasons for the others."""
-    for (sensors, absent), ticks in groupby(predictions, lambda tick: (text_of(tick.present), absences(tick))):
+    """Yield a line for each stretch of ticks with the same sensors, and the same reasons for the
+    others.
+    """
+    for (sensors, absent), ticks in groupby(
+        predictions, lambda tick: (text_of(tick.present), absences(tick))
+    ):
         times: list[float] = []
         labels: Counter[str] = Counter()
         confidence = 0.0
@@ -145,7 +172,10 @@ def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
                 confidence += tick.confidence or 0
         answer = "no answer"
         if labels:
-            answer = f"mostly {labels.most_common(1)[0][0]}, mean confidence {confidence / labels.total():.0%}"
+            answer = (
+                f"mostly {labels.most_common(1)[0][0]}, mean confidence "
+                f"{confidence / labels.total():.0%}"
+            )
         yield f"{times[0]:8.2f} to {times[-1]:8.2f} s  {sensors or 'no sensor'}: {answer}" + (
             f"  ({absent})" if absent else ""
         )
@@ -154,19 +184,24 @@ def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
 def run(summary: RunSummary) -> str:
     lost = [(summary.undelivered, "lost by a slow reader"), (summary.unsent, "not sent on the bus")]
     return (
-        f"Ran for {summary.duration_s:.1f} s: {summary.ticks} ticks, {summary.answered} with an answer, "
-        f"{summary.skipped} skipped{''.join(f', {count} {how}' for count, how in lost if count)}. "
-        f"The recording is in {summary.folder}."
+        f"Ran for {summary.duration_s:.1f} s: {summary.ticks} ticks, {summary.answered} with an "
+        f"answer, {summary.skipped} "
+        f"skipped{''.join(f', {count} {how}' for count, how in lost if count)}. The recording is "
+        f"in {summary.folder}."
     )
 
 
 def replay_check(check: ReplayCheck) -> str:
     sentences = [
-        f"All {check.ticks} ticks agree with the recording: the same subsets, and probabilities within "
-        f"{check.largest_difference:.1e} ({check.tolerance:g} allowed)."
+        f"All {check.ticks} ticks agree with the recording: the same subsets, and probabilities "
+        f"within {check.largest_difference:.1e} ({check.tolerance:g} allowed)."
     ]
     if check.unrecorded:
-        sentences.append(f"{check.unrecorded} more cannot be redone: their arrays were not recorded.")
+        sentences.append(
+            f"{check.unrecorded} more cannot be redone: their arrays were not recorded."
+        )
     if check.gaps:
-        sentences.append(f"Gaps: {check.gaps}. {check.in_gaps} ticks in or just after them cannot be redone.")
+        sentences.append(
+            f"Gaps: {check.gaps}. {check.in_gaps} ticks in or just after them cannot be redone."
+        )
     return " ".join(sentences)

@@ -1,7 +1,8 @@
 """Simulated drives of a ground vehicle whose sensors each tell part of the story.
 
-The IMU tells rough ground from smooth, and motor current tells soft from hard. Odometry is weak: wheels
-slip a little more on some ground. The vehicle's load, speed and mounting differ from drive to drive.
+The IMU tells rough ground from smooth, and motor current tells soft from hard. Odometry is weak:
+wheels slip a little more on some ground. The vehicle's load, speed and mounting differ from drive
+to drive.
 """
 
 from pathlib import Path
@@ -25,13 +26,20 @@ STRETCH_S = 10  # on one kind of ground
 GRAVITY = 9.81
 
 
-def simulate(folder: Path, drives: int = 24, held_out: int = 6, seconds: int = 80, seed: int = 0) -> Material:
+def simulate(
+    folder: Path, drives: int = 24, held_out: int = 6, seconds: int = 80, seed: int = 0
+) -> Material:
     rng = np.random.default_rng(seed)
     folders = [folder / "drives" / f"sim-{number:02}" for number in range(drives)]
     for drive in folders:
         _write_drive(drive, seconds, rng)
     description = f"{drives} simulated drives of {seconds} s"
-    return Material(description, write_rig(folder, list(GROUND), CHASSIS_HZ), folders[:-held_out], folders[-held_out:])
+    return Material(
+        description,
+        write_rig(folder, list(GROUND), CHASSIS_HZ),
+        folders[:-held_out],
+        folders[-held_out:],
+    )
 
 
 def _write_drive(folder: Path, seconds: int, rng: np.random.Generator) -> None:
@@ -43,14 +51,28 @@ def _write_drive(folder: Path, seconds: int, rng: np.random.Generator) -> None:
 
     def wander(width: int, every_s: float) -> Doubles:
         knots = np.arange(0, seconds + every_s, every_s)
-        return np.stack([np.interp(t, knots, rng.normal(size=len(knots))) for _ in range(width)], axis=1)
+        return np.stack(
+            [np.interp(t, knots, rng.normal(size=len(knots))) for _ in range(width)], axis=1
+        )
 
     speed = (rng.uniform(0.55, 0.85) + 0.1 * wander(1, 6)).clip(0.2)
     turn = 0.08 * wander(1, 4) * [-1, 1]
-    shake = roughness * np.sqrt(speed) * (wander(6, 0.04) + 0.4 * wander(6, 0.01)) * [0.04, 0.04, 0.01, 0.3, 0.3, 0.6]
-    imu = shake + rng.normal(0, 0.01, (len(t), 6)) + rng.normal(0, 0.02, 6) + [0, 0, 0, 0, 0, GRAVITY]
+    shake = (
+        roughness
+        * np.sqrt(speed)
+        * (wander(6, 0.04) + 0.4 * wander(6, 0.01))
+        * [0.04, 0.04, 0.01, 0.3, 0.3, 0.6]
+    )
+    imu = (
+        shake + rng.normal(0, 0.01, (len(t), 6)) + rng.normal(0, 0.02, 6) + [0, 0, 0, 0, 0, GRAVITY]
+    )
     imu[:, 2] += np.diff(turn)[:, 0]
-    current = 3 * rng.lognormal(0, 0.05) * resistance + 4 * turn + 0.3 * wander(1, 3) + 0.3 * wander(2, 0.1)
+    current = (
+        3 * rng.lognormal(0, 0.05) * resistance
+        + 4 * turn
+        + 0.3 * wander(1, 3)
+        + 0.3 * wander(2, 0.1)
+    )
     wheels = speed + turn + 0.012 * slip * wander(2, 0.1)
 
     folder.mkdir(parents=True)

@@ -18,11 +18,14 @@ from limphome.tools.demo.trial import TRIAL_S, review_trial, run_trial
 DEFAULT_FOLDER = "limphome-demo"
 
 
-def run_demo(out: PathLike | None = None, *, borealtc: PathLike | None = None, backend: str = "auto") -> Path:
+def run_demo(
+    out: PathLike | None = None, *, borealtc: PathLike | None = None, backend: str = "auto"
+) -> Path:
     """Tell the story on standard output, and return the folder with all that it made."""
     folder = _free_folder() if out is None else require_unused(out)
     runs = None if borealtc is None else find_runs(Path(borealtc))
-    from limphome.export import export, train  # slow, so only once the arguments are known to be good
+    # slow, so only once the arguments are known to be good
+    from limphome.export import export, train
 
     folder.mkdir(parents=True, exist_ok=True)
     material = simulate(folder) if runs is None else copy_runs(runs, folder)
@@ -45,7 +48,9 @@ def run_demo(out: PathLike | None = None, *, borealtc: PathLike | None = None, b
     print(summaries.replay_check(check))
 
     _heading("5. Audit the trial and the other held-out drives")
-    found = audit(bundle, [trial, *(drive for drive in material.held_out if drive != played)], backend=backend)
+    found = audit(
+        bundle, [trial, *(drive for drive in material.held_out if drive != played)], backend=backend
+    )
     (folder / "report.html").write_text(report_html(found), "utf-8")
     print(report_text(found))
     print(f"\nThe page is {folder / 'report.html'}.")
@@ -57,7 +62,9 @@ def _heading(text: str) -> None:
 
 
 def _free_folder() -> Path:
-    names = itertools.chain([DEFAULT_FOLDER], (f"{DEFAULT_FOLDER}-{number}" for number in itertools.count(2)))
+    names = itertools.chain(
+        [DEFAULT_FOLDER], (f"{DEFAULT_FOLDER}-{number}" for number in itertools.count(2))
+    )
     return next(Path(name) for name in names if not Path(name).exists())
 
 

@@ -1,4 +1,6 @@
-"""The demo's live part: a drive is played into a real `limphome run` while its sensors fail and return."""
+"""The demo's live part: a drive is played into a real `limphome run` while its sensors fail and
+return.
+"""
 
 import csv
 import gc
@@ -32,7 +34,8 @@ def run_trial(bundle: Bundle, drive: Drive, out: Path, backend: str) -> list[Pre
     """Return what the run printed. Its recording is left in `out`, with the drive's labels."""
     faults = [f"{sensor}:drop@{start}-{end}" for sensor, start, end in DROPS_S]
     print(f"Playing {drive.folder.name} over serial and slcan, with {', '.join(faults)}.")
-    gc.freeze()  # a collection that walked all of PyTorch would keep the player silent for longer than a timeout
+    # a collection that walked all of PyTorch would keep the player silent for longer than a timeout
+    gc.freeze()
     stop = threading.Event()
     with (
         Player(bundle.rig, drive.folder, faults=faults) as player,
@@ -42,8 +45,21 @@ def run_trial(bundle: Bundle, drive: Drive, out: Path, backend: str) -> list[Pre
     ):
         rig = Path(scratch, "rig.toml")
         player.write_rig(rig)
-        options = [f"--out={out}", f"--rig={rig}", f"--duration={TRIAL_S}", f"--backend={backend}", "--jsonl"]
-        command = [sys.executable, "-m", "limphome.tools", "run", str(bundle.folder.resolve()), *options]
+        options = [
+            f"--out={out}",
+            f"--rig={rig}",
+            f"--duration={TRIAL_S}",
+            f"--backend={backend}",
+            "--jsonl",
+        ]
+        command = [
+            sys.executable,
+            "-m",
+            "limphome.tools",
+            "run",
+            str(bundle.folder.resolve()),
+            *options,
+        ]
         playing = pool.submit(player.play, stop=stop)
         try:
             with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=messages) as run:
@@ -71,10 +87,18 @@ def _show(lines: Iterable[bytes], drive: Drive, player: Player) -> list[Predicti
     for line in lines:
         tick = msgspec.json.decode(line, type=Prediction)
         predictions.append(tick)
-        if shown is None or tick.absent != shown.absent or round(tick.t - shown.t, 1) >= SHOW_EVERY_S:
+        if (
+            shown is None
+            or tick.absent != shown.absent
+            or round(tick.t - shown.t, 1) >= SHOW_EVERY_S
+        ):
             played_ns = time.monotonic_ns() - (player.start_monotonic_ns or time.monotonic_ns())
             truth = drive.labels.at(np.array([player.drive_start_ns + played_ns]))[0]
-            cells = [f"{tick.t:4.1f} s", *(tick.absent.get(name, "ok") for name in sensors), classes[truth]]
+            cells = [
+                f"{tick.t:4.1f} s",
+                *(tick.absent.get(name, "ok") for name in sensors),
+                classes[truth],
+            ]
             answer = "no answer" if tick.label is None else f"{tick.label} {tick.confidence:.0%}"
             print("".join(f"{cell:<11}" for cell in cells) + answer, flush=True)
             shown = tick
@@ -91,29 +115,37 @@ def _label(trial: Path, played: Drive, shift_ns: int) -> None:
         for start, end, label in zip(edges_s, [*edges_s[1:], TRIAL_S + 1], labels, strict=True):
             if start < end and label != UNLABELLED:
                 rows.writerow([f"{start:.3f}", f"{end:.3f}", played.rig.classes[label]])
-    (trial / "drive.toml").write_text(tomli_w.dumps({"group": groups_of([played])[0], "tags": played.config.tags}))
+    (trial / "drive.toml").write_text(
+        tomli_w.dumps({"group": groups_of([played])[0], "tags": played.config.tags})
+    )
 
 
 def review_trial(bundle: Bundle, trial: Path, predictions: list[Prediction]) -> None:
-    """Say what the run did, and raise CheckError if a dropped sensor did not leave and come back."""
+    """Say what the run did. Raise CheckError unless each dropped sensor left and came back."""
     facts = Recording(trial).header.model
     assert facts is not None
     latencies = [tick.latency_ms or 0.0 for tick in predictions]
     print(
-        f"{len(predictions)} of {TRIAL_S * bundle.rig.tick_hz:.0f} ticks on {facts.backend_description}, "
-        f"{sum(tick.label is None for tick in predictions)} with no answer. "
-        f"From tick to answer: median {np.median(latencies):.2f} ms, worst {max(latencies):.2f} ms."
+        f"{len(predictions)} of {TRIAL_S * bundle.rig.tick_hz:.0f} ticks on "
+        f"{facts.backend_description}, {sum(tick.label is None for tick in predictions)} with no "
+        f"answer. From tick to answer: median {np.median(latencies):.2f} ms, worst "
+        f"{max(latencies):.2f} ms."
     )
     found = inspect(bundle.rig, trial)
     for name, start_s, end_s in DROPS_S:
         outages = found.sensors[name].outages
-        outage = next((outage for outage in outages if outage.start_s < (start_s + end_s) / 2 < outage.end_s), None)
+        outage = next(
+            (outage for outage in outages if outage.start_s < (start_s + end_s) / 2 < outage.end_s),
+            None,
+        )
         if outage is None or outage.end_s >= found.duration_s:
-            raise CheckError(f"{name} was dropped from {start_s} to {end_s} s, and did not leave and come back.")
+            raise CheckError(
+                f"{name} was dropped from {start_s} to {end_s} s, and did not leave and come back."
+            )
         during = [tick for tick in predictions if outage.start_s <= tick.t < outage.end_s]
         if any(name in tick.present for tick in during):
             raise CheckError(f"{name} was used after it had timed out at {outage.start_s:.3f} s.")
         print(
-            f"{name} timed out at {outage.start_s:.3f} s, was left out from the tick at {during[0].t:.1f} s, "
-            f"and was back at {outage.end_s:.3f} s."
+            f"{name} timed out at {outage.start_s:.3f} s, was left out from the tick at "
+            f"{during[0].t:.1f} s, and was back at {outage.end_s:.3f} s."
         )

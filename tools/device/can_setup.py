@@ -9,9 +9,14 @@ RESTART_MS = 100  # after a bus-off
 
 
 def bring_up(link: CanLink) -> str:
-    """Return a shell command for root. Without a bit rate in the rig, it has a placeholder for it."""
+    """Return a shell command for root.
+
+    Without a bit rate in the rig, it has a placeholder for it.
+    """
     if not re.fullmatch(r"\w[\w.-]{0,14}", link.channel, re.ASCII):
-        raise InputError(f"links.{link.name}.channel: {link.channel!r} is not the name of a network interface.")
+        raise InputError(
+            f"links.{link.name}.channel: {link.channel!r} is not the name of a network interface."
+        )
     settings = f"bitrate {link.bitrate or 'BITS_PER_SECOND'}"
     if link.data_bitrate:
         settings += f" dbitrate {link.data_bitrate} fd on"

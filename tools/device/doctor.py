@@ -42,8 +42,17 @@ WANTED_FREE_MB = 4 * MIN_FREE_MB
 
 
 def doctor(target: PathLike | None = None, *, disk: PathLike = ".") -> list[Finding]:
-    """Check the machine and, given a rig or bundle, its links. It listens to them, and sends only what the rig asks."""
-    rig = None if target is None else load_bundle(target).rig if Path(target).is_dir() else load_rig(target)
+    """Check the machine and, given a rig or bundle, its links.
+
+    It listens to them, and sends only what the rig asks.
+    """
+    rig = (
+        None
+        if target is None
+        else load_bundle(target).rig
+        if Path(target).is_dir()
+        else load_rig(target)
+    )
     versions = ", ".join(f"{name} {version}" for name, version in system.versions().items())
     findings = [Finding("ok", "versions", versions), *_gpu(), *_power(), _disk(Path(disk))]
     if rig is None:
@@ -72,21 +81,34 @@ def _gpu() -> Iterator[Finding]:
         trt = discovery.find_tensorrt()
         yield Finding("ok", "TensorRT", discovery.title_of(trt))
     except discovery.UnavailableError as error:
-        fix = f"sudo apt install nvidia-jetpack && python3 -m venv --system-site-packages {shlex.quote(sys.prefix)}"
+        fix = (
+            "sudo apt install nvidia-jetpack && python3 -m venv --system-site-packages "
+            f"{shlex.quote(sys.prefix)}"
+        )
         yield Finding(lack, "TensorRT", str(error), fix if lack == "fail" else None)
     fix = 'sudo usermod -aG video "$USER"  # then log in again'
     try:
         cuda, device = discovery.find_gpu()
-        fix = "nvidia-smi; sudo dmesg | tail  # shows whether the driver is up, and fits TensorRT's CUDA"
+        fix = (
+            "nvidia-smi; sudo dmesg | tail  # shows whether the driver is up, and fits TensorRT's "
+            "CUDA"
+        )
         _start_cuda(cuda, trt)
     except discovery.UnavailableError as error:
         if isinstance(error.__cause__, ImportError):
             fix = f"PATH=/usr/local/cuda/bin:$PATH {pip} pycuda"
-        yield Finding(lack, "GPU", f"{error}, so ONNX Runtime will run on the CPU", fix if lack == "fail" else None)
+        yield Finding(
+            lack,
+            "GPU",
+            f"{error}, so ONNX Runtime will run on the CPU",
+            fix if lack == "fail" else None,
+        )
     else:
         yield Finding("ok", "GPU", device.name())
         if find_graph_driver() is None:
-            yield Finding("note", "CUDA graphs", "cuda-bindings is not installed", f"{pip} cuda-bindings")
+            yield Finding(
+                "note", "CUDA graphs", "cuda-bindings is not installed", f"{pip} cuda-bindings"
+            )
 
 
 def _start_cuda(cuda: Any, trt: Any | None) -> None:
@@ -100,7 +122,12 @@ def _start_cuda(cuda: Any, trt: Any | None) -> None:
 def _power() -> Iterator[Finding]:
     problem = offline_cores.onnx_runtime_problem()
     if problem:
-        yield Finding("fail", "cores", problem, f"{offline_cores.FIX}  # or choose a power mode with all cores")
+        yield Finding(
+            "fail",
+            "cores",
+            problem,
+            f"{offline_cores.FIX}  # or choose a power mode with all cores",
+        )
     mode = power_mode()
     if mode:
         if mode.startswith("MAXN"):
@@ -120,7 +147,10 @@ def _disk(folder: Path) -> Finding:
         return Finding("ok", "disk", f"{free_mb / 1024:.1f} GB free in {folder.resolve()}")
     detail = f"{free_mb} MB free in {folder.resolve()}, and recording stops at {MIN_FREE_MB}"
     return Finding(
-        "fail", "disk", detail, f"du -sh {shlex.quote(str(folder.resolve()))}/* | sort -h  # then move old drives away"
+        "fail",
+        "disk",
+        detail,
+        f"du -sh {shlex.quote(str(folder.resolve()))}/* | sort -h  # then move old drives away",
     )
 
 
@@ -163,10 +193,19 @@ def _port(topic: str, port: Path) -> Iterator[Finding]:
     if user:
         gid = device.stat().st_gid
         regroup = "" if gid else f"sudo chgrp dialout {shlex.quote(str(device))} && "
-        join = shlex.join(["sudo", "usermod", "-aG", grp.getgrgid(gid).gr_name if gid else "dialout", user])
-        problems.append((f"the user {user} may not open {port}", f"{regroup}{join}  # then log in again"))
-    if device.name.startswith("ttyTHS") and system.ask("systemctl", "is-active", "nvgetty") is not None:
-        problems.append((f"nvgetty may run a console on {port}", "sudo systemctl disable --now nvgetty"))
+        join = shlex.join(
+            ["sudo", "usermod", "-aG", grp.getgrgid(gid).gr_name if gid else "dialout", user]
+        )
+        problems.append(
+            (f"the user {user} may not open {port}", f"{regroup}{join}  # then log in again")
+        )
+    if (
+        device.name.startswith("ttyTHS")
+        and system.ask("systemctl", "is-active", "nvgetty") is not None
+    ):
+        problems.append(
+            (f"nvgetty may run a console on {port}", "sudo systemctl disable --now nvgetty")
+        )
     for pid, name, unit in _readers(device):
         fix = f"sudo systemctl stop {shlex.quote(unit)}" if unit else f"kill {pid}"
         problems.append((f"{name} (process {pid}) has {port} open, and would take its data", fix))
@@ -179,16 +218,23 @@ def _port(topic: str, port: Path) -> Iterator[Finding]:
 def _who_may_not_open(device: Path) -> str | None:
     """Root may open anything, so under sudo it is the service's user that counts."""
     if os.geteuid() == 0 and system.ask("id", SERVICE_USER) is not None:
-        test = system.ask("runuser", "-u", SERVICE_USER, "--", "test", "-r", str(device), "-a", "-w", str(device))
+        test = system.ask(
+            "runuser", "-u", SERVICE_USER, "--", "test", "-r", str(device), "-a", "-w", str(device)
+        )
         return SERVICE_USER if test is None else None
     return None if os.access(device, os.R_OK | os.W_OK) else getpass.getuser()
 
 
 def _readers(device: Path) -> Iterator[tuple[int, str, str | None]]:
-    """Yield the process, its name and its system service, for each one that we may see with the device open."""
+    """Yield the process, its name and its system service, for each one that we may see with the
+    device open.
+    """
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):  # it may end meanwhile, or be another user's
-            if any(os.path.realpath(descriptor) == str(device) for descriptor in (process / "fd").iterdir()):
+            if any(
+                os.path.realpath(descriptor) == str(device)
+                for descriptor in (process / "fd").iterdir()
+            ):
                 group = (process / "cgroup").read_text().strip()
                 unit = group.rpartition("/")[2] if "/system.slice/" in group else None
                 yield int(process.name), (process / "comm").read_text().strip(), unit
@@ -212,23 +258,34 @@ def _socketcan(topic: str, link: CanLink) -> Finding:
     problem = None
     if "UP" not in interface["flags"]:
         problem = "is down"
-    elif bitrate and link.bitrate and not math.isclose(bitrate, link.bitrate, rel_tol=RATE_TOLERANCE):
+    elif (
+        bitrate and link.bitrate and not math.isclose(bitrate, link.bitrate, rel_tol=RATE_TOLERANCE)
+    ):
         problem = f"runs at {bitrate} bit/s, and the rig says {link.bitrate}"
     elif can and link.data_bitrate and not _runs_fd_at(can, link.data_bitrate):
         problem = f"does not run CAN FD at the rig's {link.data_bitrate} bit/s"
-    elif state == "BUS-OFF" or (state == "ERROR-PASSIVE" and not listens):  # some controllers listen in that state
+    elif state == "BUS-OFF" or (state == "ERROR-PASSIVE" and not listens):
+        # some controllers listen in that state
         problem = f"is {state}: check the bit rate, the wiring and the termination"
     elif can and listens != link.listen_only:
         problem = f"has listen-only {'on' if listens else 'off'}, unlike the rig"
     if problem:
         return Finding("fail", topic, f"{link.channel} {problem}", fix)
     if can and not listens and not can.get("restart_ms"):
-        return Finding("note", topic, f"{link.channel} has no restart-ms, so it may stay off after a bus-off", fix)
-    return Finding("ok", topic, f"{link.channel} is up" + (f" at {bitrate} bit/s, {state}" if can else ""))
+        return Finding(
+            "note",
+            topic,
+            f"{link.channel} has no restart-ms, so it may stay off after a bus-off",
+            fix,
+        )
+    return Finding(
+        "ok", topic, f"{link.channel} is up" + (f" at {bitrate} bit/s, {state}" if can else "")
+    )
 
 
 def _runs_fd_at(can: dict[str, Any], wanted: int) -> bool:
-    found = can.get("data_bittiming", {}).get("bitrate", wanted)  # a controller with fixed rates shows no timing
+    # a controller with fixed rates shows no timing
+    found = can.get("data_bittiming", {}).get("bitrate", wanted)
     return "FD" in can.get("ctrlmode", ()) and math.isclose(found, wanted, rel_tol=RATE_TOLERANCE)
 
 
@@ -236,16 +293,22 @@ def _rates(rig: Rig, links: dict[str, Link]) -> Iterator[Finding]:
     sensors = [sensor for sensor in rig.sensors if sensor.link in links]
     if not sensors:
         return
-    listen_s = min(MAX_LISTEN_S, max(LISTEN_S, *(LISTEN_PERIODS / sensor.rate_hz for sensor in sensors)))
+    listen_s = min(
+        MAX_LISTEN_S, max(LISTEN_S, *(LISTEN_PERIODS / sensor.rate_hz for sensor in sensors))
+    )
     with tempfile.TemporaryDirectory() as scratch:
         try:
             record(
-                dataclasses.replace(rig, links=links, sensors=tuple(sensors), regimes=(), reference=None),
+                dataclasses.replace(
+                    rig, links=links, sensors=tuple(sensors), regimes=(), reference=None
+                ),
                 Storage(scratch, min_free_mb=0),
                 duration_s=listen_s,
             )
         except InputError as error:
-            yield Finding("fail", "links", str(error), "sudo dmesg | tail  # shows what the driver says")
+            yield Finding(
+                "fail", "links", str(error), "sudo dmesg | tail  # shows what the driver says"
+            )
             return
         reports = inspect(rig, scratch).sensors
     for sensor in sensors:
@@ -258,14 +321,23 @@ def _rate(sensor: Sensor, report: SensorReport, link: Link, listen_s: float) -> 
         look = (
             f"candump {shlex.quote(link.channel)}"
             if link.interface == "socketcan"
-            else (f"{shlex.quote(sys.executable)} -m can.logger -i {link.interface} -c {shlex.quote(link.channel)}")
+            else (
+                f"{shlex.quote(sys.executable)} -m can.logger -i {link.interface} -c "
+                f"{shlex.quote(link.channel)}"
+            )
         )
     elif isinstance(link, PushLink):
         look = "limphome record rig.toml --out check --duration 5"
     else:
-        look = f"{shlex.quote(sys.executable)} -m serial.tools.miniterm {shlex.quote(link.port)} {link.baud}"
+        look = (
+            f"{shlex.quote(sys.executable)} -m serial.tools.miniterm {shlex.quote(link.port)} "
+            f"{link.baud}"
+        )
     if report.rejected > report.rows:
-        detail = f"{report.rejected} samples could not be read: check the baud rate and the fields, or the DBC"
+        detail = (
+            f"{report.rejected} samples could not be read: check the baud rate and the fields, or "
+            "the DBC"
+        )
         return Finding("fail", topic, detail, f"{look}  # shows what arrives")
     if report.rate_hz is None:
         if listen_s * sensor.rate_hz < LISTEN_PERIODS:
@@ -280,5 +352,8 @@ def _rate(sensor: Sensor, report: SensorReport, link: Link, listen_s: float) -> 
     detail = f"{report.rate_hz:.1f} Hz measured, {sensor.rate_hz:g} declared"
     if 1 / RETURN_FACTOR <= report.rate_hz / sensor.rate_hz <= RETURN_FACTOR:
         return Finding("ok", topic, detail)
-    change = f"set the sensor to {sensor.rate_hz:g} Hz, or sensors.{sensor.name}.rate_hz to {report.rate_hz:.3g}"
+    change = (
+        f"set the sensor to {sensor.rate_hz:g} Hz, or sensors.{sensor.name}.rate_hz to "
+        f"{report.rate_hz:.3g}"
+    )
     return Finding("fail", topic, detail, f"editor rig.toml  # {change} and train again")

@@ -15,7 +15,8 @@ from limphome.runtime.subsets import mask_of
 class PlainLoop:
     """Copy each input in, execute, copy out and synchronise, on the back end's own engines.
 
-    Buffers are pinned and addresses are set once, as in NVIDIA's samples. Close it before the back end.
+    Buffers are pinned and addresses are set once, as in NVIDIA's samples. Close it before the back
+    end.
     """
 
     def __init__(self, backend: TensorRtBackend) -> None:
@@ -28,7 +29,11 @@ class PlainLoop:
     def _prepare(self, backend: TensorRtBackend) -> None:
         rig = backend.bundle.rig
         self._inputs = [*map(input_name, rig.sensors), PRESENT_INPUT]
-        shapes = [*(sensor.shape for sensor in rig.sensors), (len(rig.sensors),), (len(rig.classes),)]
+        shapes = [
+            *(sensor.shape for sensor in rig.sensors),
+            (len(rig.sensors),),
+            (len(rig.classes),),
+        ]
         self._stream = self._cuda.Stream()
         self._buffers: dict[str, tuple[Floats, Any]] = {}
         for name, shape in zip([*self._inputs, LOGITS_OUTPUT], shapes, strict=True):
@@ -40,7 +45,11 @@ class PlainLoop:
             names = tensor_names(engine)
             for name in names:
                 context.set_tensor_address(name, int(self._buffers[name][1]))
-            inputs = [(index, *self._buffers[name]) for index, name in enumerate(self._inputs) if name in names]
+            inputs = [
+                (index, *self._buffers[name])
+                for index, name in enumerate(self._inputs)
+                if name in names
+            ]
             self._contexts[graph] = context, inputs
 
     def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:

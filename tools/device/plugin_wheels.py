@@ -29,8 +29,13 @@ ELF_AARCH64 = (183).to_bytes(2, "little")
 
 
 def packages_for(live_rig: Rig, bundle_rig: Rig) -> list[str]:
-    """Return the packages that have a run's plug-ins. To open a bundle takes its own rig's protocols too."""
-    named = [(plugins.PROTOCOLS, name) for rig in (live_rig, bundle_rig) for name in _own_protocols(rig)]
+    """Return the packages that have a run's plug-ins.
+
+    To open a bundle takes its own rig's protocols too.
+    """
+    named = [
+        (plugins.PROTOCOLS, name) for rig in (live_rig, bundle_rig) for name in _own_protocols(rig)
+    ]
     for link in live_rig.links.values():
         if isinstance(link, PushLink) and link.source:
             named.append((plugins.SOURCES, link.source))
@@ -49,8 +54,9 @@ def _package_of(group: str, name: str) -> str:
         if package and package.files:
             return canonicalize_name(package.name)
     raise InputError(
-        f"The kit must carry the plug-in {name!r}, and no package that pip installed here has it among its "
-        f"{group} entry points. Install it with `pip install --no-deps`: it need not run on this machine."
+        f"The kit must carry the plug-in {name!r}, and no package that pip installed here has it "
+        f"among its {group} entry points. Install it with `pip install --no-deps`: it need not "
+        "run on this machine."
     )
 
 
@@ -72,7 +78,7 @@ def carry(names: Sequence[str], jetpack: wheels.JetPack, folder: Path, spares: P
 
 
 def _with_dependencies(names: Sequence[str], jetpack: wheels.JetPack) -> dict[str, Distribution]:
-    """Return these packages and all that they need on the Jetson, as far as it is installed here."""
+    """Return these packages and what they need on the Jetson, as far as it is installed here."""
     found = {}
     asked = [(name, frozenset[str]()) for name in names]
     for name, extras in asked:  # it grows as it is read
@@ -83,27 +89,36 @@ def _with_dependencies(names: Sequence[str], jetpack: wheels.JetPack) -> dict[st
         for need in wheels.needs_on(jetpack, package.requires or (), extras):
             needed = canonicalize_name(need.name)
             if need.url and not find_installed(needed):
-                raise InputError(f"{name} needs {need.name} from {need.url}. Install that here, for the kit to carry.")
+                raise InputError(
+                    f"{name} needs {need.name} from {need.url}. Install that here, for the kit to "
+                    "carry."
+                )
             if (needed, frozenset(need.extras)) not in asked:
                 asked.append((needed, frozenset(need.extras)))
     return found
 
 
-def _carry_exactly(package: Distribution, origin: Mapping[str, Any], jetpack: wheels.JetPack, folder: Path) -> None:
+def _carry_exactly(
+    package: Distribution, origin: Mapping[str, Any], jetpack: wheels.JetPack, folder: Path
+) -> None:
     if origin.get("dir_info", {}).get("editable"):
         files = _built_files(package, Path(unquote(urlparse(origin["url"]).path)))
     else:
         files = installed_files(package)
-    tags = "".join(content.decode() for name, content in files.items() if name.endswith(".dist-info/WHEEL"))
+    tags = "".join(
+        content.decode() for name, content in files.items() if name.endswith(".dist-info/WHEEL")
+    )
     if _is_tagged_pure(tags) and _runs_on_aarch64(files):
         write_wheel(folder, package, files)
         return
-    # What came from a folder or a repository has only its name in common with a package on the index.
+    # What came from a folder or a repository has only its name in common with a package on the
+    # index.
     options = ["--no-deps", *(["--no-index"] if origin else [])]
     if wheels.download(folder, jetpack, *options, f"{package.name}=={package.version}"):
         raise InputError(
-            f"The rig's plug-ins need {package.name} {package.version}, which is built for this machine, and pip "
-            f"finds no wheel of it for aarch64 and Python {jetpack.python}. {wheels.OWN_WHEEL_ADVICE}"
+            f"The rig's plug-ins need {package.name} {package.version}, which is built for this "
+            f"machine, and pip finds no wheel of it for aarch64 and Python {jetpack.python}. "
+            f"{wheels.OWN_WHEEL_ADVICE}"
         )
 
 
@@ -115,7 +130,9 @@ def _built_files(package: Distribution, project: Path) -> dict[str, bytes]:
             raise InputError(f"pip cannot make a wheel of {package.name} from {project}: {reason}")
         (wheel,) = Path(scratch).glob("*.whl")
         with zipfile.ZipFile(wheel) as archive:
-            return {name: archive.read(name) for name in archive.namelist() if not name.endswith("/")}
+            return {
+                name: archive.read(name) for name in archive.namelist() if not name.endswith("/")
+            }
 
 
 def _is_tagged_pure(wheel_file: str) -> bool:
@@ -123,6 +140,8 @@ def _is_tagged_pure(wheel_file: str) -> bool:
 
 
 def _runs_on_aarch64(files: Mapping[str, bytes]) -> bool:
-    """A wheel that is tagged as pure may still hold a vendor's libraries, for one processor or several."""
+    """A wheel that is tagged as pure may still hold a vendor's libraries, for one processor or
+    several.
+    """
     machines = {content[ELF_MACHINE] for content in files.values() if content.startswith(ELF_MAGIC)}
     return not machines or ELF_AARCH64 in machines

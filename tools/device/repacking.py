@@ -22,20 +22,28 @@ INSTALLERS_FILES = ("INSTALLER", "REQUESTED", "direct_url.json")
 
 
 def find_installed(name: str) -> metadata.Distribution | None:
-    """Return a package as it was installed from a wheel. In a checkout, an egg-info folder may come first."""
-    return next((found for found in metadata.distributions(name=name) if found.read_text("WHEEL")), None)
+    """Return a package as it was installed from a wheel.
+
+    In a checkout, an egg-info folder may come first.
+    """
+    return next(
+        (found for found in metadata.distributions(name=name) if found.read_text("WHEEL")), None
+    )
 
 
 def installed_files(package: metadata.Distribution) -> dict[str, bytes]:
     """Return a package's files by their names in a wheel."""
     files = {}
     for path in package.files or ():
-        if "__pycache__" in path.parts or (path.parent.suffix == ".dist-info" and path.name in INSTALLERS_FILES):
+        if "__pycache__" in path.parts or (
+            path.parent.suffix == ".dist-info" and path.name in INSTALLERS_FILES
+        ):
             continue
         name = str(path)
         if path.parts[0] == "..":  # outside site-packages
             inside = [part for part in path.parts if part != ".."]
-            if inside[0] == "bin":  # its scripts name this machine's Python, and pip writes them anew
+            if inside[0] == "bin":
+                # its scripts name this machine's Python, and pip writes them anew
                 continue
             name = "/".join([f"{_stem(package)}.data", "data", *inside])
         files[name] = Path(path.locate()).read_bytes()
@@ -55,7 +63,9 @@ def write_wheel(folder: Path, package: metadata.Distribution, files: Mapping[str
     with zipfile.ZipFile(wheel, "w") as archive:
         for name, content in contents.items():
             entry = zipfile.ZipInfo(name)  # with no date, so that a kit is repeatable
-            entry.external_attr = (PROGRAM_MODE if content.startswith(PROGRAM_STARTS) else FILE_MODE) << 16
+            entry.external_attr = (
+                PROGRAM_MODE if content.startswith(PROGRAM_STARTS) else FILE_MODE
+            ) << 16
             archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
     return wheel
 
@@ -80,4 +90,6 @@ def _stem(package: metadata.Distribution) -> str:
 
 
 def _record_hash(content: bytes) -> str:
-    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+    return "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip(
+        "="
+    )

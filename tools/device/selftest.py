@@ -1,4 +1,6 @@
-"""The self-test: does every path give the known outputs on this machine, and how fast is it at the real tick rate?"""
+"""The self-test: does every path give the known outputs on this machine, and how fast is it at the
+real tick rate?
+"""
 
 import contextlib
 import itertools
@@ -26,7 +28,8 @@ from limphome.tools.device.plain_loop import PlainLoop
 log = logging.getLogger(__name__)
 
 SELFTEST_VERSION = 1
-MAX_PATHS_FOR_ALL_SWITCHES = 8  # above this, only the switches to and from the largest subset are timed
+# above this, only the switches to and from the largest subset are timed
+MAX_PATHS_FOR_ALL_SWITCHES = 8
 MEMORY_SHARE = 0.2  # of the duration, spent on choosing between copied and mapped memory
 MIN_MEMORY_TICKS = 20
 MAPPED_MUST_SAVE = 0.05
@@ -77,20 +80,31 @@ class SelfTest:
     standby: str | None = None
     cuda_graphs: bool = False
     mapped_memory: bool = False
-    memory: dict[str, Latency] = field(default_factory=dict)  # "copied" and "mapped", on an integrated GPU
+    # "copied" and "mapped", on an integrated GPU
+    memory: dict[str, Latency] = field(default_factory=dict)
     largest_error: float | None = None
-    share_of_plain_loop: float | None = None  # the ratio of the medians over all paths; the goal is 0.5 at most
+    # the ratio of the medians over all paths; the goal is 0.5 at most
+    share_of_plain_loop: float | None = None
     paths: list[PathResult] = field(default_factory=list)
     switches: list[SwitchResult] = field(default_factory=list)
 
 
-def selftest(bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: float = 60) -> SelfTest:
-    """Build and verify every path, then time each one and each switch, at least once and for about `duration_s`."""
+def selftest(
+    bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: float = 60
+) -> SelfTest:
+    """Build and verify every path, then time each one and each switch, at least once and for about
+    `duration_s`.
+    """
     bundle = as_bundle(bundle)
     ticks = int(duration_ns(duration_s) / SECOND * bundle.rig.tick_hz)
     precision = bundle.manifest.precision
     result = SelfTest(
-        SELFTEST_VERSION, system.versions(), power_mode(), precision, bundle.rig.tick_hz, TOLERANCES[precision]
+        SELFTEST_VERSION,
+        system.versions(),
+        power_mode(),
+        precision,
+        bundle.rig.tick_hz,
+        TOLERANCES[precision],
     )
     try:
         with contextlib.ExitStack() as stack:
@@ -109,7 +123,8 @@ def selftest(bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: fl
                 result.mapped_memory = opened.mapped
                 plain = stack.enter_context(contextlib.closing(PlainLoop(opened)))
             _time_paths(opened, plain, ticks, result)
-            result.largest_error = opened.check_known()  # again, now that every switch has been made
+            # again, now that every switch has been made
+            result.largest_error = opened.check_known()
     except Exception as error:  # whatever went wrong, there must be a result to send
         result.problem = str(error) if isinstance(error, LimphomeError) else repr(error)
         return result
@@ -121,7 +136,10 @@ def selftest(bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: fl
 
 
 def _at_tick_rate(bundle: Bundle, calls: Sequence[tuple[Infer, int]]) -> list[float]:
-    """Return each call's milliseconds. A GPU drops its clocks between ticks, so a tight loop would flatter it."""
+    """Return each call's milliseconds.
+
+    A GPU drops its clocks between ticks, so a tight loop would flatter it.
+    """
     windows = [window[0] for window in bundle.known.windows]
     times_ms: list[float] = []
     for infer, subset in progress_bar("Timing", "tick", calls):
@@ -135,19 +153,28 @@ def _at_tick_rate(bundle: Bundle, calls: Sequence[tuple[Infer, int]]) -> list[fl
 def _choose_memory(
     first: TensorRtBackend, stack: contextlib.ExitStack, ticks: int, result: SelfTest
 ) -> TensorRtBackend:
-    """Mapped memory saves two copies, but some boards read it slowly. The winner is kept for `run`."""
+    """Mapped memory saves two copies, but some boards read it slowly.
+
+    The winner is kept for `run`.
+    """
     bundle = first.bundle
     try:
         other = stack.enter_context(TensorRtBackend(bundle, mapped=not first.mapped).checked())
     except CheckError as error:
-        log.warning("%s memory does not work here: %s", "Copied" if first.mapped else "Mapped", error)
+        log.warning(
+            "%s memory does not work here: %s", "Copied" if first.mapped else "Mapped", error
+        )
         return first
     copied, mapped = (other, first) if first.mapped else (first, other)
     full = int(bundle.known.subsets[0])
-    times_ms = _at_tick_rate(bundle, [(copied.infer, full), (mapped.infer, full)] * (max(ticks, MIN_MEMORY_TICKS) // 2))
+    times_ms = _at_tick_rate(
+        bundle, [(copied.infer, full), (mapped.infer, full)] * (max(ticks, MIN_MEMORY_TICKS) // 2)
+    )
     result.memory = {"copied": Latency.of(times_ms[::2]), "mapped": Latency.of(times_ms[1::2])}
     winner = (
-        mapped if result.memory["mapped"].p50_ms < (1 - MAPPED_MUST_SAVE) * result.memory["copied"].p50_ms else copied
+        mapped
+        if result.memory["mapped"].p50_ms < (1 - MAPPED_MUST_SAVE) * result.memory["copied"].p50_ms
+        else copied
     )
     winner.cache.prefer_mapped(winner.mapped)
     return winner
@@ -159,8 +186,13 @@ def _route(bundle: Bundle) -> list[int]:
     masked = [subset for subset in bundle.known.subsets.tolist() if subset not in own]
     subsets = ordered([*own, *masked[:1], *masked[-1:]])
     route = []
-    for index, hub in enumerate(subsets if len(subsets) <= MAX_PATHS_FOR_ALL_SWITCHES else subsets[:1]):
-        route += [hub, *itertools.chain.from_iterable((other, hub) for other in subsets[index + 1 :])]
+    for index, hub in enumerate(
+        subsets if len(subsets) <= MAX_PATHS_FOR_ALL_SWITCHES else subsets[:1]
+    ):
+        route += [
+            hub,
+            *itertools.chain.from_iterable((other, hub) for other in subsets[index + 1 :]),
+        ]
     return route
 
 
@@ -172,13 +204,21 @@ def _time_paths(backend: Backend, plain: PlainLoop | None, ticks: int, result: S
     stops = route * max(1, ticks // (len(route) * len(loops)))
     for subset, infer in itertools.product(set(route), loops):
         infer(subset, [window[0] for window in bundle.known.windows])
-    times_ms = np.reshape(_at_tick_rate(bundle, [(infer, stop) for stop in stops for infer in loops]), (len(stops), -1))
+    times_ms = np.reshape(
+        _at_tick_rate(bundle, [(infer, stop) for stop in stops for infer in loops]),
+        (len(stops), -1),
+    )
     switches: dict[tuple[int, int], list[float]] = defaultdict(list)
-    for (before, after), first_ms in zip(itertools.pairwise(stops), times_ms[1:, 0].tolist(), strict=True):
+    for (before, after), first_ms in zip(
+        itertools.pairwise(stops), times_ms[1:, 0].tolist(), strict=True
+    ):
         if before != after:
             switches[before, after].append(first_ms)
     _report(
-        result, bundle.rig.sensor_names, {stop: times_ms[np.equal(stops, stop)] for stop in ordered(route)}, switches
+        result,
+        bundle.rig.sensor_names,
+        {stop: times_ms[np.equal(stops, stop)] for stop in ordered(route)},
+        switches,
     )
     if plain:
         result.share_of_plain_loop = float(np.median(times_ms[:, -1]) / np.median(times_ms[:, 1]))
@@ -191,34 +231,55 @@ def _report(
     switches: Mapping[tuple[int, int], list[float]],
 ) -> None:
     for subset, times_ms in stops.items():
-        arrivals = [time_ms for (_, after), times in switches.items() if after == subset for time_ms in times]
+        arrivals = [
+            time_ms
+            for (_, after), times in switches.items()
+            if after == subset
+            for time_ms in times
+        ]
         _, *plain, steady = (Latency.of(column) for column in times_ms.T.tolist())
         after_switch = Latency.of(arrivals) if arrivals else None
-        result.paths.append(PathResult(names_of(subset, sensors), steady, after_switch, plain[0] if plain else None))
+        result.paths.append(
+            PathResult(names_of(subset, sensors), steady, after_switch, plain[0] if plain else None)
+        )
     for (before, after), times in switches.items():
-        result.switches.append(SwitchResult(names_of(before, sensors), names_of(after, sensors), Latency.of(times)))
+        result.switches.append(
+            SwitchResult(names_of(before, sensors), names_of(after, sensors), Latency.of(times))
+        )
 
 
 def selftest_text(result: SelfTest) -> str:
     def cell(latency: Latency | None) -> str:
-        return "-" if latency is None else f"{latency.p50_ms:.3f} {latency.p99_ms:.3f} {latency.worst_ms:.3f}"
+        return (
+            "-"
+            if latency is None
+            else f"{latency.p50_ms:.3f} {latency.p99_ms:.3f} {latency.worst_ms:.3f}"
+        )
 
     rows = [
-        (text_of(path.sensors), str(path.steady.ticks), *map(cell, (path.steady, path.after_switch, path.plain_loop)))
+        (
+            text_of(path.sensors),
+            str(path.steady.ticks),
+            *map(cell, (path.steady, path.after_switch, path.plain_loop)),
+        )
         for path in result.paths
     ]
     lines = [
-        f"{result.backend}, {result.precision}, at {result.tick_hz:g} ticks a second. In ms, as p50, p99 and worst:",
+        f"{result.backend}, {result.precision}, at {result.tick_hz:g} ticks a second. In ms, as "
+        "p50, p99 and worst:",
         tabulate(("path", "ticks", "steady", "after a switch", "plain loop"), rows),
     ]
     if result.largest_error is not None:
-        lines.append(f"Known outputs are met within {result.largest_error:.1e} ({result.tolerance:g} allowed).")
+        lines.append(
+            f"Known outputs are met within {result.largest_error:.1e} ({result.tolerance:g} "
+            "allowed)."
+        )
     if result.share_of_plain_loop is None:
         lines.append("No GPU was used, so there is no plain loop to compare with.")
     else:
         lines.append(
-            f"A tick takes {result.share_of_plain_loop:.2f} of the plain loop's time (the goal is 0.5), "
-            f"{'with' if result.cuda_graphs else 'without'} CUDA graphs, "
-            f"in {'mapped' if result.mapped_memory else 'copied'} memory."
+            f"A tick takes {result.share_of_plain_loop:.2f} of the plain loop's time (the goal is "
+            f"0.5), {'with' if result.cuda_graphs else 'without'} CUDA graphs, in "
+            f"{'mapped' if result.mapped_memory else 'copied'} memory."
         )
     return "\n".join(lines)

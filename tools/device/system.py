@@ -17,7 +17,9 @@ def ask(*command: str) -> str | None:
     if tool is None:
         return None
     try:
-        done = subprocess.run([tool, *command[1:]], capture_output=True, text=True, timeout=TOOL_TIMEOUT_S, check=True)
+        done = subprocess.run(
+            [tool, *command[1:]], capture_output=True, text=True, timeout=TOOL_TIMEOUT_S, check=True
+        )
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout

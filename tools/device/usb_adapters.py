@@ -1,4 +1,7 @@
-"""USB adapters that are plugged in and have no driver. JetPack 6 comes without those listed here."""
+"""USB adapters that are plugged in and have no driver.
+
+JetPack 6 comes without those listed here.
+"""
 
 import platform
 import re
@@ -78,17 +81,22 @@ def _brltty_takes(usb_id: str) -> bool:
     product = "/".join(number.lstrip("0") for number in usb_id.split(":"))  # as udev writes it
     files = {file.name: file for folder in UDEV_RULES for file in folder.glob("*brltty*.rules")}
     rule = re.compile(rf'^[^#\n]*"{product}/', re.MULTILINE)
-    return any(rule.search(file.read_text(errors="replace")) for file in files.values() if file.is_file())
+    return any(
+        rule.search(file.read_text(errors="replace")) for file in files.values() if file.is_file()
+    )
 
 
 def _build_command(driver: Driver) -> str:
-    """Return a command that builds the one module from Linux's source, against this kernel's headers."""
+    """Return a command that builds the one module from Linux's source, against this kernel's
+    headers.
+    """
     release = platform.release()
     version = release.partition("-")[0].removesuffix(".0")
     address = f"https://www.kernel.org/pub/linux/kernel/v{version.partition('.')[0]}.x/linux-{version}.tar.gz"
     steps = (
         'cd "$(mktemp -d)"',
-        f"wget -O- {address} | tar -xzO linux-{version}/{driver.source_folder}/{driver.module}.c >{driver.module}.c",
+        f"wget -O- {address} | tar -xzO linux-{version}/{driver.source_folder}/{driver.module}.c "
+        f">{driver.module}.c",
         f"echo obj-m={driver.module}.o >Makefile",
         f'make -C /lib/modules/{release}/build M="$PWD" modules',
         f"sudo install -D -m 644 -t /lib/modules/{release}/extra {driver.module}.ko",

@@ -19,5 +19,8 @@ class Watchdog:
     def feed(self) -> None:
         if self._address and time.monotonic() >= self._next_s:
             self._next_s = time.monotonic() + EVERY_S
-            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify, contextlib.suppress(OSError):
+            with (
+                socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notify,
+                contextlib.suppress(OSError),
+            ):
                 notify.sendto(b"READY=1\nWATCHDOG=1", socket.MSG_DONTWAIT, self._address)

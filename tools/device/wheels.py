@@ -59,48 +59,66 @@ def download(folder: Path, jetpack: JetPack, *arguments: str) -> str | None:
     """Fetch wheels for the Jetson, and return pip's reason if it fails."""
     glibcs = range(OLDEST_GLIBC, jetpack.glibc + 1)
     platforms = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in glibcs), "linux"]
-    target = [f"--python-version={jetpack.python}", *(f"--platform={name}_aarch64" for name in platforms)]
+    target = [
+        f"--python-version={jetpack.python}",
+        *(f"--platform={name}_aarch64" for name in platforms),
+    ]
     return pip("download", f"--dest={folder}", "--only-binary=:all:", *target, *arguments)
 
 
-def add_dependencies(wheels: Path, jetpack: JetPack, spares: Path, tools: Sequence[str] = ()) -> None:
-    """Add `tools`, and all that the wheels need on the Jetson. `spares` has wheels that the index may lack."""
+def add_dependencies(
+    wheels: Path, jetpack: JetPack, spares: Path, tools: Sequence[str] = ()
+) -> None:
+    """Add `tools`, and all that the wheels need on the Jetson.
+
+    `spares` has wheels that the index may lack.
+    """
     for wheel in wheels.iterdir():
         pythons = SpecifierSet(_metadata(wheel).get("Requires-Python", ""))
         if f"{jetpack.python}.99" not in pythons:
             raise InputError(
-                f"{_name(wheel)} needs Python {pythons}, and JetPack {jetpack.number} has {jetpack.python}."
+                f"{_name(wheel)} needs Python {pythons}, and JetPack {jetpack.number} has "
+                f"{jetpack.python}."
             )
     # No namesake from the index may take the place of a wheel that is already here.
     constraints = spares / "constraints.txt"
-    constraints.write_text("".join(f"{_name(wheel)} @ {wheel.resolve().as_uri()}\n" for wheel in wheels.iterdir()))
+    constraints.write_text(
+        "".join(f"{_name(wheel)} @ {wheel.resolve().as_uri()}\n" for wheel in wheels.iterdir())
+    )
     options = [f"--find-links={spares}", f"--constraint={constraints}"]
     log.info("Downloading wheels for aarch64 and Python %s.", jetpack.python)
     wanted: list[str] = []
-    # pip judges each dependency's markers by the Python that runs it, so what only the target needs is added here.
+    # pip judges each dependency's markers by the Python that runs it, so what only the target needs
+    # is added here.
     while lacking := sorted({*tools, *_lacking(wheels, jetpack)} - set(wanted)):
         wanted += lacking
         reason = download(wheels, jetpack, *options, *wanted)
         if reason:
             raise InputError(
-                f"pip could not download the kit's packages for aarch64 and Python {jetpack.python}: {reason} "
-                f"It needs a package index. Does that lack a wheel? {OWN_WHEEL_ADVICE}"
+                "pip could not download the kit's packages for aarch64 and Python "
+                f"{jetpack.python}: {reason} It needs a package index. Does that lack a wheel? "
+                f"{OWN_WHEEL_ADVICE}"
             )
     names = [_name(wheel) for wheel in wheels.iterdir()]
     problems = [*_lacking(wheels, jetpack), *{name for name in names if names.count(name) > 1}]
     if problems:
         raise InputError(
-            f"The package index has no consistent set of wheels for JetPack {jetpack.number}: {', '.join(problems)}."
+            f"The package index has no consistent set of wheels for JetPack {jetpack.number}: "
+            f"{', '.join(problems)}."
         )
 
 
 def add_pycuda_source(sources: Path) -> None:
     reason = pip("download", f"--dest={sources}", "--no-deps", "--no-binary=pycuda", PYCUDA)
     if reason:
-        raise InputError(f"pip could not download pycuda, for which it needs a package index: {reason}")
+        raise InputError(
+            f"pip could not download pycuda, for which it needs a package index: {reason}"
+        )
 
 
-def needs_on(jetpack: JetPack, requirements: Iterable[str], extras: Iterable[str]) -> Iterator[Requirement]:
+def needs_on(
+    jetpack: JetPack, requirements: Iterable[str], extras: Iterable[str]
+) -> Iterator[Requirement]:
     """Yield those of a package's requirements that a kit must meet, with these extras."""
     target = {
         "python_version": jetpack.python,
@@ -124,7 +142,9 @@ def _lacking(wheels: Path, jetpack: JetPack) -> Iterator[str]:
     for name, extras in asked:  # it grows as extras are asked for
         for need in needs_on(jetpack, have[name].get_all("Requires-Dist", []), extras):
             needed = canonicalize_name(need.name)
-            if needed not in have or not need.specifier.contains(have[needed]["Version"], prereleases=True):
+            if needed not in have or not need.specifier.contains(
+                have[needed]["Version"], prereleases=True
+            ):
                 yield f"{need.name}{need.specifier}"
             elif (needed, frozenset(need.extras)) not in asked:
                 asked.append((needed, frozenset(need.extras)))
@@ -137,4 +157,6 @@ def _name(wheel: Path) -> str:
 def _metadata(wheel: Path) -> Message:
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if name.count("/") == 1]
-        return email.message_from_bytes(archive.read(next(name for name in names if name.endswith("-info/METADATA"))))
+        return email.message_from_bytes(
+            archive.read(next(name for name in names if name.endswith("-info/METADATA")))
+        )

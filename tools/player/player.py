@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 
 WAIT_S = 0.02
 OTHER_LINKS_S = 1.0  # a reader opens all the links that it wants within this time of the first
-SETTLE_S = 0.15  # a reader flushes a port as it opens it, and distrusts a line that is already under way
+# a reader flushes a port as it opens it, and distrusts a line that is already under way
+SETTLE_S = 0.15
 BENCH_MARK = "# Written by `limphome play`. These ports last only as long as it runs.\n"
 
 
@@ -81,10 +82,15 @@ class Player:
         return {name: terminal.port for name, terminal in self._terminals.items()}
 
     def write_rig(self, path: PathLike) -> None:
-        """Write the rig with the player's ports, and its DBCs beside it. Only an earlier such file is replaced."""
+        """Write the rig with the player's ports, and its DBCs beside it.
+
+        Only an earlier such file is replaced.
+        """
         path = Path(path)
         if path.exists() and not path.read_bytes().startswith(BENCH_MARK.encode()):
-            raise InputError(f"{path} already exists. Choose another name; nothing was overwritten.")
+            raise InputError(
+                f"{path} already exists. Choose another name; nothing was overwritten."
+            )
         document = tomli.loads(self._rig.files[RIG_FILE].decode())
         document.pop("output", None)  # no one is there to hear
         if self._faults:
@@ -97,28 +103,44 @@ class Player:
                 link["port"] = port
             else:
                 stored = link["dbc"] if isinstance(link["dbc"], list) else [link["dbc"]]
-                link.update(interface="slcan", channel=port, dbc=[f"{path.name}.{name}" for name in stored])
-                if "data_bitrate" in link:  # it says that the bus is CAN FD; a pseudo-terminal has no rate
+                link.update(
+                    interface="slcan", channel=port, dbc=[f"{path.name}.{name}" for name in stored]
+                )
+                if "data_bitrate" in link:
+                    # it says that the bus is CAN FD; a pseudo-terminal has no rate
                     link["data_bitrate"] = min(DATA_BITRATE_CODES)
                 for stored_name, copy in zip(stored, link["dbc"], strict=True):
                     write_whole(path.with_name(copy), self._rig.files[stored_name])
         write_whole(path, (BENCH_MARK + tomli_w.dumps(document)).encode())
 
-    def play(self, *, duration_s: float | None = None, stop: threading.Event | None = None) -> float:
-        """Play until the drive or `duration_s` ends, `stop` is set or the reader leaves. Return the seconds played."""
+    def play(
+        self, *, duration_s: float | None = None, stop: threading.Event | None = None
+    ) -> float:
+        """Play until the drive or `duration_s` ends, `stop` is set or the reader leaves.
+
+        Return the seconds played.
+        """
         end_ns = duration_ns(duration_s)
         stop = stop or threading.Event()
         while not self._readers() and not stop.wait(WAIT_S):
             pass
         give_up = time.monotonic() + OTHER_LINKS_S
-        while self._readers() < len(self._terminals) and time.monotonic() < give_up and not stop.wait(WAIT_S):
+        while (
+            self._readers() < len(self._terminals)
+            and time.monotonic() < give_up
+            and not stop.wait(WAIT_S)
+        ):
             pass
         stop.wait(SETTLE_S)
         self.start_monotonic_ns = start_ns = time.monotonic_ns()
         played_ns = 0
         for t_ns, link, data in self._chunks():
             wait_s = (start_ns + min(t_ns, end_ns) - time.monotonic_ns()) / SECOND
-            if (wait_s > 0 and (stop.wait(wait_s) or not self._readers())) or stop.is_set() or t_ns > end_ns:
+            if (
+                (wait_s > 0 and (stop.wait(wait_s) or not self._readers()))
+                or stop.is_set()
+                or t_ns > end_ns
+            ):
                 break
             self._terminals[link].send(data)
             played_ns = t_ns

@@ -1,4 +1,4 @@
-"""A drive's data as the bytes that its links would carry: lines of text, and CAN frames as slcan."""
+"""A drive's data as the bytes that its links would carry: text lines, and CAN as slcan."""
 
 import logging
 import math
@@ -47,7 +47,9 @@ def encode_frame(message: Message, fields: Sequence[Field], values: Sequence[flo
                 raise OverflowError(value)
             raw = round(scaled) % (1 << field.size)
         if field.big_endian:
-            payload |= int.from_bytes((raw << 8 * length - field.start - field.size).to_bytes(length, "big"), "little")
+            payload |= int.from_bytes(
+                (raw << 8 * length - field.start - field.size).to_bytes(length, "big"), "little"
+            )
         else:
             payload |= raw << field.start
     for field, _ in settings if message.j1939 else ():  # what J1939 does not have, it sends as ones
@@ -61,9 +63,14 @@ def _among(ids: Ints, wanted: Sequence[tuple[int, int]]) -> Bools:
 
 
 class Wire:
-    """One link. Raw data is passed on as logged. Rows of tables, and messages that a fault alters, are encoded."""
+    """One link.
 
-    def __init__(self, rig: Rig, link: SerialLink | CanLink, faults: Sequence[Fault], start_ns: int) -> None:
+    Raw data is passed on as logged. Rows of tables, and messages that a fault alters, are encoded.
+    """
+
+    def __init__(
+        self, rig: Rig, link: SerialLink | CanLink, faults: Sequence[Fault], start_ns: int
+    ) -> None:
         self._link = link
         name = link.name
         self._start_ns = start_ns
@@ -86,7 +93,9 @@ class Wire:
         self._decoder = make_decoder(rig, name) if altering else None
         for dropped in {fault.sensor for fault in faults if fault.kind in SILENCING}:
             for other in (other for other in ids if other != dropped and ids[other] & ids[dropped]):
-                log.warning("%s shares a message with %s, so on the wire it is dropped too.", other, dropped)
+                log.warning(
+                    "%s shares a message with %s, so on the wire it is dropped too.", other, dropped
+                )
 
     def _id_of(self, signal: str) -> tuple[int, int]:
         """Return the ID of the packets that carry a signal, and the bits of it that count."""
@@ -101,16 +110,23 @@ class Wire:
         logged = block.packets.get(self._link.name) or Packets.of([])
         if self._decoder and logged:
             messages += [
-                samples for samples in self._decoder.decode(logged) if self._id_of(samples.signals[0]) in self._altered
+                samples
+                for samples in self._decoder.decode(logged)
+                if self._id_of(samples.signals[0]) in self._altered
             ]
             logged = Packets.of(list(compress(logged.each(), ~_among(logged.ids, self._altered))))
         elif self._lines and self._drops and logged:  # a drop takes whole lines
             t_ns, lines = self._lines.split(logged)
-            logged = Packets.of([(t, 0, line + b"\n") for t, line in zip(t_ns.tolist(), lines, strict=True)])
+            logged = Packets.of(
+                [(t, 0, line + b"\n") for t, line in zip(t_ns.tolist(), lines, strict=True)]
+            )
         for injector in self._injectors:
             messages = injector.apply(messages, block.until_ns)
         packets = Packets.join(
-            [logged, Packets.of([packet for message in messages for packet in self._encode(message)])]
+            [
+                logged,
+                Packets.of([packet for message in messages for packet in self._encode(message)]),
+            ]
         )
         kept = np.ones(len(packets), bool)
         for fault, ids in self._drops:
@@ -122,8 +138,13 @@ class Wire:
         ]
 
     def _rows(self, signals: tuple[str, ...], tables: Sequence[Samples]) -> Samples | None:
-        """A message goes out with each row of its first table. Signals from other tables hold their value."""
-        sources = {signal: samples for signal in signals for samples in tables if signal in samples.signals}
+        """A message goes out with each row of its first table.
+
+        Signals from other tables hold their value.
+        """
+        sources = {
+            signal: samples for signal in signals for samples in tables if signal in samples.signals
+        }
         if not sources:
             return None
         lead = next(iter(sources.values()))
@@ -146,12 +167,16 @@ class Wire:
             values = dict(zip(samples.signals, row, strict=True))
             try:
                 encoded = (
-                    (0, link.protocol.encode(values)) if isinstance(link, SerialLink) else self._frame(link, values)
+                    (0, link.protocol.encode(values))
+                    if isinstance(link, SerialLink)
+                    else self._frame(link, values)
                 )
                 packets.append((t_ns, *encoded))
             except (OverflowError, ValueError):
                 if not self._warned:
-                    log.warning("Rows that link %s cannot carry are not sent, such as %s.", link.name, row)
+                    log.warning(
+                        "Rows that link %s cannot carry are not sent, such as %s.", link.name, row
+                    )
                 self._warned = True
         return packets
 
@@ -159,10 +184,12 @@ class Wire:
         message = link.signals[next(iter(values))].message
         others = [link.signals[message[0]].message for message in self._messages]
         if any(
-            other.frame_id == message.frame_id and len(other.selectors) != len(message.selectors) for other in others
+            other.frame_id == message.frame_id and len(other.selectors) != len(message.selectors)
+            for other in others
         ):
             raise InputError(
-                f"Frames of {message.name} cannot be rebuilt from a table: it is partly multiplexed. Play a CAN log."
+                f"Frames of {message.name} cannot be rebuilt from a table: it is partly "
+                "multiplexed. Play a CAN log."
             )
         checks = link.checks.get(message.name, Checks())
         settings = {field: valid[0] for field, valid in checks.flags}

@@ -1,4 +1,6 @@
-"""95% intervals, by a bootstrap over whole groups or blocks of time, since neighbouring windows are much alike."""
+"""95% intervals, by a bootstrap over whole groups or blocks of time, since neighbouring windows are
+much alike.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +24,9 @@ class Estimate:
     high: float | None = None
 
     def __neg__(self) -> "Estimate":
-        return Estimate(-self.value, *(None if end is None else -end for end in (self.high, self.low)))
+        return Estimate(
+            -self.value, *(None if end is None else -end for end in (self.high, self.low))
+        )
 
     def clearly_above(self, limit: float) -> bool:
         return self.low is not None and self.low > limit
@@ -30,23 +34,37 @@ class Estimate:
 
 @lru_cache(maxsize=64)
 def _draws(units: int) -> Doubles:
-    """Return how often each unit is drawn, [draws, units]. Figures on the same units share their draws."""
-    return np.random.default_rng(0).multinomial(units, np.full(units, 1 / units), DRAWS).astype(np.float64)
+    """Return how often each unit is drawn, [draws, units].
+
+    Figures on the same units share their draws.
+    """
+    return (
+        np.random.default_rng(0)
+        .multinomial(units, np.full(units, 1 / units), DRAWS)
+        .astype(np.float64)
+    )
 
 
 def _widening(units: int) -> float:
-    """With few units a bootstrap is too narrow, by about the ratio of Student's t to the normal's quantile."""
+    """With few units a bootstrap is too narrow, by about the ratio of Student's t to the normal's
+    quantile.
+    """
     freedom = units - 1
     t_over_z = 1 + (Z**2 + 1) / (4 * freedom) + (5 * Z**4 + 16 * Z**2 + 3) / (96 * freedom**2)
     return float(t_over_z * (units / freedom) ** 0.5)
 
 
 def estimate(
-    sums: Doubles, figure: Callable[[Doubles], Doubles], *, lowest: float = 0, inflated: bool = False
+    sums: Doubles,
+    figure: Callable[[Doubles], Doubles],
+    *,
+    lowest: float = 0,
+    inflated: bool = False,
 ) -> Estimate | None:
     """Return a figure of the sums, which are given as [units, sums] for the units that have data.
 
-    `inflated` is for a figure that noise can only raise, such as ECE: its draws are reflected about its value.
+    `inflated` is for a figure that noise can only raise, such as ECE: its draws are reflected about
+    its value.
     """
     if not len(sums):
         return None
@@ -54,11 +72,15 @@ def estimate(
     if len(sums) < MIN_UNITS:
         return Estimate(value)
     drawn = (figure(_draws(len(sums)) @ sums) - value) * (-1 if inflated else 1)
-    low, high = (value + _widening(len(sums)) * np.quantile(drawn, (0.025, 0.975))).clip(lowest, 1).tolist()
+    low, high = (
+        (value + _widening(len(sums)) * np.quantile(drawn, (0.025, 0.975))).clip(lowest, 1).tolist()
+    )
     return Estimate(value, min(low, value), max(high, value))
 
 
 def mean_by_unit(totals: Doubles, counts: Doubles) -> Estimate | None:
-    """Return the mean of something from -1 to 1, such as a paired difference, given its total in each unit."""
+    """Return the mean of something from -1 to 1, such as a paired difference, given its total in
+    each unit.
+    """
     sums = np.column_stack([totals, counts])[counts > 0]
     return estimate(sums, lambda pair: pair[..., 0] / pair[..., 1], lowest=-1)

@@ -1,4 +1,6 @@
-"""Degradation curves: accuracy and ECE as a fault in one sensor grows, and as whole sensors drop out."""
+"""Degradation curves: accuracy and ECE as a fault in one sensor grows, and as whole sensors drop
+out.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -61,7 +63,8 @@ class Curve:
 class Sweeps:
     windows: int
     curves: list[Curve]
-    stale_gain: dict[str, Estimate]  # of fusing a window that is one timeout old, over leaving the sensor out
+    # of fusing a window that is one timeout old, over leaving the sensor out
+    stale_gain: dict[str, Estimate]
 
 
 class _Sweeper:
@@ -74,23 +77,31 @@ class _Sweeper:
         self._count = len(units)
         self._streams = list(map(Windows.of, clips.rows))
         self._clean = [
-            Windows(stream.rows, stream.starts + stream.length // 2, stream.length // 2) for stream in self._streams
+            Windows(stream.rows, stream.starts + stream.length // 2, stream.length // 2)
+            for stream in self._streams
         ]
-        self._chance = np.bincount(self._truth).max() / self._count  # of always naming the commonest class
+        # of always naming the commonest class
+        self._chance = np.bincount(self._truth).max() / self._count
 
     def _answers(self, windows: Sequence[Windows], *choices: Ints | int) -> list[Answers]:
-        return self._scorer.of_choices(np.stack([np.broadcast_to(choice, self._count) for choice in choices]), windows)
+        return self._scorer.of_choices(
+            np.stack([np.broadcast_to(choice, self._count) for choice in choices]), windows
+        )
 
     def _mean(self, values: Doubles) -> Estimate:
         count = int(self._units.max()) + 1
-        found = mean_by_unit(summed(self._units, count, values), summed(self._units, count, np.ones(self._count)))
+        found = mean_by_unit(
+            summed(self._units, count, values), summed(self._units, count, np.ones(self._count))
+        )
         assert found is not None
         return found
 
     def _right(self, answers: Answers) -> Doubles:
         return answers.right(self._truth).astype(np.float64)
 
-    def _point(self, level: float, fused: Answers, singles: dict[str, Doubles], taken_out: float = 0.0) -> Point:
+    def _point(
+        self, level: float, fused: Answers, singles: dict[str, Doubles], taken_out: float = 0.0
+    ) -> Point:
         ece = scores_of(sums_of(fused, self._truth)[0]).ece
         means = {name: float(single.mean()) for name, single in singles.items()}
         return Point(level, float(self._right(fused).mean()), ece, means, taken_out)
@@ -104,13 +115,18 @@ class _Sweeper:
         return "unclear" if any(drop.value > BRITTLE_MARGIN for drop in found) else "graceful"
 
     def _spoilt(self, index: int, kind: str, level: float) -> tuple[list[Windows], Bools]:
-        """Send the clips, end to end, through the core with this fault. Return the windows and the health."""
+        """Send the clips, end to end, through the core with this fault.
+
+        Return the windows and the health.
+        """
         sensor = self._rig.sensors[index]
         stream = self._streams[index]
         order = np.arange(len(stream.rows))
         t_ns = np.rint((order + 1) * SECOND / sensor.rate_hz).astype(np.int64)
         ticks_ns = t_ns[stream.starts + stream.length - 1] + t_ns[0] // 2
-        scale = {"drift": SECOND / t_ns[-1], "delay": sensor.window_rows / sensor.rate_hz}.get(kind, 1)
+        scale = {"drift": SECOND / t_ns[-1], "delay": sensor.window_rows / sensor.rate_hz}.get(
+            kind, 1
+        )
         units = self._scorer.bundle.profiles[index].deviation if kind in ADDED else ()
         alone = dataclasses.replace(self._rig, sensors=(sensor,), regimes=(), reference=None)
         samples = Samples(sensor.signals, t_ns, order, stream.rows.astype(np.float64))
@@ -124,7 +140,8 @@ class _Sweeper:
         own = 1 << index
         others = self._fullest & ~own
         clean, alone, without = self._answers(self._clean, self._fullest, own, others)
-        # What a mild fault must not fall below: doing without the sensor, and half of the lead over guessing.
+        # What a mild fault must not fall below: doing without the sensor, and half of the lead over
+        # guessing.
         bars = [(self._right(clean) + self._chance) / 2, self._right(without)]
         curves = []
         for kind, (unit, levels) in LEVELS.items():
@@ -133,7 +150,11 @@ class _Sweeper:
             for level in levels:
                 windows, present = self._spoilt(index, kind, level)
                 fused, single = self._answers(windows, others | own * present, own * present)
-                points.append(self._point(level, fused, {sensor.name: self._right(single)}, 1 - float(present.mean())))
+                points.append(
+                    self._point(
+                        level, fused, {sensor.name: self._right(single)}, 1 - float(present.mean())
+                    )
+                )
                 if (
                     level in levels[:MILD_LEVELS]
                 ):  # where the health rules took the sensor out, the model is not at fault
@@ -156,10 +177,14 @@ class _Sweeper:
             kept = present & (luck >= chance)
             (fused,) = self._answers(self._clean, subsets_of(kept))
             every = dict(zip(self._rig.sensor_names, 1.0 * (right & kept.T), strict=True))
-            singles = {name: every[name] for name in names_of(self._fullest, self._rig.sensor_names)}
+            singles = {
+                name: every[name] for name in names_of(self._fullest, self._rig.sensor_names)
+            }
             points.append(self._point(chance, fused, singles))
             losses.append(max(singles.values(), key=np.sum) - self._right(fused))
-        return Curve(None, "dropout", "chance for each sensor", points, None, self._verdict(losses[1:]))
+        return Curve(
+            None, "dropout", "chance for each sensor", points, None, self._verdict(losses[1:])
+        )
 
 
 def sweep(scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> Sweeps:

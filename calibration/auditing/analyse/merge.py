@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from limphome.calibration import metrics
 from limphome.calibration.auditing.analyse.fault_sweeps import Sweeps, sweep
 from limphome.calibration.auditing.analyse.query import BootstrapUnits, SumsQuery, query_of
-from limphome.calibration.auditing.analyse.subset_scores import comparisons, degradation, fullest_subset, uses
+from limphome.calibration.auditing.analyse.subset_scores import (
+    comparisons,
+    degradation,
+    fullest_subset,
+    uses,
+)
 from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, SubsetScorer
 from limphome.calibration.auditing.collect.drift import DriftWatch
 from limphome.calibration.auditing.collect.drive_pass import DriveResult
@@ -15,7 +20,13 @@ from limphome.calibration.auditing.collect.outages import DriveOutage, Unnoticed
 from limphome.calibration.auditing.collect.recorded_answers import Basis
 from limphome.calibration.auditing.collect.regimes import Regimes
 from limphome.calibration.auditing.collect.seen_drives import DuplicateDrives, seen_as
-from limphome.calibration.auditing.collect.sums import ALL_CONFIDENCE, ANSWERED, LABELLED, OVERALL, Ledger
+from limphome.calibration.auditing.collect.sums import (
+    ALL_CONFIDENCE,
+    ANSWERED,
+    LABELLED,
+    OVERALL,
+    Ledger,
+)
 from limphome.calibration.auditing.collect.sweep_sample import ClipSampler
 from limphome.calibration.auditing.collect.tick_timing import TimingWatch
 from limphome.calibration.auditing.collect.timeline import Timeline
@@ -78,7 +89,9 @@ class AuditMerger:
             self._unnoticed.setdefault(key, Unnoticed(*key)).merge(cost)
         self._floor = max(self._floor, found.accuracy_floor)
         seen = [seen_as(*pair, group) for pair in zip(bundles, found.seen.originals, strict=True)]
-        self.audited.append(_Audited(drive, group, seen, found.length_ns, found.lost_s, found.timeline))
+        self.audited.append(
+            _Audited(drive, group, seen, found.length_ns, found.lost_s, found.timeline)
+        )
 
     def figures(self, faults: list[str], accuracy_floor: float) -> Audit:
         """Return the audit, as yet without verdicts."""
@@ -89,7 +102,10 @@ class AuditMerger:
         fullest = fullest_subset(table)
         self._ticks = table.count()
         known = table.where(table.basis != Basis.UNSCORED)
-        drives = [self._drive(index, table.where(table.drive == index)) for index in range(len(self.audited))]
+        drives = [
+            self._drive(index, table.where(table.drive == index))
+            for index in range(len(self.audited))
+        ]
         return Audit(
             **vars(degradation(table, ours, fullest)),
             bundle=bundle.name,
@@ -128,25 +144,46 @@ class AuditMerger:
 
     def _cautions(self) -> list[str]:
         found = []
-        recordings = [audited.drive.recording for audited in self.audited if audited.drive.recording]
-        if self._theirs and (count := sum(audited.seen_as[1] is not None for audited in self.audited)):
-            found.append(f"The other model, {self._theirs.name}, has seen {count} of these drives, which flatters it.")
+        recordings = [
+            audited.drive.recording for audited in self.audited if audited.drive.recording
+        ]
+        if self._theirs and (
+            count := sum(audited.seen_as[1] is not None for audited in self.audited)
+        ):
+            found.append(
+                f"The other model, {self._theirs.name}, has seen {count} of these drives, which "
+                "flatters it."
+            )
         ours = self._ours.bundle.graphs_hash, self._ours.bundle.calibration
         ran = [recording.header.model for recording in recordings]
         count = sum((facts.graphs_hash, facts.calibration) != ours for facts in ran if facts)
         if count:
             found.append(
-                f"Another model or calibration ran on {count} of these drives. The answers here are this bundle's."
+                f"Another model or calibration ran on {count} of these drives. The answers here "
+                "are this bundle's."
             )
         lost_s = sum(audited.lost_s for audited in self.audited)
         if lost_s:
-            found.append(f"The recordings lack {lost_s:.1f} s in gaps. What happened then is not known.")
-        played = dict.fromkeys(fault for recording in recordings for fault in recording.rig.played_faults)
+            found.append(
+                f"The recordings lack {lost_s:.1f} s in gaps. What happened then is not known."
+            )
+        played = dict.fromkeys(
+            fault for recording in recordings for fault in recording.rig.played_faults
+        )
         if played:
-            found.append(f"Some recordings are of a bench test, with these faults injected: {', '.join(played)}.")
-        count = sum(seen.group != own.group for seen, own in zip(self._duplicates.drives, self.audited, strict=True))
+            found.append(
+                "Some recordings are of a bench test, with these faults injected: "
+                f"{', '.join(played)}."
+            )
+        count = sum(
+            seen.group != own.group
+            for seen, own in zip(self._duplicates.drives, self.audited, strict=True)
+        )
         if count:
-            found.append(f"{count} of these drives hold the data of another, so they do not narrow the intervals.")
+            found.append(
+                f"{count} of these drives hold the data of another, so they do not narrow the "
+                "intervals."
+            )
         longest_ns = max(audited.length_ns for audited in self.audited)
         if any(fault.from_ns > longest_ns for fault in self._faults):
             found.append("A fault begins after every drive has ended, so it does nothing.")
@@ -166,7 +203,10 @@ class AuditMerger:
             table.where(table.basis == Basis.RECORDED).count(),
             table.where(table.basis == Basis.UNSCORED).count(),
             table.scores(DRIVEN),
-            {text_of(names_of(subset, sensors)): table.scores(("subset", subset)) for subset in self._ours.subsets},
+            {
+                text_of(names_of(subset, sensors)): table.scores(("subset", subset))
+                for subset in self._ours.subsets
+            },
             {name: table.scores(("single", at)) for at, name in enumerate(sensors)},
             own.timeline,
         )
@@ -179,7 +219,11 @@ class AuditMerger:
                 figures = vars(degradation(cells, self._ours, fullest))
                 seconds = cells.count() / self._rig.tick_hz
                 audit = RegimeAudit(
-                    **figures, regime=regime, value=value, seconds=seconds, uses=uses(cells, self._ours)
+                    **figures,
+                    regime=regime,
+                    value=value,
+                    seconds=seconds,
+                    uses=uses(cells, self._ours),
                 )
                 scored = cells.scores(("subset", fullest)) if fullest else metrics.Scores(0)
                 found.append((2 if scored.accuracy is None else scored.accuracy, audit))

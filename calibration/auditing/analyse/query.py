@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from limphome.calibration.auditing.analyse.bootstrap import MIN_UNITS, Estimate, estimate, mean_by_unit
+from limphome.calibration.auditing.analyse.bootstrap import (
+    MIN_UNITS,
+    Estimate,
+    estimate,
+    mean_by_unit,
+)
 from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, Column
 from limphome.calibration.auditing.collect.sums import (
     ANSWERED,
@@ -27,14 +32,18 @@ from limphome.runtime.inference.fingerprints import DriveFingerprint
 
 @dataclass(frozen=True)
 class BootstrapUnits:
-    """What a bootstrap draws: the groups if enough have labels, or else each drive's blocks of time."""
+    """What a bootstrap draws: the groups if enough have labels, or else each drive's blocks of
+    time.
+    """
 
     owners: Ints  # for each drive, the number of its group or of itself
     block_ns: int | None
 
     def at(self, drives: Ints, elapsed_ns: Ints) -> Ints:
         named = (
-            self.owners[drives] if self.block_ns is None else self.owners[drives] << 32 | elapsed_ns // self.block_ns
+            self.owners[drives]
+            if self.block_ns is None
+            else self.owners[drives] << 32 | elapsed_ns // self.block_ns
         )
         return np.unique(named, return_inverse=True)[1]
 
@@ -101,7 +110,12 @@ class SumsQuery:
         return scored
 
     def estimate(
-        self, column: Column, figure: Callable[[Doubles], Doubles], *, lowest: float = 0, inflated: bool = False
+        self,
+        column: Column,
+        figure: Callable[[Doubles], Doubles],
+        *,
+        lowest: float = 0,
+        inflated: bool = False,
     ) -> Estimate | None:
         return estimate(self._by_unit(column), figure, lowest=lowest, inflated=inflated)
 
@@ -116,7 +130,9 @@ class SumsQuery:
         return mean_by_unit(summed(units, count, more_right), summed(units, count, windows))
 
 
-def query_of(ledger: Ledger, drives: Sequence[DriveFingerprint]) -> tuple[SumsQuery, BootstrapUnits]:
+def query_of(
+    ledger: Ledger, drives: Sequence[DriveFingerprint]
+) -> tuple[SumsQuery, BootstrapUnits]:
     """Close the ledger. A copy among the drives has the name and group of its original."""
     columns, sums, keys = ledger.close()
     groups = np.unique([drive.group for drive in drives], return_inverse=True)[1]

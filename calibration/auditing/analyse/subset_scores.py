@@ -7,7 +7,13 @@ import numpy as np
 from limphome.calibration import metrics
 from limphome.calibration.auditing.analyse.bootstrap import Estimate
 from limphome.calibration.auditing.analyse.query import SumsQuery
-from limphome.calibration.auditing.collect.answers import AVERAGE, DRIVEN, ORACLE, Column, SubsetScorer
+from limphome.calibration.auditing.collect.answers import (
+    AVERAGE,
+    DRIVEN,
+    ORACLE,
+    Column,
+    SubsetScorer,
+)
 from limphome.calibration.auditing.collect.recorded_answers import Basis
 from limphome.calibration.auditing.collect.sums import AGREED, ALL_CONFIDENCE, LABELLED, TICKS
 from limphome.calibration.metrics import Bin, Scores
@@ -21,7 +27,8 @@ class SubsetAudit(Scores):
     sensors: list[str]
     expected_accuracy: float  # as the bundle promised
     ticks_in_use: int  # at which exactly this subset was present
-    intervals: dict[str, Estimate]  # accuracy, overconfidence, ece and coverage, where there are labels
+    # accuracy, overconfidence, ece and coverage, where there are labels
+    intervals: dict[str, Estimate]
     reliability: list[Bin]
     mean_confidence: float | None  # these two need no labels
     agreement: float | None  # with the answer of the fullest subset
@@ -59,13 +66,19 @@ class Degradation:
 
 
 def fullest_subset(table: SumsQuery) -> int:
-    """Return the largest subset that was in use for a fair share of the labelled time, or else of all the time."""
+    """Return the largest subset that was in use for a fair share of the labelled time, or else of
+    all the time.
+    """
     place = LABELLED if table.where(table.present > 0).count(LABELLED) else TICKS
-    used = [subset for subset in ordered(table.present.tolist()) if ("subset", subset) in table.columns]
+    used = [
+        subset for subset in ordered(table.present.tolist()) if ("subset", subset) in table.columns
+    ]
     ticks = {subset: table.where(table.present == subset).count(place) for subset in used}
     enough = min(MIN_FULLEST_SHARE * sum(ticks.values()), max(ticks.values(), default=0))
     return max(
-        (subset for subset in used if ticks[subset] >= enough), key=lambda s: (s.bit_count(), ticks[s]), default=0
+        (subset for subset in used if ticks[subset] >= enough),
+        key=lambda s: (s.bit_count(), ticks[s]),
+        default=0,
     )
 
 
@@ -78,11 +91,21 @@ def degradation(table: SumsQuery, scorer: SubsetScorer, fullest: int) -> Degrada
         found = {}
         for subset in scorer.subsets:
             others: Column = ("subset", subset & ~(1 << index))
-            if subset >> index & 1 and others in table.columns and (gain := table.gain(("subset", subset), others)):
+            if (
+                subset >> index & 1
+                and others in table.columns
+                and (gain := table.gain(("subset", subset), others))
+            ):
                 found[subset] = Difference(sensor, names_of(others[1], sensors), gain)
         if found:  # the surest harm, or else the least gain
             least_gains.append(
-                min(found.values(), key=lambda difference: (min(difference.gain.high or 0, 0), difference.gain.value))
+                min(
+                    found.values(),
+                    key=lambda difference: (
+                        min(difference.gain.high or 0, 0),
+                        difference.gain.value,
+                    ),
+                )
             )
         if fullest in found:
             leave_one_out.append(found[fullest])
@@ -92,7 +115,11 @@ def degradation(table: SumsQuery, scorer: SubsetScorer, fullest: int) -> Degrada
         least_gains=least_gains,
         leave_one_out=leave_one_out,
         worst_single=min(singles, key=lambda single: single.accuracy or 0, default=None),
-        fusion=_fusion(table.where((table.present == fullest) & (table.basis == Basis.REDONE)), sensors, fullest),
+        fusion=_fusion(
+            table.where((table.present == fullest) & (table.basis == Basis.REDONE)),
+            sensors,
+            fullest,
+        ),
     )
 
 
@@ -120,7 +147,10 @@ def _fusion(table: SumsQuery, sensors: tuple[str, ...], fullest: int) -> Fusion 
     full: Column = ("subset", fullest)
     if fullest.bit_count() < 2 or not (fused := table.estimate(full, metrics.accuracy_of)):
         return None
-    found = {name: table.estimate(("single", index), metrics.accuracy_of) for index, name in enumerate(sensors)}
+    found = {
+        name: table.estimate(("single", index), metrics.accuracy_of)
+        for index, name in enumerate(sensors)
+    }
     singles = {name: figure for name, figure in found.items() if figure}
     best = max(singles, key=lambda name: singles[name].value, default=sensors[0])
     average, oracle = (table.estimate(column, metrics.accuracy_of) for column in (AVERAGE, ORACLE))
@@ -157,7 +187,8 @@ def uses(table: SumsQuery, scorer: SubsetScorer) -> list[Use]:
                     sensors=names_of(subset, rig.sensor_names),
                     injected=bool(injected),
                     seconds=cells.count() / rig.tick_hz,
-                    unscored_seconds=cells.where(cells.basis == Basis.UNSCORED).count() / rig.tick_hz,
+                    unscored_seconds=cells.where(cells.basis == Basis.UNSCORED).count()
+                    / rig.tick_hz,
                     expected_accuracy=scorer.confidence.of(subset).accuracy if subset else None,
                     mean_confidence=cells.mean(DRIVEN, ALL_CONFIDENCE),
                     accuracy_interval=cells.estimate(DRIVEN, metrics.accuracy_of),

@@ -13,8 +13,11 @@ from limphome.runtime.inference.backends.selection import open_baselines
 from limphome.runtime.inference.confidence import Confidence, softmax
 from limphome.runtime.subsets import subsets_of
 
-# With a subset or a sensor's position. "ours" and "theirs" are two bundles on the ticks that both could answer.
-Column = tuple[Literal["subset", "path", "driven", "single", "average", "oracle", "ours", "theirs"], int]
+# With a subset or a sensor's position. "ours" and "theirs" are two bundles on the ticks that both
+# could answer.
+Column = tuple[
+    Literal["subset", "path", "driven", "single", "average", "oracle", "ours", "theirs"], int
+]
 PATH: Column = ("path", 0)  # for the sensors that were there
 DRIVEN: Column = ("driven", 0)  # the same, unless the floor forbids an answer
 AVERAGE: Column = ("average", 0)
@@ -34,23 +37,33 @@ class SubsetScorer:
         pairs = zip(choices, self.backend.infer_many(choices, windows), strict=True)
         return [Answers.of(*self.confidence.apply(subsets, logits)) for subsets, logits in pairs]
 
-    def of_subsets(self, present: Bools, windows: Sequence[Windows]) -> tuple[Answers, dict[int, Answers]]:
-        """Return the answers as driven, and those of each subset wherever its sensors were present."""
+    def of_subsets(
+        self, present: Bools, windows: Sequence[Windows]
+    ) -> tuple[Answers, dict[int, Answers]]:
+        """Return the answers as driven, and each subset's wherever its sensors were present."""
         driven = subsets_of(present)
         listed = np.array(self.subsets)[:, None]
-        first, *others = self.of_choices(np.vstack([driven, listed * (driven & listed == listed)]), windows)
+        first, *others = self.of_choices(
+            np.vstack([driven, listed * (driven & listed == listed)]), windows
+        )
         return first, dict(zip(self.subsets, others, strict=True))
 
     def of_singles(self, present: Bools, windows: Sequence[Windows]) -> Doubles:
-        """Return [sensors, ticks, classes] from the models for one sensor, or else from the bundle's own paths."""
+        """Return [sensors, ticks, classes] from the models for one sensor, or else from the
+        bundle's own paths.
+        """
         if self.baselines:
-            probs = softmax(self.baselines.logits(windows, np.arange(len(present))), 1).swapaxes(0, 1)
+            probs = softmax(self.baselines.logits(windows, np.arange(len(present))), 1).swapaxes(
+                0, 1
+            )
             return np.where(present.T[:, :, None], probs, np.nan)
         choices = present.T * (1 << np.arange(len(windows)))[:, None]
         pairs = zip(choices, self.backend.infer_many(choices, windows), strict=True)
         return np.stack([self.confidence.apply(subsets, logits)[0] for subsets, logits in pairs])
 
-    def columns(self, present: Bools, windows: Sequence[Windows], truth: Ints, floor: float) -> dict[Column, Answers]:
+    def columns(
+        self, present: Bools, windows: Sequence[Windows], truth: Ints, floor: float
+    ) -> dict[Column, Answers]:
         path, by_subset = self.of_subsets(present, windows)
         found: dict[Column, Answers] = {
             DRIVEN: path.only(~self.confidence.below(floor, subsets_of(present))),
@@ -64,7 +77,11 @@ class SubsetScorer:
         average = Answers.of(np.nansum(probs, axis=0) / np.where(heard, heard, np.nan), no_sets)
         any_right = np.any([single.right(truth) for single in singles], axis=0)
         # Where none is right, it names some other class than the true one.
-        oracle = Answers(np.where(any_right, truth, truth == 0), average.confidence, no_sets).only(average.answered)
+        oracle = Answers(np.where(any_right, truth, truth == 0), average.confidence, no_sets).only(
+            average.answered
+        )
         return (
-            found | {("single", at): single for at, single in enumerate(singles)} | {AVERAGE: average, ORACLE: oracle}
+            found
+            | {("single", at): single for at, single in enumerate(singles)}
+            | {AVERAGE: average, ORACLE: oracle}
         )

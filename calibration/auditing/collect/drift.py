@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from limphome.runtime.common.types import Doubles
-from limphome.runtime.core.input_stats import QUANTILES, SensorProfile, by_signal, levels_and_spreads
+from limphome.runtime.core.input_stats import (
+    QUANTILES,
+    SensorProfile,
+    by_signal,
+    levels_and_spreads,
+)
 from limphome.runtime.core.pipeline import Step
 from limphome.runtime.rig.spec import Rig
 
@@ -39,37 +44,53 @@ class DriftWatch:
             np.array([profile.levels, profile.spreads]) for profile in profiles
         ]  # [2, signals, quantiles]
         self.counts = DriftCounts(
-            np.zeros(len(profiles)), [np.zeros((2, *quantile.shape)) for quantile in self._quantiles]
+            np.zeros(len(profiles)),
+            [np.zeros((2, *quantile.shape)) for quantile in self._quantiles],
         )
         self._windows = self.counts.windows
         self._counts = self.counts.by_quantile
 
     def merge(self, counts: DriftCounts) -> None:
-        for ours, theirs in zip([self._windows, *self._counts], [counts.windows, *counts.by_quantile], strict=True):
+        for ours, theirs in zip(
+            [self._windows, *self._counts], [counts.windows, *counts.by_quantile], strict=True
+        ):
             ours += theirs
 
     def add(self, step: Step) -> None:
-        for index, (sensor, quantiles) in enumerate(zip(self._rig.sensors, self._quantiles, strict=True)):
-            every = max(1, int(sensor.window_rows / sensor.rate_hz * self._rig.tick_hz / 2))  # half a window
+        for index, (sensor, quantiles) in enumerate(
+            zip(self._rig.sensors, self._quantiles, strict=True)
+        ):
+            # half a window
+            every = max(1, int(sensor.window_rows / sensor.rate_hz * self._rig.tick_hz / 2))
             ticks = np.flatnonzero(step.present[:, index])[::every]
-            size = max(1, BATCH_VALUES // (sensor.width * max(sensor.window_rows, 2 * len(QUANTILES))))
+            size = max(
+                1, BATCH_VALUES // (sensor.width * max(sensor.window_rows, 2 * len(QUANTILES)))
+            )
             for start in range(0, len(ticks), size):
                 found = np.stack(
-                    levels_and_spreads(by_signal(step.windows[index].take(ticks[start : start + size]), sensor)), axis=1
+                    levels_and_spreads(
+                        by_signal(step.windows[index].take(ticks[start : start + size]), sensor)
+                    ),
+                    axis=1,
                 )
                 self._counts[index] += [
-                    test(found[..., None], quantiles).sum(axis=0) for test in (np.less, np.less_equal)
+                    test(found[..., None], quantiles).sum(axis=0)
+                    for test in (np.less, np.less_equal)
                 ]
             self._windows[index] += len(ticks)
 
     def drifts(self) -> list[Drift]:
         found = []
-        for sensor, counts, windows in zip(self._rig.sensors, self._counts, self._windows, strict=True):
+        for sensor, counts, windows in zip(
+            self._rig.sensors, self._counts, self._windows, strict=True
+        ):
             if windows:
                 below, not_above = counts / windows
                 outside = below[..., 0] + 1 - not_above[..., -1]
                 distance = np.maximum(below - QUANTILES, QUANTILES - not_above).max(axis=2).clip(0)
-                kind, signal = worst = np.unravel_index((outside + distance).argmax(), outside.shape)
+                kind, signal = worst = np.unravel_index(
+                    (outside + distance).argmax(), outside.shape
+                )
                 names = sensor.name, sensor.signals[signal], ("level", "spread")[kind]
                 found.append(Drift(*names, float(outside[worst]), float(distance[worst])))
         return found

@@ -15,7 +15,11 @@ import numpy as np
 from limphome.calibration.auditing.collect.answers import DRIVEN, Column, SubsetScorer
 from limphome.calibration.auditing.collect.drift import DriftCounts, DriftWatch
 from limphome.calibration.auditing.collect.outages import DriveOutage, OutageWatch, Unnoticed
-from limphome.calibration.auditing.collect.recorded_answers import Basis, RecordedAnswers, with_recorded_regimes
+from limphome.calibration.auditing.collect.recorded_answers import (
+    Basis,
+    RecordedAnswers,
+    with_recorded_regimes,
+)
 from limphome.calibration.auditing.collect.regimes import Regimes, regimes_at, tags_of
 from limphome.calibration.auditing.collect.seen_drives import SeenCollector, SeenResult
 from limphome.calibration.auditing.collect.sums import Conditions, DriveSums, Ledger
@@ -59,7 +63,7 @@ class DriveResult:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """How drives are read: with a rig that the user gave, or else the bundle's or the one that ran."""
+    """How drives are read: with the user's rig, or else with the bundle's or the one that ran."""
 
     rig_files: Mapping[str, bytes] | None
     faults: list[str]
@@ -75,9 +79,17 @@ class ReadOptions:
 class CountSubsets:
     read_options: ReadOptions
 
-    def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> dict[int, int]:
+    def __call__(
+        self, backends: list[Backend], drive: Path, progress: Callable[[int], object]
+    ) -> dict[int, int]:
         opened, faults = self.read_options.open(backends[0], drive)
-        return dict(Counter(subset for step in opened.steps(faults)[1] for subset in subsets_of(step.present).tolist()))
+        return dict(
+            Counter(
+                subset
+                for step in opened.steps(faults)[1]
+                for subset in subsets_of(step.present).tolist()
+            )
+        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +99,9 @@ class AuditDrive:
     sweep_windows: int
     rows: Path | None  # a folder for the rows of each tick
 
-    def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> DriveResult:
+    def __call__(
+        self, backends: list[Backend], drive: Path, progress: Callable[[int], object]
+    ) -> DriveResult:
         opened, faults = self.read_options.open(backends[0], drive)
         ours, *theirs = (SubsetScorer(backend, self.subsets) for backend in backends)
         rig = opened.rig
@@ -125,9 +139,13 @@ class AuditDrive:
                 found = regimes_at(opened, tags, step)
                 numbers = regimes.numbered(found, len(truth))
                 present = subsets_of(step.present)
-                ticks = Conditions(elapsed_ns, numbers, present, injected, basis, subsets_of(replayed.present))
+                ticks = Conditions(
+                    elapsed_ns, numbers, present, injected, basis, subsets_of(replayed.present)
+                )
                 ledger.add(ticks, answers, truth)
-                timeline.add(elapsed_ns, step.present, basis != Basis.UNSCORED, answers[DRIVEN], truth)
+                timeline.add(
+                    elapsed_ns, step.present, basis != Basis.UNSCORED, answers[DRIVEN], truth
+                )
                 drift.add(replayed)
                 if rows:
                     rows.add(step, answers[DRIVEN], truth, found, ticks)
@@ -196,7 +214,9 @@ def _their_steps(
     return itertools.repeat(None)
 
 
-def _compared(theirs: SubsetScorer, answers: dict[Column, Answers], step: Step, other: Step) -> dict[Column, Answers]:
+def _compared(
+    theirs: SubsetScorer, answers: dict[Column, Answers], step: Step, other: Step
+) -> dict[Column, Answers]:
     if not np.array_equal(step.block.ticks_ns, other.block.ticks_ns):
         raise InputError(f"{theirs.bundle.folder} cannot be compared: its rig gives other ticks.")
     found: dict[Column, Answers] = {}

@@ -1,4 +1,4 @@
-"""What failed on one drive, whether it was injected, and what was answered before it was noticed."""
+"""One drive's outages: which were injected, and what was answered before each was noticed."""
 
 import bisect
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +33,9 @@ class DriveOutage:
 
 @dataclass
 class Unnoticed:
-    """The ticks between a sensor's first missed row and its leaving, at which its stale window was still fused."""
+    """The ticks between a sensor's first missed row and its leaving, at which its stale window was
+    still fused.
+    """
 
     sensor: str
     injected: bool
@@ -51,12 +53,16 @@ class Unnoticed:
 
 def _share_a_message(rig: Rig, one: Sensor, other: Sensor) -> bool:
     """On a serial link, the player drops all messages or none."""
-    shared = rig.messages(one.link, one.signals).keys() & rig.messages(other.link, other.signals).keys()
+    shared = (
+        rig.messages(one.link, one.signals).keys() & rig.messages(other.link, other.signals).keys()
+    )
     return one.link == other.link and (bool(shared) or isinstance(rig.links[one.link], SerialLink))
 
 
 def _played_spans_ns(rig: Rig, sensor: Sensor, played: Sequence[Fault]) -> list[tuple[int, int]]:
-    """Return the times in which the faults of a bench test can keep a sensor out, joined where they overlap."""
+    """Return the times in which the faults of a bench test can keep a sensor out, joined where they
+    overlap.
+    """
     wired = {other.name for other in rig.sensors if _share_a_message(rig, sensor, other)}
     spans_ns: list[tuple[int, int]] = []
     for fault in sorted(played, key=lambda fault: fault.from_ns):
@@ -78,7 +84,10 @@ class _Span:
 
 
 class _Outages:
-    """The times at which one sensor is out. One that begins within an `excused` span counts from that span's end."""
+    """The times at which one sensor is out.
+
+    One that begins within an `excused` span counts from that span's end.
+    """
 
     def __init__(self, sensor: str, excused_ns: Sequence[tuple[int, int]] = ()) -> None:
         self._sensor = sensor
@@ -91,8 +100,14 @@ class _Outages:
         for change in (change for change in step.changes if change.sensor == self._sensor):
             current = self.spans[-1] if self.spans and self.spans[-1].end_ns == FOREVER else None
             if change.state.is_outage and not current:
-                ends_ns = (end_ns for start_ns, end_ns in self._excused_ns if start_ns <= change.t_ns < end_ns)
-                self.spans.append(_Span(min(next(ends_ns, change.t_ns), FOREVER), FOREVER, change.state))
+                ends_ns = (
+                    end_ns
+                    for start_ns, end_ns in self._excused_ns
+                    if start_ns <= change.t_ns < end_ns
+                )
+                self.spans.append(
+                    _Span(min(next(ends_ns, change.t_ns), FOREVER), FOREVER, change.state)
+                )
                 leavings.append(change)
             elif current and not change.state.is_outage:
                 current.end_ns = change.t_ns
@@ -116,7 +131,10 @@ class _Outages:
 
 
 class _SensorWatch:
-    """An outage is real where the drive has it with no fault injected. The rest of the time out is injected."""
+    """An outage is real where the drive has it with no fault injected.
+
+    The rest of the time out is injected.
+    """
 
     def __init__(self, index: int, sensor: Sensor, played_ns: Sequence[tuple[int, int]]) -> None:
         self.index = index
@@ -124,9 +142,12 @@ class _SensorWatch:
         self._all = _Outages(sensor.name)
         self._real = _Outages(sensor.name, played_ns)
         self._last_row_ns = NEVER
-        self._recent = np.empty((4, 0), np.int64)  # for each tick: its time, and labelled, right and right without
+        # for each tick: its time, and labelled, right and right without
+        self._recent = np.empty((4, 0), np.int64)
 
-    def add(self, step: Step, faultless: Step, outcomes: Ints, costs: dict[tuple[str, bool], Unnoticed]) -> Bools:
+    def add(
+        self, step: Step, faultless: Step, outcomes: Ints, costs: dict[tuple[str, bool], Unnoticed]
+    ) -> Bools:
         """Tell at which ticks the sensor was out because of an injected fault."""
         name = self.sensor.name
         self._real.add(faultless)
@@ -143,7 +164,9 @@ class _SensorWatch:
                 _charge(cost, (change.t_ns - missed_ns) / SECOND, blind)
         self._last_row_ns = int(rows_ns[-1])
         # No later outage can be blamed on a tick before the last row, or on one in a gap.
-        self._recent = recent[:, recent[0] > (step.block.until_ns if step.block.gap else rows_ns[-1])]
+        self._recent = recent[
+            :, recent[0] > (step.block.until_ns if step.block.gap else rows_ns[-1])
+        ]
         return self._all.covers(step.block.ticks_ns) & ~self._real.covers(step.block.ticks_ns)
 
     def outages(self, drive_end_ns: int) -> Iterator[tuple[_Span, bool]]:
@@ -181,15 +204,24 @@ class OutageWatch:
         self._start_ns = self.end_ns = start_ns
         self.costs: dict[tuple[str, bool], Unnoticed] = {}
         rig = drive.rig
-        played = parse_faults(drive.recording.rig.played_faults, drive.recording.rig) if drive.recording else ()
+        played = (
+            parse_faults(drive.recording.rig.played_faults, drive.recording.rig)
+            if drive.recording
+            else ()
+        )
         self._spoiling = [fault for fault in (*faults, *played) if fault.kind != "drop"]
         self._sensors = [
             _SensorWatch(index, sensor, _played_spans_ns(rig, sensor, played))
             for index, sensor in enumerate(rig.sensors)
         ]
 
-    def add(self, step: Step, faultless: Step, answers: Mapping[Column, Answers], truth: Ints) -> Bools:
-        """Tell which ticks were under an injected fault. `faultless` is the same step without the audit's faults."""
+    def add(
+        self, step: Step, faultless: Step, answers: Mapping[Column, Answers], truth: Ints
+    ) -> Bools:
+        """Tell which ticks were under an injected fault.
+
+        `faultless` is the same step without the audit's faults.
+        """
         ticks_ns = step.block.ticks_ns
         present = subsets_of(step.present)
         self.end_ns = step.block.until_ns
@@ -204,7 +236,9 @@ class OutageWatch:
                     known |= (others == subset) & without.answered
                     right_without |= (others == subset) & without.right(truth)
             scored = known & answers[PATH].answered & (truth != UNLABELLED)
-            outcomes = np.stack([ticks_ns, scored, scored & answers[DRIVEN].right(truth), scored & right_without])
+            outcomes = np.stack(
+                [ticks_ns, scored, scored & answers[DRIVEN].right(truth), scored & right_without]
+            )
             injected.append(watch.add(step, faultless, outcomes, self.costs))
         under_fault: Bools = np.sum(injected, axis=0) > 0
         return under_fault

@@ -36,7 +36,9 @@ def _predictions_at(ticks_ns: Ints, stretch: RecordedSpan) -> list[Prediction | 
 
 
 def with_recorded_regimes(step: Step, stretch: RecordedSpan, rig: Rig, recorded_rig: Rig) -> Step:
-    """Return the step of a gap with the bands and the truth that the run noted, where the rigs agree on them."""
+    """Return the step of a gap with the bands and the truth that the run noted, where the rigs
+    agree on them.
+    """
     bands = step.bands.copy()
     reference = None if step.reference is None else step.reference.copy()
     same_truth = rig.reference == recorded_rig.reference and rig.classes == recorded_rig.classes
@@ -48,7 +50,9 @@ def with_recorded_regimes(step: Step, stretch: RecordedSpan, rig: Rig, recorded_
             known = regime in recorded_rig.regimes and band in regime.bands
             bands[tick, index] = regime.bands.index(band) if known else UNKNOWN_BAND
         if reference is not None and same_truth:
-            reference[tick] = UNLABELLED if prediction.truth is None else rig.classes.index(prediction.truth)
+            reference[tick] = (
+                UNLABELLED if prediction.truth is None else rig.classes.index(prediction.truth)
+            )
     return dataclasses.replace(step, bands=bands, reference=reference)
 
 
@@ -59,7 +63,9 @@ def _same_decoding(rig: Rig, recorded_rig: Rig) -> bool:
             return False
         link = rig.links[sensor.link]
         recorded_link = recorded_rig.links[sensor.link]
-        if any(link.place_of(signal) != recorded_link.place_of(signal) for signal in sensor.signals):
+        if any(
+            link.place_of(signal) != recorded_link.place_of(signal) for signal in sensor.signals
+        ):
             return False
     return True
 
@@ -75,27 +81,40 @@ def _merged(answers: Answers, others: Answers) -> Answers:
 
 
 class RecordedAnswers:
-    """A run's answer counts only if the audit would have given it too: the same model, on the same data."""
+    """A run's answer counts only if the audit would have given it too: the same model, on the same
+    data.
+    """
 
     def __init__(self, drive: Drive, scorer: SubsetScorer, faults: Sequence[Fault]) -> None:
         assert drive.recording is not None
         self._rig = drive.rig
         self._confidence = scorer.confidence
         self._recorded_rig = drive.recording.rig
-        self._recorded_confidence: Confidence | None = None  # None unless this model ran, on the same decoding
+        # None unless this model ran, on the same decoding
+        self._recorded_confidence: Confidence | None = None
         ran = drive.recording.header.model
         same_model = ran and ran.graphs_hash == scorer.bundle.graphs_hash
         same_inputs = not self._rig.model_difference(self._recorded_rig)
-        if ran and same_model and same_inputs and _same_decoding(drive.decoding_rig(), self._recorded_rig):
+        if (
+            ran
+            and same_model
+            and same_inputs
+            and _same_decoding(drive.decoding_rig(), self._recorded_rig)
+        ):
             self._recorded_confidence = Confidence(ran.calibration, self._rig.sensor_names)
         # A window holds what a fault has spoilt for some time after that has ended.
         recoveries_ns = {sensor.name: recovery_ns(sensor) for sensor in self._rig.sensors}
-        self._faults = [dataclasses.replace(fault, to_ns=fault.to_ns + recoveries_ns[fault.sensor]) for fault in faults]
+        self._faults = [
+            dataclasses.replace(fault, to_ns=fault.to_ns + recoveries_ns[fault.sensor])
+            for fault in faults
+        ]
 
     def fill_in(
         self, columns: Mapping[Column, Answers], replayed: Step, as_run: Step, stretch: RecordedSpan
     ) -> tuple[dict[Column, Answers], Ints]:
-        """Return the columns with the run's answers where a sensor is unrecorded, and each tick's `Basis`."""
+        """Return the columns with the run's answers where a sensor is unrecorded, and each tick's
+        `Basis`.
+        """
         redone = (replayed.states != State.UNRECORDED).all(axis=1)
         if redone.all():
             return dict(columns), np.full(len(redone), Basis.REDONE)
@@ -109,7 +128,9 @@ class RecordedAnswers:
             elif column == DRIVEN:
                 filled[column] = _merged(answers.only(redone), recorded.only(~below_floor))
             elif column[0] == "subset":
-                filled[column] = _merged(answers.only(redone | usable), recorded.only(present == column[1]))
+                filled[column] = _merged(
+                    answers.only(redone | usable), recorded.only(present == column[1])
+                )
             else:
                 filled[column] = answers.only(redone)
         return filled, np.select([redone, usable], [Basis.REDONE, Basis.RECORDED], Basis.UNSCORED)
@@ -117,7 +138,9 @@ class RecordedAnswers:
     def _recorded(
         self, as_run: Step, stretch: RecordedSpan, wanted: Bools, below_floor: Bools
     ) -> tuple[Answers, Bools]:
-        """Return the run's answers at the `wanted` ticks, and at which of them what it said can be used."""
+        """Return the run's answers at the `wanted` ticks, and at which of them what it said can be
+        used.
+        """
         ticks_ns = as_run.block.ticks_ns
         classes = self._rig.classes
         probs = np.full((len(ticks_ns), len(classes)), np.nan)
@@ -129,7 +152,9 @@ class RecordedAnswers:
         subsets = subsets_of(as_run.present).tolist()
         for tick in np.flatnonzero(wanted).tolist():
             prediction = predictions[tick]
-            if prediction is None or not self._would_give(prediction, subsets[tick], below_floor[tick]):
+            if prediction is None or not self._would_give(
+                prediction, subsets[tick], below_floor[tick]
+            ):
                 continue
             usable[tick] = True
             if prediction.probs:
@@ -138,7 +163,9 @@ class RecordedAnswers:
         return Answers.of(probs, in_set), usable
 
     def _would_give(self, prediction: Prediction, subset: int, below_floor: bool) -> bool:
-        if self._recorded_confidence is None or prediction.present != names_of(subset, self._rig.sensor_names):
+        if self._recorded_confidence is None or prediction.present != names_of(
+            subset, self._rig.sensor_names
+        ):
             return False
         if prediction.no_answer == "below_floor":
             return below_floor

@@ -1,4 +1,4 @@
-"""The regimes that ticks fall into: bands of the rig's signals, and the tags of drives and labels."""
+"""The regimes that ticks fall into: bands of signals, and the tags of drives and labels."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,8 @@ from limphome.runtime.core.pipeline import Step
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.inference.predictor import UNKNOWN_REGIME
 
-MAX_VALUES = 24  # a tag with more is a remark or a serial number; further values are lumped together
+# a tag with more is a remark or a serial number; further values are lumped together
+MAX_VALUES = 24
 OTHER = "(other)"
 
 
@@ -20,13 +21,22 @@ def _folded(tags: Mapping[str, str]) -> dict[str, str]:
 
 
 def tags_of(drive: Drive) -> list[str]:
-    return list(dict.fromkeys(name for tags in (drive.config.tags, *drive.labels.tags) for name in _folded(tags)))
+    return list(
+        dict.fromkeys(
+            name for tags in (drive.config.tags, *drive.labels.tags) for name in _folded(tags)
+        )
+    )
 
 
 def regimes_at(drive: Drive, names: Sequence[str], step: Step) -> dict[str, tuple[list[str], Ints]]:
     """Return, for each way of dividing the ticks, some values and which of them each tick has."""
-    stretches, of_tick = np.unique(drive.labels.stretch_at(step.block.ticks_ns), return_inverse=True)
-    tags = [_folded(drive.config.tags) | _folded(drive.labels.tags[stretch]) for stretch in stretches.tolist()]
+    stretches, of_tick = np.unique(
+        drive.labels.stretch_at(step.block.ticks_ns), return_inverse=True
+    )
+    tags = [
+        _folded(drive.config.tags) | _folded(drive.labels.tags[stretch])
+        for stretch in stretches.tolist()
+    ]
     found = {name: ([tag.get(name, UNKNOWN_REGIME) for tag in tags], of_tick) for name in names}
     for regime, bands in zip(drive.rig.regimes, step.bands.T, strict=True):
         found[regime.name] = [*regime.bands, UNKNOWN_REGIME], bands
@@ -40,14 +50,20 @@ class Regimes:
         self._values: Counter[str] = Counter()
 
     def adopt(self, names: Sequence[tuple[str, str]], tags: Iterable[str]) -> list[list[int]]:
-        """Return what each regime of one drive counts as here. Of the `tags` that it lacks, all of it is unknown."""
+        """Return what each regime of one drive counts as here.
+
+        Of the `tags` that it lacks, all of it is unknown.
+        """
         own = {name for name, _ in names}
         unknown = [self._number(name, UNKNOWN_REGIME) for name in tags if name not in own]
         return [[OVERALL, *unknown], *([self._number(*name)] for name in names[1:])]
 
     def numbered(self, found: dict[str, tuple[list[str], Ints]], ticks: int) -> Ints:
         """Return [ways, ticks], where the first way is OVERALL."""
-        ways = [np.array([self._number(name, value) for value in values])[at] for name, (values, at) in found.items()]
+        ways = [
+            np.array([self._number(name, value) for value in values])[at]
+            for name, (values, at) in found.items()
+        ]
         return np.stack([np.full(ticks, OVERALL), *ways])
 
     def _number(self, name: str, value: str) -> int:

@@ -27,14 +27,21 @@ class SeenCollector:
 
     def __init__(self, bundles: Sequence[Bundle]) -> None:
         self._seen = list(map(_seen_by, bundles))
-        self._fingerprinter = Fingerprinter(bundles[0].rig, [drive for drives in self._seen for drive in drives], MARKS)
+        self._fingerprinter = Fingerprinter(
+            bundles[0].rig, [drive for drives in self._seen for drive in drives], MARKS
+        )
 
     def add(self, step: Step) -> None:
         self._fingerprinter.add(step)
 
     def seen(self) -> SeenResult:
-        names = [found.name if (found := self._fingerprinter.original(drives)) else None for drives in self._seen]
-        return SeenResult(names, self._fingerprinter.fingerprint("", "").marks, dict(self._fingerprinter.values))
+        names = [
+            found.name if (found := self._fingerprinter.original(drives)) else None
+            for drives in self._seen
+        ]
+        return SeenResult(
+            names, self._fingerprinter.fingerprint("", "").marks, dict(self._fingerprinter.values)
+        )
 
 
 def seen_as(bundle: Bundle, original: str | None, group: str) -> str | None:
@@ -44,7 +51,10 @@ def seen_as(bundle: Bundle, original: str | None, group: str) -> str | None:
 
 
 class DuplicateDrives:
-    """The audited drives. A copy of an earlier one is no new evidence, so it takes that one's name and group."""
+    """The audited drives.
+
+    A copy of an earlier one is no new evidence, so it takes that one's name and group.
+    """
 
     def __init__(self) -> None:
         self.drives: list[DriveFingerprint] = []
@@ -57,5 +67,7 @@ class DuplicateDrives:
                 owner = self._owners.setdefault((sensor, marks[at : at + 8]), len(self.drives))
                 shared.setdefault(owner, set()).add(sensor)
         shared.pop(len(self.drives), None)
-        originals = (self.drives[owner] for owner in sorted(shared) if holds_most(shared[owner], seen.values))
+        originals = (
+            self.drives[owner] for owner in sorted(shared) if holds_most(shared[owner], seen.values)
+        )
         self.drives.append(next(originals, DriveFingerprint(name, group, {})))

@@ -1,7 +1,10 @@
-"""The sums behind every figure of an audit. Their size depends on the variety in the drives, not on their length.
+"""The sums behind every figure of an audit.
 
-A cell holds the ticks of one drive, block of time and regime at which the same sensors were present, and the same
-ones were recorded. So within a cell, each column has an answer for all the ticks or for none.
+Their size depends on the variety in the drives, not on their length.
+
+A cell holds the ticks of one drive, block of time and regime at which the same sensors were
+present, and the same ones were recorded. So within a cell, each column has an answer for all the
+ticks or for none.
 """
 
 from collections.abc import Mapping, Sequence
@@ -49,15 +52,25 @@ class Ledger:
     def __init__(self, rig: Rig) -> None:
         window_s = max(sensor.window_rows / sensor.rate_hz for sensor in rig.sensors)
         self.block_ns = max(MIN_BLOCK_NS, to_ns(BLOCK_WINDOWS * window_s))
-        self._cells: dict[tuple[int, ...], tuple[Ints, Floats]] = {}  # only the columns with an answer, and their sums
+        # only the columns with an answer, and their sums
+        self._cells: dict[tuple[int, ...], tuple[Ints, Floats]] = {}
         self._columns: list[Column] = []
         self._later_blocks: set[tuple[int, ...]] = set()  # than each drive's first
 
     def add(self, ticks: Conditions, answers: Mapping[Column, Answers], truth: Ints) -> None:
         blocks = ticks.elapsed_ns // self.block_ns
-        parts = 0, blocks, ticks.regimes, ticks.present, ticks.injected, ticks.basis, ticks.replayable
+        parts = (
+            0,
+            blocks,
+            ticks.regimes,
+            ticks.present,
+            ticks.injected,
+            ticks.basis,
+            ticks.replayable,
+        )
         keys = np.stack(np.broadcast_arrays(*parts), axis=2)
-        changes = np.diff(keys, axis=1, prepend=-1).any(axis=2)  # ticks come in long runs, which is quicker to sort
+        # ticks come in long runs, which is quicker to sort
+        changes = np.diff(keys, axis=1, prepend=-1).any(axis=2)
         distinct, of_run = np.unique(keys[changes], axis=0, return_inverse=True)
         cells = of_run.ravel()[changes.cumsum() - 1].reshape(changes.shape)
         count = len(distinct)
@@ -68,7 +81,9 @@ class Ledger:
         sums[:, driven, LABELLED] = summed(cells, count, truth != UNLABELLED)
         for index, column in enumerate(answers.values()):
             sums[:, index, :SUMS] = sums_of(column, truth, cells, count)
-            for place, values in enumerate((column.answered, column.confidence, column.right(answers[PATH].labels))):
+            for place, values in enumerate(
+                (column.answered, column.confidence, column.right(answers[PATH].labels))
+            ):
                 sums[:, index, ANSWERED + place] = summed(cells, count, values)
         for key, cell in zip(distinct.tolist(), sums, strict=True):
             kept = np.flatnonzero(cell.any(axis=1))
@@ -76,16 +91,23 @@ class Ledger:
         self._bound()
 
     def cells(self) -> DriveSums:
-        return DriveSums(self.block_ns, self._columns, [(key, *cell) for key, cell in self._cells.items()])
+        return DriveSums(
+            self.block_ns, self._columns, [(key, *cell) for key, cell in self._cells.items()]
+        )
 
     def merge(self, drive: int, found: DriveSums, regimes: Sequence[Sequence[int]]) -> None:
-        """Add a drive's cells. Each of its own regimes counts as the ones that are listed for it."""
+        """Add a drive's cells.
+
+        Each of its own regimes counts as the ones that are listed for it.
+        """
         self._columns = found.columns
         while self.block_ns < found.block_ns:
             self._coarsen()
         for (_, block, regime, *rest), columns, sums in found.cells:
             for number in regimes[regime]:
-                self._put((drive, block * found.block_ns // self.block_ns, number, *rest), columns, sums)
+                self._put(
+                    (drive, block * found.block_ns // self.block_ns, number, *rest), columns, sums
+                )
         self._bound()
 
     def _bound(self) -> None:

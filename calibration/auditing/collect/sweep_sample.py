@@ -1,4 +1,6 @@
-"""An even sample of labelled ticks, each with two windows' worth of rows, for the sweeps to inject faults into."""
+"""An even sample of labelled ticks, each with two windows' worth of rows, for the sweeps to inject
+faults into.
+"""
 
 from dataclasses import dataclass
 
@@ -12,7 +14,8 @@ from limphome.runtime.rig.spec import UNLABELLED, Rig
 from limphome.runtime.subsets import subsets_of
 
 MAX_VALUES = 8_000_000
-FULL_SAMPLE_SENSORS = 3  # each further sensor adds sweeps and makes each dearer, so the sample shrinks
+# each further sensor adds sweeps and makes each dearer, so the sample shrinks
+FULL_SAMPLE_SENSORS = 3
 MIN_CLIPS = 100
 
 
@@ -62,7 +65,13 @@ class ClipSampler:
             self._tails = [np.full_like(tail, np.nan) for tail in self._tails]
         longer = []
         for index, window in enumerate(step.windows):
-            longer.append(Windows(np.concatenate([self._tails[index], window.rows]), window.starts, 2 * window.length))
+            longer.append(
+                Windows(
+                    np.concatenate([self._tails[index], window.rows]),
+                    window.starts,
+                    2 * window.length,
+                )
+            )
             self._tails[index] = longer[-1].rows[-2 * window.length : -window.length].copy()
         whole = np.column_stack([~np.isnan(windows.rows[windows.starts, 0]) for windows in longer])
         present = subsets_of(step.present & whole)
@@ -72,7 +81,9 @@ class ClipSampler:
         numbers = self._seen + np.arange(len(ticks))
         self._count(len(ticks))
         ticks, numbers = (array[numbers % self._stride == 0] for array in (ticks, numbers))
-        facts = np.column_stack(np.broadcast_arrays(numbers, 0, elapsed_ns[ticks], present[ticks], truth[ticks]))
+        facts = np.column_stack(
+            np.broadcast_arrays(numbers, 0, elapsed_ns[ticks], present[ticks], truth[ticks])
+        )
         self._parts.append(Clips([windows.take(ticks) for windows in longer], facts))
 
     def _count(self, more: int) -> None:
@@ -85,7 +96,9 @@ class ClipSampler:
         return ClipSample(self._seen, self._stride, self._parts)
 
     def merge(self, drive: int, sample: ClipSample) -> None:
-        """Its ticks are numbered on from a multiple of its stride, so each that is due here is one that it kept."""
+        """Its ticks are numbered on from a multiple of its stride, so each that is due here is one
+        that it kept.
+        """
         first = -(-self._seen // sample.stride) * sample.stride
         self._count(first - self._seen + sample.seen)
         for part in sample.parts:
@@ -93,10 +106,15 @@ class ClipSampler:
             self._parts.append(moved[moved.facts[:, 0] % self._stride == 0])
 
     def clips(self, subset: int) -> Clips | None:
-        """Return those with these sensors present, shuffled so that a slow drift meets every kind of ground."""
+        """Return those with these sensors present, shuffled so that a slow drift meets every kind
+        of ground.
+        """
         if not self._parts:
             return None
-        rows = [np.concatenate(arrays) for arrays in zip(*(part.rows for part in self._parts), strict=True)]
+        rows = [
+            np.concatenate(arrays)
+            for arrays in zip(*(part.rows for part in self._parts), strict=True)
+        ]
         found = Clips(rows, np.concatenate([part.facts for part in self._parts]))
         chosen = evenly(np.flatnonzero(found.facts[:, 3] & subset == subset), self._wanted)
         return found[np.random.default_rng(0).permutation(chosen)] if len(chosen) else None

@@ -12,7 +12,13 @@ import polars as pl
 from limphome.calibration.auditing.collect.recorded_answers import Basis
 from limphome.calibration.auditing.collect.sums import Conditions
 from limphome.calibration.metrics import Answers
-from limphome.runtime.common.files import as_text, draft_folder, drafted, require_replaceable, utf8_name
+from limphome.runtime.common.files import (
+    as_text,
+    draft_folder,
+    drafted,
+    require_replaceable,
+    utf8_name,
+)
 from limphome.runtime.common.types import SECOND, Ints
 from limphome.runtime.common.versions import sha256
 from limphome.runtime.core.pipeline import Step
@@ -33,7 +39,9 @@ def _text_for(scratch: Path) -> Callable[[str], str]:
 
 
 class TickRows:
-    """Keeps each block of one drive in a file of its own, since another drive may bring further columns."""
+    """Keeps each block of one drive in a file of its own, since another drive may bring further
+    columns.
+    """
 
     def __init__(self, rig: Rig, scratch: Path, drive: Path) -> None:
         self._rig = rig
@@ -43,7 +51,9 @@ class TickRows:
         self._text = _text_for(scratch)
 
     def _named(self, names: list[str | None] | list[str], picks: Ints) -> pl.Series:
-        return pl.Series([name and self._text(name) for name in names], dtype=pl.String).gather(picks % len(names))
+        return pl.Series([name and self._text(name) for name in names], dtype=pl.String).gather(
+            picks % len(names)
+        )
 
     def add(
         self,
@@ -54,16 +64,22 @@ class TickRows:
         ticks: Conditions,
     ) -> None:
         classes = self._rig.classes
-        sets, of_tick = np.unique(driven.in_set & driven.answered[:, None], axis=0, return_inverse=True)
+        sets, of_tick = np.unique(
+            driven.in_set & driven.answered[:, None], axis=0, return_inverse=True
+        )
         set_names = [" | ".join(np.array(classes)[members]) or None for members in sets]
         scored = driven.answered & (truth != UNLABELLED)
         columns = {
             "t": step.block.ticks_ns / SECOND,
             "label": self._named([*classes, None], driven.labels),
-            "confidence": pl.Series(np.where(driven.answered, driven.confidence, np.nan), nan_to_null=True),
+            "confidence": pl.Series(
+                np.where(driven.answered, driven.confidence, np.nan), nan_to_null=True
+            ),
             "label_set": self._named(set_names, of_tick.ravel()),
             "truth": self._named([*classes, None], truth),
-            "right": pl.Series([False, True, None]).gather(np.where(scored, driven.right(truth), 2)),
+            "right": pl.Series([False, True, None]).gather(
+                np.where(scored, driven.right(truth), 2)
+            ),
             "injected": ticks.injected,
         }
         for name, states in zip(self._rig.sensor_names, step.states.T, strict=True):
@@ -79,10 +95,15 @@ class TickRows:
 def scratch_for(path: Path) -> Iterator[Path]:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise InputError(f"{path}: the rows are written as {' or '.join(SUFFIXES)}, so end the name with one of them.")
+        raise InputError(
+            f"{path}: the rows are written as {' or '.join(SUFFIXES)}, so end the name with one "
+            "of them."
+        )
     require_replaceable(path, "an audit's rows", _holds_rows)
     is_device = path.exists() and not path.is_file()
-    with draft_folder(Path(tempfile.gettempdir(), path.name) if is_device else path.resolve()) as draft:
+    with draft_folder(
+        Path(tempfile.gettempdir(), path.name) if is_device else path.resolve()
+    ) as draft:
         scratch = draft / f"rows{suffix}"
         scratch.mkdir()
         yield scratch
@@ -101,7 +122,10 @@ def _holds_rows(path: Path) -> bool:
 
 
 def write_rows(path: Path, scratch: Path, drives: Iterable[tuple[Path, str, str]]) -> None:
-    """Join the rows of these drives, each with its name and group. The file appears only if all goes well."""
+    """Join the rows of these drives, each with its name and group.
+
+    The file appears only if all goes well.
+    """
     text = _text_for(scratch)
     with utf8_name(scratch) as scratch_name, drafted(path) as draft, draft.open("wb") as file:
         parts = [

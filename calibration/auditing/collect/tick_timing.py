@@ -36,8 +36,16 @@ class TimingWatch:
             TimingWatch(
                 sum(tick.tick is not None for tick in stretch.ticks),
                 sum(tick.skipped for tick in stretch.ticks),
-                [event.until_ns - event.t_ns for event in stretch.events() if event.kind == "stall"],
-                Counter(round(1000 * latency_ms) for latency_ms in latencies_ms if latency_ms is not None),
+                [
+                    event.until_ns - event.t_ns
+                    for event in stretch.events()
+                    if event.kind == "stall"
+                ],
+                Counter(
+                    round(1000 * latency_ms)
+                    for latency_ms in latencies_ms
+                    if latency_ms is not None
+                ),
                 [host.temperature_c for host in hosts if host.temperature_c is not None],
                 [host.throttled for host in hosts if host.throttled is not None],
             )
@@ -47,7 +55,9 @@ class TimingWatch:
         self.ticks += other.ticks
         self.missed += other.missed
         self.stalls_ns += other.stalls_ns
-        self.latencies_us |= {us: count + self.latencies_us.get(us, 0) for us, count in other.latencies_us.items()}
+        self.latencies_us |= {
+            us: count + self.latencies_us.get(us, 0) for us, count in other.latencies_us.items()
+        }
         self.hottest_c = sorted(self.hottest_c + other.hottest_c)[-1:]
         self.throttled += other.throttled
 
@@ -59,7 +69,12 @@ class TimingWatch:
             values, counts = np.array(sorted(self.latencies_us.items())).T
             ranks = np.column_stack([counts.cumsum() - counts, counts.cumsum() - 1]).ravel()
             for name, share in {"median": 0.5, "p99": 0.99, "max": 1}.items():
-                latency_ms[name] = round(float(np.interp(share * ranks[-1], ranks, values.repeat(2))) / 1000, 3)
-        host = max(self.hottest_c, default=None), float(np.mean(self.throttled)) if self.throttled else None
+                latency_ms[name] = round(
+                    float(np.interp(share * ranks[-1], ranks, values.repeat(2))) / 1000, 3
+                )
+        host = (
+            max(self.hottest_c, default=None),
+            float(np.mean(self.throttled)) if self.throttled else None,
+        )
         longest_s = max(self.stalls_ns, default=0) / SECOND
         return Timing(self.ticks, self.missed, len(self.stalls_ns), longest_s, latency_ms, *host)

@@ -30,20 +30,35 @@ class TimelineWatch:
         self._step_ns = to_ns(max(0.25, 2 / rig.tick_hz))
         self._sums = np.zeros((ABSENT + len(self._sensors), MAX_STEPS))
 
-    def add(self, elapsed_ns: Ints, present: Bools, known: Bools, driven: Answers, truth: Ints) -> None:
+    def add(
+        self, elapsed_ns: Ints, present: Bools, known: Bools, driven: Answers, truth: Ints
+    ) -> None:
         """`known` marks the ticks of which the audit knows what was answered."""
         while elapsed_ns[-1] >= MAX_STEPS * self._step_ns:
-            self._sums = np.hstack([self._sums[:, ::2] + self._sums[:, 1::2], np.zeros_like(self._sums[:, ::2])])
+            self._sums = np.hstack(
+                [self._sums[:, ::2] + self._sums[:, 1::2], np.zeros_like(self._sums[:, ::2])]
+            )
             self._step_ns *= 2
         scored = driven.answered & (truth != UNLABELLED)
-        parts = np.ones(len(truth)), known, driven.answered, driven.confidence, scored, driven.right(truth), *~present.T
+        parts = (
+            np.ones(len(truth)),
+            known,
+            driven.answered,
+            driven.confidence,
+            scored,
+            driven.right(truth),
+            *~present.T,
+        )
         self._sums += [summed(elapsed_ns // self._step_ns, MAX_STEPS, values) for values in parts]
 
     def timeline(self) -> Timeline:
         sums = self._sums[:, : np.flatnonzero(self._sums[TICKS]).max(initial=-1) + 1]
         return Timeline(
             self._step_ns / SECOND,
-            {name: _shares(absent, sums[TICKS]) for name, absent in zip(self._sensors, sums[ABSENT:], strict=True)},
+            {
+                name: _shares(absent, sums[TICKS])
+                for name, absent in zip(self._sensors, sums[ABSENT:], strict=True)
+            },
             _shares(sums[ANSWERED], sums[KNOWN]),
             _shares(sums[CONFIDENCE], sums[ANSWERED]),
             _shares(sums[RIGHT], sums[SCORED]),

@@ -22,12 +22,17 @@ PAGE_TITLE = b"<title>Limphome audit: "
 
 
 def report_text(audit: Audit) -> str:
-    paragraphs = [*audit.cautions, *(f"{question}: {text}" for question, text in audit.answer.items())]
+    paragraphs = [
+        *audit.cautions,
+        *(f"{question}: {text}" for question, text in audit.answer.items()),
+    ]
     for kind in dict.fromkeys(finding.kind for finding in audit.findings):
         texts = [f"- {finding.text}" for finding in audit.findings if finding.kind == kind]
         paragraphs += texts[:MOST_OF_A_KIND]
         if len(texts) > MOST_OF_A_KIND:
-            paragraphs[-1] += f" The page and the JSON have {len(texts) - MOST_OF_A_KIND} more like it."
+            paragraphs[-1] += (
+                f" The page and the JSON have {len(texts) - MOST_OF_A_KIND} more like it."
+            )
     parts = ["\n".join(map(_wrapped, paragraphs)), _subsets(audit)]
     if audit.scored or any(check.gates for check in audit.checks):
         rows = [(check.what, *_figure_and_limit(check), check.outcome) for check in audit.checks]
@@ -42,7 +47,9 @@ def report_text(audit: Audit) -> str:
             )
             for subset in audit.against.subsets[:MOST_ROWS]
         ]
-        parts.append(tabulate(("sensors", audit.bundle, audit.against.bundle, "difference"), compared))
+        parts.append(
+            tabulate(("sensors", audit.bundle, audit.against.bundle, "difference"), compared)
+        )
     if audit.scored:
         parts.append(_wrapped(wording.method(audit)))
     return "\n\n".join(parts)
@@ -56,7 +63,10 @@ def _subsets(audit: Audit) -> str:
     labelled = audit.scored
     listed = audit.subsets
     if len(listed) > MOST_ROWS:
-        used = sorted((subset for subset in listed if len(subset.sensors) > 1), key=lambda subset: -subset.ticks_in_use)
+        used = sorted(
+            (subset for subset in listed if len(subset.sensors) > 1),
+            key=lambda subset: -subset.ticks_in_use,
+        )
         listed = [subset for subset in used[:MOST_USED] if subset.ticks_in_use] + [
             s for s in listed if len(s.sensors) == 1
         ]
@@ -66,7 +76,11 @@ def _subsets(audit: Audit) -> str:
             percent(subset.ticks_in_use / audit.ticks),
             percent(subset.expected_accuracy),
             *(
-                (percent(subset.intervals.get("accuracy")), percent(subset.confidence), decimals(subset.ece))
+                (
+                    percent(subset.intervals.get("accuracy")),
+                    percent(subset.confidence),
+                    decimals(subset.ece),
+                )
                 if labelled
                 else (percent(subset.mean_confidence), percent(subset.agreement))
             ),
@@ -85,16 +99,27 @@ def _figure_and_limit(check: Check) -> tuple[str, str]:
 
 
 def _line(pairs: Iterable[tuple[float, float | None]]) -> str:
-    """Return an SVG path through points on a plot 100 high, whose values run from 0 to 1. None breaks the line."""
-    runs = (list(run) for missing, run in groupby(pairs, lambda pair: pair[1] is None) if not missing)
-    return "".join("M" + " ".join(f"{x:.4g},{100 * (1 - (y or 0)):.3g}" for x, y in run) + "h0" for run in runs)
+    """Return an SVG path through points on a plot 100 high, whose values run from 0 to 1.
+
+    None breaks the line.
+    """
+    runs = (
+        list(run) for missing, run in groupby(pairs, lambda pair: pair[1] is None) if not missing
+    )
+    return "".join(
+        "M" + " ".join(f"{x:.4g},{100 * (1 - (y or 0)):.3g}" for x, y in run) + "h0" for run in runs
+    )
 
 
 def _paths(timeline: Timeline) -> list[tuple[int, int, list[str]]]:
     """Return the stretches of steps in which the same sensors were present most of the time."""
     shares = zip(*timeline.absent.values(), strict=True)
     steps = [
-        [name for name, out in zip(timeline.absent, share, strict=True) if out is not None and out <= 0.5]
+        [
+            name
+            for name, out in zip(timeline.absent, share, strict=True)
+            if out is not None and out <= 0.5
+        ]
         for share in shares
     ]
     runs = [(value, list(run)) for value, run in groupby(range(len(steps)), steps.__getitem__)]
@@ -102,9 +127,15 @@ def _paths(timeline: Timeline) -> list[tuple[int, int, list[str]]]:
 
 
 def _gaps(shares: Sequence[float | None]) -> str:
-    """Return an SVG path over the steps in which a sensor was out, as high as the share of their ticks."""
+    """Return an SVG path over the steps in which a sensor was out, as high as the share of their
+    ticks.
+    """
     heights = [max(3, math.ceil(10 * share)) if share else 0 for share in shares]
-    runs = [(height, list(run)) for height, run in groupby(range(len(heights)), heights.__getitem__) if height]
+    runs = [
+        (height, list(run))
+        for height, run in groupby(range(len(heights)), heights.__getitem__)
+        if height
+    ]
     return "".join(f"M{run[0]},10v-{height}h{len(run)}v{height}z" for height, run in runs)
 
 
@@ -121,7 +152,10 @@ def report_html(audit: Audit) -> str:
     )
     spellings = (percent, points, decimals, wording.duration, wording.joined, wording.counted)
     environment.filters.update(
-        {spelling.__name__: spelling for spelling in spellings}, line=_line, paths=_paths, gaps=_gaps
+        {spelling.__name__: spelling for spelling in spellings},
+        line=_line,
+        paths=_paths,
+        gaps=_gaps,
     )
     environment.globals.update(zip=zip, figure_and_limit=_figure_and_limit)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))

@@ -12,7 +12,9 @@ from limphome.runtime.rig.spec import Sensor
 
 
 class ContentJudge:
-    """Tells whether a window is unfit by what its rows hold: it is frozen or has been, or it was not recorded."""
+    """Tells whether a window is unfit by what its rows hold: it is frozen or has been, or it was
+    not recorded.
+    """
 
     def __init__(self, sensor: Sensor, *, pushed: bool, after_gap: bool) -> None:
         still = sensor.frozen_limit
@@ -21,28 +23,39 @@ class ContentJudge:
         limited = still is not None and math.isfinite(still.seconds)
         self._repeats = Repeats(at_zero=still.at_zero) if still and limited else None
         self._limit = max(2, round(still.seconds * sensor.rate_hz)) if still and limited else 0
-        self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}  # rows since the last such one
+        # rows since the last such one
+        self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}
         self._verdict = 0
         if after_gap:  # the first row may be the tail of a line
             self._since[State.UNRECORDED] = -1
             self._verdict = State.UNRECORDED.value
 
     def verdicts(self, rows: Doubles) -> Ints | None:
-        """Return the state before the first row and after each row, or None if all are 0, which is PRESENT."""
+        """Return the state before the first row and after each row, or None if all are 0, which is
+        PRESENT.
+        """
         runs = self._repeats.of(rows) if self._repeats else None
         omitted = rows[:, -1] == UNRECORDED if self._pushed else np.False_
         if not self._verdict and runs is None and not (self._pushed and omitted.any()):
             return None
-        frozen = self._rows_since(State.FROZEN, len(rows), np.False_ if runs is None else runs >= self._limit)
+        frozen = self._rows_since(
+            State.FROZEN, len(rows), np.False_ if runs is None else runs >= self._limit
+        )
         # What was not recorded may have been the start of a freeze.
-        unknown = self._rows_since(State.UNRECORDED, len(rows), omitted) < self._window_rows + self._limit
-        states = np.where(frozen == 0, State.FROZEN, np.where(frozen < self._window_rows, State.REFILLING, 0))
+        unknown = (
+            self._rows_since(State.UNRECORDED, len(rows), omitted) < self._window_rows + self._limit
+        )
+        states = np.where(
+            frozen == 0, State.FROZEN, np.where(frozen < self._window_rows, State.REFILLING, 0)
+        )
         verdicts = np.concatenate(([self._verdict], np.where(unknown, State.UNRECORDED, states)))
         self._verdict = verdicts[-1]
         return verdicts
 
     def _rows_since(self, kind: State, count: int, marked: Bools | np.bool_) -> Ints:
         places = np.arange(count)
-        since: Ints = places - np.maximum.accumulate(np.where(marked, places, -1 - self._since[kind]))
+        since: Ints = places - np.maximum.accumulate(
+            np.where(marked, places, -1 - self._since[kind])
+        )
         self._since[kind] = int(since[-1]) if count else self._since[kind]
         return since

@@ -1,4 +1,6 @@
-"""Frozen sensors: learning from drives how long a sensor may repeat itself, and judging rows by that."""
+"""Frozen sensors: learning from drives how long a sensor may repeat itself, and judging rows by
+that.
+"""
 
 import re
 
@@ -10,7 +12,8 @@ from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.rig.spec import FrozenLimit, Sensor
 
 MIN_ROWS_TO_LEARN = 200
-# A sensor that has repeated itself for longer than both of these may well stand still for good reason.
+# A sensor that has repeated itself for longer than both of these may well stand still for good
+# reason.
 MAX_LIVELY_RUN = 8
 MAX_LIVELY_S = 0.25
 MARGIN = 4
@@ -19,7 +22,8 @@ MIN_FROZEN_ROWS = 10
 MIN_FROZEN_S = 0.1
 ZERO = 1e-9  # scaling can leave a raw zero a little off
 GRAVITY = (9.81, 1000.0, 1.0)  # in m/s², mg and g
-POSITION = re.compile(r"(?i)NAV-|(.*[._])?(lat|lon|latitude|longitude|altitude)$")  # receivers hold these at rest
+# receivers hold these at rest
+POSITION = re.compile(r"(?i)NAV-|(.*[._])?(lat|lon|latitude|longitude|altitude)$")
 STEADY_LEVEL = 0.7  # the lowest level of a signal such as gravity, as a share of its highest
 
 
@@ -45,9 +49,9 @@ class Repeats:
         self._last = rows[-1].copy()
         before = self._run
         self._run = 1
-        if len(rows) <= FEW_ROWS and len({last.item(0) if last is not None else None, *rows[:, 0].tolist()}) > len(
-            rows
-        ):
+        if len(rows) <= FEW_ROWS and len(
+            {last.item(0) if last is not None else None, *rows[:, 0].tolist()}
+        ) > len(rows):
             return None
         same: Bools = np.empty(len(rows), bool)
         same[0] = last is not None and bool((rows[0] == last).all())
@@ -83,15 +87,22 @@ class FrozenLimitLearner:
         lively = longest <= max(MAX_LIVELY_RUN, MAX_LIVELY_S * sensor.rate_hz)
         if self._rows < MIN_ROWS_TO_LEARN or not lively or all(map(POSITION.match, sensor.signals)):
             return None
-        return FrozenLimit(max(MIN_FROZEN_S, max(MIN_FROZEN_ROWS, MARGIN * longest) / sensor.rate_hz), at_zero)
+        return FrozenLimit(
+            max(MIN_FROZEN_S, max(MIN_FROZEN_ROWS, MARGIN * longest) / sensor.rate_hz), at_zero
+        )
 
 
 def _feels_gravity(profile: SensorProfile) -> bool:
-    """Wheels read zero at rest. An IMU cannot: some of its signals keep a level that adds up to gravity."""
+    """Wheels read zero at rest.
+
+    An IMU cannot: some of its signals keep a level that adds up to gravity.
+    """
     levels = np.array(profile.levels)
     mean = np.array(profile.mean)
     sizes = np.abs(levels)
-    steady = (levels[:, 0] * levels[:, -1] > 0) & (sizes.min(axis=1) > STEADY_LEVEL * sizes.max(axis=1))
+    steady = (levels[:, 0] * levels[:, -1] > 0) & (
+        sizes.min(axis=1) > STEADY_LEVEL * sizes.max(axis=1)
+    )
     units = GRAVITY if len(mean) >= 6 else GRAVITY[:2]  # a robot's odometry may well keep to 1 m/s
     swinging = (np.abs(mean) < np.array(profile.deviation)).sum()
     return bool(swinging >= 2 and np.isclose(np.linalg.norm(mean[steady]), units, rtol=0.1).any())

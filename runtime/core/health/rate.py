@@ -9,8 +9,8 @@ from limphome.runtime.rig.spec import Sensor
 LEAVE_FACTOR = 1.3
 RETURN_FACTOR = 1.2
 
-# A high rate is judged over spans in which one burst counts for little, and over several of them in a
-# row, since the backlog after a stall of the host can land in two.
+# A high rate is judged over spans in which one burst counts for little, and over several of them in
+# a row, since the backlog after a stall of the host can land in two.
 FAST_SPAN_MIN_NS = SECOND // 2
 FAST_SPAN_PERIODS = 15
 FAST_SPAN_TIMEOUTS = 5
@@ -19,18 +19,26 @@ FAST_SPANS = 3
 
 def fast_span_ns(sensor: Sensor) -> int:
     """Return the least length of the spans over which a high rate is judged."""
-    return max(FAST_SPAN_MIN_NS, to_ns(FAST_SPAN_PERIODS / sensor.rate_hz), FAST_SPAN_TIMEOUTS * sensor.timeouts_ns[0])
+    return max(
+        FAST_SPAN_MIN_NS,
+        to_ns(FAST_SPAN_PERIODS / sensor.rate_hz),
+        FAST_SPAN_TIMEOUTS * sensor.timeouts_ns[0],
+    )
 
 
 def oldest_row_age_ns(sensor: Sensor, factor: float) -> int:
-    """Return how old a window's oldest row may be, if the rows come slower than declared by this factor."""
+    """Return how old a window's oldest row may be, if the rows come slower than declared by this
+    factor.
+    """
     span_s = (sensor.window_rows - 1) / sensor.rate_hz
     return to_ns(factor * span_s) + sensor.timeouts_ns[0]
 
 
 def recovery_ns(sensor: Sensor) -> int:
-    """Return how long after the end of a fault a sensor may still leave, or be out, because of it."""
-    return max(sensor.timeouts_ns[0], SECOND) + to_ns(LEAVE_FACTOR * sensor.window_rows / sensor.rate_hz)
+    """Return for how long after a fault has ended it can still keep the sensor out."""
+    return max(sensor.timeouts_ns[0], SECOND) + to_ns(
+        LEAVE_FACTOR * sensor.window_rows / sensor.rate_hz
+    )
 
 
 class RateJudge:
@@ -44,8 +52,12 @@ class RateJudge:
         self._fast_spans = 0
 
     def too_fast(self, row_ns: Ints) -> Bools | None:
-        """Return the verdict before the first row and after each row, or None if it plainly stays no."""
-        if self._fast_spans < FAST_SPANS and (not len(row_ns) or row_ns.item(-1) < self._began_ns + self._span_ns):
+        """Return the verdict before the first row and after each row, or None if it plainly stays
+        no.
+        """
+        if self._fast_spans < FAST_SPANS and (
+            not len(row_ns) or row_ns.item(-1) < self._began_ns + self._span_ns
+        ):
             self._rows += len(row_ns)
             return None
         verdicts = np.full(len(row_ns) + 1, self._fast_spans >= FAST_SPANS)

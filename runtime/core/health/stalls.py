@@ -17,9 +17,9 @@ def backdate_stalled_rows(
 ) -> tuple[SensorRows, Ints]:
     """Return the arrivals, and the time from which each row's age counts.
 
-    What waited during a stall of the host is stamped with the stall's end. If that is too few rows to fill the
-    stall, the sensor stopped or a buffer overflowed, and they may be as old as the stall. Then they are no sign
-    of life, and age from its start.
+    What waited during a stall of the host is stamped with the stall's end. If that is too few rows
+    to fill the stall, the sensor stopped or a buffer overflowed, and they may be as old as the
+    stall. Then they are no sign of life, and age from its start.
     """
     made_ns = arrivals.row_ns
     for start_ns, end_ns in stalls_ns:
@@ -27,14 +27,19 @@ def backdate_stalled_rows(
         vouched_ns = waited.sum() * LEAVE_FACTOR / sensor.rate_hz * SECOND + sensor.timeouts_ns[0]
         if waited.any() and vouched_ns < end_ns - start_ns:
             made_ns = np.where(waited, start_ns, made_ns)
-            arrivals = replace(arrivals, deadline_ns=np.where(arrivals.t_ns == end_ns, end_ns, arrivals.deadline_ns))
+            arrivals = replace(
+                arrivals,
+                deadline_ns=np.where(arrivals.t_ns == end_ns, end_ns, arrivals.deadline_ns),
+            )
     return arrivals, made_ns
 
 
 def drop_stall_transitions(
     before: State, at_ns: Ints, states: Ints, stalls_ns: Sequence[tuple[int, int]]
 ) -> tuple[Ints, Ints]:
-    """Drop the changes within each stall that a sensor leaves as it entered it, or present: its data was waiting."""
+    """Drop the changes within each stall that a sensor leaves as it entered it, or present: its
+    data was waiting.
+    """
     kept = np.ones(len(at_ns), bool)
     held = np.concatenate(([before], states))
     for span_ns in stalls_ns:

@@ -1,4 +1,4 @@
-"""What a rig asks of a CAN message before it counts: a checksum, a counter that moves, and flags."""
+"""The checks that a CAN message must pass: a checksum, a counter that moves, and flags."""
 
 from dataclasses import dataclass
 

@@ -13,7 +13,8 @@ from limphome.runtime.decoders.can.dbc_cleanup import essentials, j1939_test, li
 
 ALL_BITS = 0xFFFFFFFF
 SOURCE_BITS = 0xFF
-NMEA_2000_GROUPS = range(0x1F000, 0x1FF00)  # PGNs 126976 to 130815. The proprietary ones are J1939's too.
+# PGNs 126976 to 130815. The proprietary ones are J1939's too.
+NMEA_2000_GROUPS = range(0x1F000, 0x1FF00)
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,8 @@ class Field:
     floating: bool = False
     factor: float = 1.0
     offset: float = 0.0
-    unavailable_from: int | None = None  # numbers from this one up, before scaling, mean "not available" or an error
+    # numbers from this one up, before scaling, mean "not available" or an error
+    unavailable_from: int | None = None
 
     @property
     def bytes_needed(self) -> int:
@@ -57,15 +59,22 @@ class Message:
         return self.mask != ALL_BITS
 
     def from_source(self, address: int) -> "Message":
-        return dataclasses.replace(self, frame_id=self.frame_id & ~SOURCE_BITS | address, mask=self.mask | SOURCE_BITS)
+        return dataclasses.replace(
+            self, frame_id=self.frame_id & ~SOURCE_BITS | address, mask=self.mask | SOURCE_BITS
+        )
 
     def matches(self, ids: Ints) -> Bools:
-        matching: Bools = ids & self.mask == self.frame_id & self.mask if self.j1939 else ids == self.frame_id
+        matching: Bools = (
+            ids & self.mask == self.frame_id & self.mask if self.j1939 else ids == self.frame_id
+        )
         return matching
 
 
 def group_mask(frame_id: int) -> int:
-    """Return the bits of a J1939 ID that name its parameter group. Below 240, the format's next byte is an address."""
+    """Return the bits of a J1939 ID that name its parameter group.
+
+    Below 240, the format's next byte is an address.
+    """
     return ALL_BITS & ~ID_MASK | (0x03FFFF00 if frame_id >> 16 & 0xFF >= 240 else 0x03FF0000)
 
 
@@ -91,17 +100,29 @@ def parse_dbc(content: bytes, j1939: bool | None = None) -> dict[str, Signal]:
     is_j1939 = j1939_test(lines)
     for frame in matrix.frames:
         frame_id = frame.arbitration_id.id | (EXTENDED_FLAG if frame.arbitration_id.extended else 0)
-        by_group = frame.arbitration_id.extended and (is_j1939(frame_id) if j1939 is None else j1939)
-        messages.append(Message(frame.name, frame_id, frame.size, mask=group_mask(frame_id) if by_group else ALL_BITS))
+        by_group = frame.arbitration_id.extended and (
+            is_j1939(frame_id) if j1939 is None else j1939
+        )
+        messages.append(
+            Message(
+                frame.name,
+                frame_id,
+                frame.size,
+                mask=group_mask(frame_id) if by_group else ALL_BITS,
+            )
+        )
     listed = Counter(message.frame_id & message.mask for message in messages)
     signals = dict[str, Signal]()
     for frame, message in zip(matrix.frames, messages, strict=True):
-        if message.j1939 and listed[message.frame_id & message.mask] > 1:  # the DBC tells its senders apart
+        if message.j1939 and listed[message.frame_id & message.mask] > 1:
+            # the DBC tells its senders apart
             message = dataclasses.replace(message, mask=message.mask | 0xFFFF)
         for signal in frame.signals:
             selected = dataclasses.replace(message, selectors=_selectors(frame, signal))
             lost = signal.mux_val is not None and not selected.selectors
-            found = Signal(selected, _field(signal, message), "it has no multiplexer" if lost else None)
+            found = Signal(
+                selected, _field(signal, message), "it has no multiplexer" if lost else None
+            )
             add_signal(signals, f"{frame.name}.{signal.name}", found)
     return signals
 
@@ -112,7 +133,9 @@ def add_signal(signals: dict[str, Signal], name: str, signal: Signal) -> None:
 
 
 def _unavailable_from(signal: Any, message: Message) -> int | None:
-    """Return the lowest number that J1939 or NMEA 2000 keeps for "reserved", "error" and "not available"."""
+    """Return the lowest number that J1939 or NMEA 2000 keeps for "reserved", "error" and "not
+    available".
+    """
     size: int = signal.size
     if not message.j1939 or signal.is_float or not 1 < size <= 64:
         return None

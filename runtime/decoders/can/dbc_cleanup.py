@@ -1,7 +1,8 @@
-"""Cutting a DBC down to the lines that decoding needs, so that a flaw elsewhere in it can do no harm.
+"""Cutting a DBC down to the lines that decoding needs, so that a flaw elsewhere in it can do no
+harm.
 
-canmatrix gives the signals of a message whose line it cannot read to the message before, loses what follows a comment
-with no end, and fails on some attributes.
+canmatrix gives the signals of a message whose line it cannot read to the message before, loses what
+follows a comment with no end, and fails on some attributes.
 """
 
 import re
@@ -12,8 +13,13 @@ from limphome.runtime.blocks import EXTENDED_FLAG, ID_MASK
 _MESSAGE = re.compile(r"BO_ (\d{1,10}) (\w+) ?: ?(\d{1,4})\b")
 _FLOAT = re.compile(r"SIG_VALTYPE_ (\d{1,10}) (\w+) ?:? ?([12])\b")
 _RANGES = re.compile(r"SG_MUL_VAL_ (\d{1,10}) (\w+ \w+ [\d, -]+)")
-_LONG_NAME = re.compile(r'BA_ ("System(?:Message|Signal)LongSymbol" (?:BO|SG)_) (\d{1,10}) ((?:\w+ )?"\w+")')
-_LONG_NAMES = ['BA_DEF_ BO_ "SystemMessageLongSymbol" STRING;', 'BA_DEF_ SG_ "SystemSignalLongSymbol" STRING;']
+_LONG_NAME = re.compile(
+    r'BA_ ("System(?:Message|Signal)LongSymbol" (?:BO|SG)_) (\d{1,10}) ((?:\w+ )?"\w+")'
+)
+_LONG_NAMES = [
+    'BA_DEF_ BO_ "SystemMessageLongSymbol" STRING;',
+    'BA_DEF_ SG_ "SystemSignalLongSymbol" STRING;',
+]
 
 
 def _frame_id(digits: str) -> int:
@@ -47,10 +53,15 @@ def essentials(lines: list[str]) -> bytes:
 
 
 def j1939_test(lines: list[str]) -> Callable[[int], bool]:
-    """Return whether the DBC declares an ID as J1939's: by that message's format, or else by its own."""
+    """Return whether the DBC declares an ID as J1939's: by that message's format, or else by its
+    own.
+    """
     text = "\n".join(line for line in lines if line.startswith("BA_"))
     listed = re.search(r'BA_DEF_ BO_ "VFrameFormat" ENUM(.*)', text)
-    formats = {str(index): name for index, name in enumerate(re.findall(r'"(.*?)"', listed[1] if listed else ""))}
+    formats = {
+        str(index): name
+        for index, name in enumerate(re.findall(r'"(.*?)"', listed[1] if listed else ""))
+    }
     own = re.findall(r'BA_ "VFrameFormat" BO_ (\d{1,10}) "?(\w+)', text)
     by_id = {_frame_id(number): "J1939" in formats.get(value, value) for number, value in own}
     whole = bool(re.search(r'BA_(DEF_DEF_)? "(ProtocolType|VFrameFormat)" "J1939', text))

@@ -26,9 +26,15 @@ class _Fields:
         self._first_byte = np.array([field.start // 8 for field in fields])
         self._big = [index for index, field in enumerate(fields) if field.big_endian]
         self._floating = [index for index, field in enumerate(fields) if field.floating]
-        self._nine_bytes = [index for index, field in enumerate(fields) if field.start % 8 + field.size > 64]
-        # A field is moved to the top of its word, so that one shift down both masks it and extends its sign.
-        skipped = [field.start % 8 if field.big_endian else 64 - field.size - field.start % 8 for field in fields]
+        self._nine_bytes = [
+            index for index, field in enumerate(fields) if field.start % 8 + field.size > 64
+        ]
+        # A field is moved to the top of its word, so that one shift down both masks it and extends
+        # its sign.
+        skipped = [
+            field.start % 8 if field.big_endian else 64 - field.size - field.start % 8
+            for field in fields
+        ]
         self._up = np.array(skipped).clip(0).astype(np.uint64)
         self._down = np.array([64 - field.size for field in fields], np.uint64)
         self._signed = np.array([field.signed for field in fields])
@@ -38,7 +44,9 @@ class _Fields:
         self._longest = max(field.bytes_needed for field in fields)
         self._highest = None
         if any(field.unavailable_from for field in fields):
-            self._highest = np.array([(field.unavailable_from or 2**64) - 1 for field in fields], np.uint64)
+            self._highest = np.array(
+                [(field.unavailable_from or 2**64) - 1 for field in fields], np.uint64
+            )
 
     def read(self, words: Words, starts: Ints, lengths: Ints) -> Doubles:
         """Return [frames, fields], with NaN where a frame ends before a field does."""
@@ -50,11 +58,19 @@ class _Fields:
             top[:, self._big] = top[:, self._big].byteswap()
         top <<= self._up
         for index in self._nine_bytes:
-            top[:, index] = self._with_ninth_byte(self._fields[index], top[:, index], words[at[:, index] + 8])
+            top[:, index] = self._with_ninth_byte(
+                self._fields[index], top[:, index], words[at[:, index] + 8]
+            )
         raw = top >> self._down
-        values: Doubles = np.where(self._signed, top.view(np.int64) >> self._down.view(np.int64), raw)
+        values: Doubles = np.where(
+            self._signed, top.view(np.int64) >> self._down.view(np.int64), raw
+        )
         # Any bits may arrive in a float.
-        with np.errstate(invalid="ignore", over="ignore") if self._floating else contextlib.nullcontext():
+        with (
+            np.errstate(invalid="ignore", over="ignore")
+            if self._floating
+            else contextlib.nullcontext()
+        ):
             for index in self._floating:
                 size = self._fields[index].size // 8
                 values[:, index] = raw[:, index].astype(f"u{size}").view(f"f{size}")
@@ -82,8 +98,11 @@ class _Checker:
     def __init__(self, checks: Checks) -> None:
         self._checks = checks
         own = [checks.counter, checks.checksum[1] if checks.checksum else None]
-        self._fields = _Fields([*(field or Field(0, 1, False) for field in own), *(flag for flag, _ in checks.flags)])
-        self._counts: dict[int, float] = {}  # by ID, since each J1939 sender has a counter of its own
+        self._fields = _Fields(
+            [*(field or Field(0, 1, False) for field in own), *(flag for flag, _ in checks.flags)]
+        )
+        # by ID, since each J1939 sender has a counter of its own
+        self._counts: dict[int, float] = {}
 
     def sound(self, packets: Packets, frames: Ints, words: Words, starts: Ints) -> Bools:
         checks = self._checks
@@ -93,11 +112,17 @@ class _Checker:
         sound = np.ones(len(frames), bool)
         if checks.checksum:
             places = zip(ids.tolist(), starts[frames].tolist(), lengths.tolist(), strict=True)
-            sound &= sums == [checks.checksum_of(number, packets.data[at : at + size]) for number, at, size in places]
-        for number in set(ids.tolist()) if checks.counter else ():  # one that skips has only lost frames on the way
+            sound &= sums == [
+                checks.checksum_of(number, packets.data[at : at + size])
+                for number, at, size in places
+            ]
+        for number in set(ids.tolist()) if checks.counter else ():
+            # one that skips has only lost frames on the way
             own = np.flatnonzero(sound & (ids == number))
             if len(own):
-                sound[own] = ~np.isnan(counts[own]) & (np.diff(counts[own], prepend=self._counts.get(number, -1)) != 0)
+                sound[own] = ~np.isnan(counts[own]) & (
+                    np.diff(counts[own], prepend=self._counts.get(number, -1)) != 0
+                )
                 self._counts[number] = counts[own[-1]]
         for values, (_, valid) in zip(flags, checks.flags, strict=True):
             sound &= np.isin(values, valid)
@@ -105,7 +130,10 @@ class _Checker:
 
 
 class _Senders:
-    """Several units may send one J1939 group. They are not mixed: the lowest address that has values is heard."""
+    """Several units may send one J1939 group.
+
+    They are not mixed: the lowest address that has values is heard.
+    """
 
     def __init__(self) -> None:
         self._address = 0
@@ -127,11 +155,15 @@ class _Senders:
 
 
 class CanDecoder:
-    def __init__(self, signals: Mapping[str, Signal], checks: Mapping[str, Checks] | None = None) -> None:
+    def __init__(
+        self, signals: Mapping[str, Signal], checks: Mapping[str, Checks] | None = None
+    ) -> None:
         # Each signal of a J1939 group may come from another sender, so they are decoded one by one.
         names: dict[tuple[Message, str], list[str]] = {}
         for name, signal in signals.items():
-            names.setdefault((signal.message, "" if signal.message.mask & SOURCE_BITS else name), []).append(name)
+            names.setdefault(
+                (signal.message, "" if signal.message.mask & SOURCE_BITS else name), []
+            ).append(name)
         self.groups = list(map(tuple, names.values()))
         self._messages = [
             (
@@ -155,16 +187,24 @@ class CanDecoder:
         decoded = []
         for message, selectors, names, fields, checker, senders in self._messages:
             (frames,) = message.matches(packets.ids).nonzero()
-            unsound = frames[~checker.sound(packets, frames, words, starts)] if checker and len(frames) else None
+            unsound = (
+                frames[~checker.sound(packets, frames, words, starts)]
+                if checker and len(frames)
+                else None
+            )
             for multiplexer, ranges in selectors:
                 value = multiplexer.read(words, starts[frames], packets.lengths[frames])[:, 0]
-                frames = frames[np.any([(low <= value) & (value <= high) for low, high in ranges], axis=0)]
+                frames = frames[
+                    np.any([(low <= value) & (value <= high) for low, high in ranges], axis=0)
+                ]
             if len(frames):
                 values = fields.read(words, starts[frames], packets.lengths[frames])
                 if unsound is not None and len(unsound):
                     values[np.isin(frames, unsound)] = np.nan
                 samples = Samples(names, packets.t_ns[frames], frames, values)
                 if senders:
-                    samples = samples[senders.heard(samples.t_ns, packets.ids[frames] & SOURCE_BITS, values)]
+                    samples = samples[
+                        senders.heard(samples.t_ns, packets.ids[frames] & SOURCE_BITS, values)
+                    ]
                 decoded += [samples] if len(samples.t_ns) else []
         return decoded

@@ -11,7 +11,13 @@ from limphome.runtime.decoders.checksums import CHECKSUMS
 from limphome.runtime.decoders.serial.framing import ByteOrder, FrameReader, Framing, Kind, Word
 
 MAX_FRAME_BYTES = 8192
-TYPES = dict(zip(["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64"], "BbHhIiQqfd", strict=True))
+TYPES = dict(
+    zip(
+        ["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64"],
+        "BbHhIiQqfd",
+        strict=True,
+    )
+)
 ORDERS = ("little", "big")
 
 
@@ -22,10 +28,14 @@ class Binary(StreamProtocol):
         super().__init__(section)
         declared = section.sections("frames")
         if "preset" in section:
-            presets = TomlTable.parse("presets", files(__package__).joinpath("presets.toml").read_bytes())
+            presets = TomlTable.parse(
+                "presets", files(__package__).joinpath("presets.toml").read_bytes()
+            )
             declared = presets.sections(section.choice("preset", presets.values)) | declared
         if not declared:
-            section.fail("frames", "a binary link needs a preset, or a table for each kind of frame.")
+            section.fail(
+                "frames", "a binary link needs a preset, or a table for each kind of frame."
+            )
         self._frames = {name: _frame(name, table) for name, table in declared.items()}
         self.messages = {name: tuple(words) for name, (_, words) in self._frames.items()}
 
@@ -34,7 +44,13 @@ class Binary(StreamProtocol):
 
     def place_of(self, signal: str) -> Hashable:
         framing, words = self._frame_of(signal)
-        return framing.sync, words[signal].at, words[signal].form, words[signal].scale, words[signal].offset
+        return (
+            framing.sync,
+            words[signal].at,
+            words[signal].form,
+            words[signal].scale,
+            words[signal].offset,
+        )
 
     def reader(self, wanted: Mapping[str, Signals]) -> Reader:
         # Frames that are not wanted are found too, so that none is sought inside them.
@@ -58,7 +74,9 @@ def _order(section: TomlTable, key: str, default: str) -> ByteOrder:
 
 
 def _frame(name: str, section: TomlTable) -> tuple[Framing, dict[str, Word]]:
-    section.allow("sync", "length", "byte_order", "checksum", "checksum_from", "checksum_order", "fields")
+    section.allow(
+        "sync", "length", "byte_order", "checksum", "checksum_from", "checksum_order", "fields"
+    )
     sync = section.hexadecimal("sync")
     checksum = CHECKSUMS[section.choice("checksum", CHECKSUMS)]
     length = section.whole("length", len(sync) + checksum.size, MAX_FRAME_BYTES)
@@ -76,5 +94,7 @@ def _frame(name: str, section: TomlTable) -> tuple[Framing, dict[str, Word]]:
         scale = field_table.number("scale", -1e30, 1e30, 1)
         offset = field_table.number("offset", -1e30, 1e30, 0)
         valid = field_table.span("range") if "range" in field_table else (-math.inf, math.inf)
-        words[f"{name}.{field}"] = Word(at, form, scale or field_table.fail("scale", "it cannot be 0."), offset, valid)
+        words[f"{name}.{field}"] = Word(
+            at, form, scale or field_table.fail("scale", "it cannot be 0."), offset, valid
+        )
     return Framing(sync, length, checksum, start, _order(section, "checksum_order", order)), words

@@ -1,4 +1,6 @@
-"""Binary frames that begin with known bytes and end with a checksum: finding them in a stream, and their fields."""
+"""Binary frames that begin with known bytes and end with a checksum: finding them in a stream, and
+their fields.
+"""
 
 import math
 import struct
@@ -20,7 +22,8 @@ class Word:
     scale: float = 1.0
     offset: float = 0.0
     valid: tuple[float, float] = (-math.inf, math.inf)
-    flag: tuple[int, int] | None = None  # a byte, and the bits of it that must be set for the value to count
+    # a byte, and the bits of it that must be set for the value to count
+    flag: tuple[int, int] | None = None
 
     def read(self, frame: bytes) -> float:
         value: float = struct.unpack_from(self.form, frame, self.at)[0] * self.scale + self.offset
@@ -30,7 +33,9 @@ class Word:
     def write(self, frame: bytearray, value: float) -> None:
         raw = (value - self.offset) / self.scale
         try:
-            struct.pack_into(self.form, frame, self.at, raw if self.form[-1] in "efd" else round(raw))
+            struct.pack_into(
+                self.form, frame, self.at, raw if self.form[-1] in "efd" else round(raw)
+            )
         except struct.error as error:
             raise OverflowError(value) from error
         if self.flag:
@@ -44,11 +49,14 @@ class Framing:
     checksum: Checksum
     checksum_from: int = 0
     checksum_order: ByteOrder = "little"
-    # Given the frame's first bytes, for one whose length varies. None says that it is no such frame.
+    # Given the frame's first bytes, for one whose length varies. None says that it is no such
+    # frame.
     length_of: Callable[[bytes], int | None] | None = field(default=None, compare=False)
 
     def seal(self, body: bytes) -> bytes:
-        return body + self.checksum.of(body[self.checksum_from :]).to_bytes(self.checksum.size, self.checksum_order)
+        return body + self.checksum.of(body[self.checksum_from :]).to_bytes(
+            self.checksum.size, self.checksum_order
+        )
 
     def is_sound(self, frame: bytes) -> bool:
         return self.seal(frame[: len(frame) - self.checksum.size]) == frame
@@ -61,18 +69,27 @@ class Kind:
     rows_of: Callable[[bytes], Rows]
 
     @classmethod
-    def of_words(cls, framing: Framing, words: Mapping[str, Word], holds: Callable[[bytes], bool] = bool) -> "Kind":
+    def of_words(
+        cls, framing: Framing, words: Mapping[str, Word], holds: Callable[[bytes], bool] = bool
+    ) -> "Kind":
         signals = tuple(words)
 
         def rows_of(frame: bytes) -> Rows:
-            values = [word.read(frame) for word in words.values()] if holds(frame) else [math.nan] * len(words)
+            values = (
+                [word.read(frame) for word in words.values()]
+                if holds(frame)
+                else [math.nan] * len(words)
+            )
             return [(signals, values)] if signals else []
 
         return cls(framing, [signals] if signals else [], rows_of)
 
 
 class FrameReader:
-    """Frames are judged in the order in which they end. So a damaged length holds up none that follow it."""
+    """Frames are judged in the order in which they end.
+
+    So a damaged length holds up none that follow it.
+    """
 
     HEADER_BYTES = 8  # enough to tell a length from
 

@@ -13,15 +13,17 @@ from limphome.runtime.decoders.base import Decoder, SerialProtocol, Signals
 MAX_LINE_BYTES = 4096
 BITS_PER_BYTE = 10
 
-# Lines have no checksum, and the tail of a line can pass for a whole one. So a line is not trusted if it
-# was under way when the port opened, or if it paused for so long that its halves may be of two lines.
+# Lines have no checksum, and the tail of a line can pass for a whole one. So a line is not trusted
+# if it was under way when the port opened, or if it paused for so long that its halves may be of
+# two lines.
 TORN_AFTER_OPEN_NS = 50 * MILLISECOND
 MAX_PAUSE_NS = 500 * MILLISECOND
 
 NEWLINE = ord("\n")
 _LABEL_END = re.compile(rb"[:=][ \t]*")
 NORMALISE = bytes.maketrans(b"\r", b"\n")
-SEPARATORS = (b";", b",", b"|")  # the first that a line has is its separator; with none, that is any blank
+# the first that a line has is its separator; with none, that is any blank
+SEPARATORS = (b";", b",", b"|")
 
 
 class Lines(SerialProtocol):
@@ -30,7 +32,9 @@ class Lines(SerialProtocol):
     def __init__(self, section: TomlTable) -> None:
         super().__init__(section)
         self.fields = section.numbered_names("fields")
-        self.separator, self.prefix = (section.get(key, str, "").encode() for key in ("separator", "prefix"))
+        self.separator, self.prefix = (
+            section.get(key, str, "").encode() for key in ("separator", "prefix")
+        )
         self.messages = {"line": self.fields}
 
     def decoder(self, wanted: Mapping[str, Signals], baud: int) -> Decoder:
@@ -40,7 +44,11 @@ class Lines(SerialProtocol):
         return "lines", self.fields.index(signal)
 
     def encode(self, values: Mapping[str, float]) -> bytes:
-        return self.prefix + (self.separator or b",").join(b"%r" % values.get(n, 0) for n in self.fields) + b"\n"
+        return (
+            self.prefix
+            + (self.separator or b",").join(b"%r" % values.get(n, 0) for n in self.fields)
+            + b"\n"
+        )
 
 
 class LinesDecoder:
@@ -48,7 +56,11 @@ class LinesDecoder:
         self._signals = protocol.fields
         self._separator = protocol.separator
         whole = rb"(?![A-Za-z0-9_])" * protocol.prefix[-1:].isalnum()  # so that IMU2 is no IMU
-        self._prefix = re.compile(re.escape(protocol.prefix) + whole + rb"[ \t,;:=]*") if protocol.prefix else None
+        self._prefix = (
+            re.compile(re.escape(protocol.prefix) + whole + rb"[ \t,;:=]*")
+            if protocol.prefix
+            else None
+        )
         self._labels = [name.encode().lower() for name in protocol.fields]
         self._byte_ns = BITS_PER_BYTE * SECOND // baud
         self._partial = b""
@@ -62,16 +74,33 @@ class LinesDecoder:
     def decode(self, packets: Packets) -> list[Samples]:
         t_ns, lines = self.split(packets)
         if self._prefix:  # other lines are someone else's
-            own = {at: line[found.end() :] for at, line in enumerate(lines) if (found := self._prefix.match(line))}
+            own = {
+                at: line[found.end() :]
+                for at, line in enumerate(lines)
+                if (found := self._prefix.match(line))
+            }
             t_ns = t_ns[list(own)]
             lines = list(own.values())
-        return [Samples(self._signals, t_ns, np.arange(len(lines)), self._parse(lines))] if lines else []
+        return (
+            [Samples(self._signals, t_ns, np.arange(len(lines)), self._parse(lines))]
+            if lines
+            else []
+        )
 
     def split(self, packets: Packets) -> tuple[Ints, list[bytes]]:
-        """Return the lines that these packets complete, with the time of each. A broken one is empty."""
+        """Return the lines that these packets complete, with the time of each.
+
+        A broken one is empty.
+        """
         text = self._partial + packets.data.translate(NORMALISE)
-        if len(packets) == 1 and not self._partial and self._torn_until_ns == NEVER and len(text) <= MAX_LINE_BYTES:
-            *lines, self._partial = text.split(b"\n")  # all of one time, as in most live ticks, so none is broken
+        if (
+            len(packets) == 1
+            and not self._partial
+            and self._torn_until_ns == NEVER
+            and len(text) <= MAX_LINE_BYTES
+        ):
+            # all of one time, as in most live ticks, so none is broken
+            *lines, self._partial = text.split(b"\n")
             self._partial_ns = packets.t_ns.item(0)
             lines = list(filter(None, lines))
             return packets.t_ns.repeat(len(lines)), lines
@@ -88,13 +117,17 @@ class LinesDecoder:
         if not lines:
             return ended_ns, lines
         sizes = ends - starts[:-1]
-        broken = (sizes > MAX_LINE_BYTES) | (ended_ns - began_ns[:-1] > MAX_PAUSE_NS + sizes * self._byte_ns)
+        broken = (sizes > MAX_LINE_BYTES) | (
+            ended_ns - began_ns[:-1] > MAX_PAUSE_NS + sizes * self._byte_ns
+        )
         for index in np.flatnonzero(broken):
             lines[index] = b""
         keep = sizes > 0
         keep[0] &= began_ns[0] > self._torn_until_ns
         self._torn_until_ns = NEVER
-        return ended_ns[keep], [line for line, kept in zip(lines, keep.tolist(), strict=True) if kept]
+        return ended_ns[keep], [
+            line for line, kept in zip(lines, keep.tolist(), strict=True) if kept
+        ]
 
     def _parse(self, lines: list[bytes]) -> Doubles:
         width = len(self._signals)
@@ -103,19 +136,28 @@ class LinesDecoder:
         for line in lines:
             fields = line.split(separator)
             try:  # float() would read "1_0" as ten
-                values += list(map(float, fields)) if len(fields) == width and b"_" not in line else self._dressed(line)
+                values += (
+                    list(map(float, fields))
+                    if len(fields) == width and b"_" not in line
+                    else self._dressed(line)
+                )
             except ValueError:
                 values += self._dressed(line)
         return np.array(values).reshape(-1, width)
 
     def _dressed(self, line: bytes) -> list[float]:
-        """Read a line with another separator, one at its end, or each field's own name before its number."""
-        separator = self._separator.strip() or next((separator for separator in SEPARATORS if separator in line), None)
+        """Read a line with another separator, one at its end, or each field's own name before its
+        number.
+        """
+        separator = self._separator.strip() or next(
+            (separator for separator in SEPARATORS if separator in line), None
+        )
         fields = _LABEL_END.sub(b":", line).strip().removesuffix(separator or b"").split(separator)
         try:
             pairs = zip(fields, self._labels, strict=True)
             return [
-                float(field.strip().lower().removeprefix(label + b":").replace(b"_", b"?")) for field, label in pairs
+                float(field.strip().lower().removeprefix(label + b":").replace(b"_", b"?"))
+                for field, label in pairs
             ]
         except ValueError:
             return [np.nan] * len(self._labels)

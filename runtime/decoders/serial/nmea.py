@@ -39,22 +39,33 @@ class _Angle:
     def read(self, cells: Cells) -> float:
         whole, minutes = divmod(float(cells[self.at]), 100.0)
         degrees = whole + minutes / 60.0
-        return self.signs[cells[self.at + 1]] * degrees if minutes < 60.0 and 0.0 <= degrees <= self.most else math.nan
+        return (
+            self.signs[cells[self.at + 1]] * degrees
+            if minutes < 60.0 and 0.0 <= degrees <= self.most
+            else math.nan
+        )
 
     def write(self, value: float) -> dict[int, str]:
         whole, minutes = divmod(round(abs(value) * 60, 8), 60)
-        return {self.at: f"{whole:02.0f}{minutes:011.8f}", self.at + 1: list(self.signs)[value < 0].decode()}
+        return {
+            self.at: f"{whole:02.0f}{minutes:011.8f}",
+            self.at + 1: list(self.signs)[value < 0].decode(),
+        }
 
 
 def _position(at: int) -> dict[str, _Number | _Angle]:
-    return {"lat": _Angle(at, {b"N": 1, b"S": -1}, 90.0), "lon": _Angle(at + 2, {b"E": 1, b"W": -1}, 180.0)}
+    return {
+        "lat": _Angle(at, {b"N": 1, b"S": -1}, 90.0),
+        "lon": _Angle(at + 2, {b"E": 1, b"W": -1}, 180.0),
+    }
 
 
 @dataclass(frozen=True)
 class _Sentence:
     fields: Mapping[str, _Number | _Angle]
     has_fix: Callable[[Cells], bool] = bool
-    with_fix: Mapping[int, str] = field(default_factory=dict)  # the cells that say so, for the player
+    # the cells that say so, for the player
+    with_fix: Mapping[int, str] = field(default_factory=dict)
 
 
 def _numbers(**places: int) -> dict[str, _Number | _Angle]:
@@ -77,14 +88,18 @@ SENTENCES = {
         lambda cells: bool(cells[5].strip(b"N")),
         {5: "A", 11: ""},
     ),
-    "GLL": _Sentence(_position(0), lambda cells: cells[5:6] != [b"V"] and cells[6:7] != [b"N"], {5: "A"}),
+    "GLL": _Sentence(
+        _position(0), lambda cells: cells[5:6] != [b"V"] and cells[6:7] != [b"N"], {5: "A"}
+    ),
     "VTG": _Sentence(
         {"speed": _Number(4, KNOT), **_numbers(speed_knots=4, course=0)},
         lambda cells: cells[8:9] != [b"N"] and cells[1] in (b"T", b""),
         {1: "T", 5: "N", 8: "A"},
     ),
     "GSA": _Sentence(
-        _numbers(pdop=14, hdop=15, vdop=16), lambda cells: int(cells[1]) > 1 and len(cells) <= 18, {1: "3", 16: ""}
+        _numbers(pdop=14, hdop=15, vdop=16),
+        lambda cells: int(cells[1]) > 1 and len(cells) <= 18,
+        {1: "3", 16: ""},
     ),
     "GST": _Sentence(_numbers(lat_error=5, lon_error=6, altitude_error=7)),
     "HDT": _Sentence(_numbers(heading=0), with_fix={1: "T"}),
@@ -107,10 +122,17 @@ class Nmea(StreamProtocol):
             if not re.fullmatch(r"[A-Z0-9]{3,12}(,[A-Z0-9]+)?", name) or not all(
                 isinstance(name, str) for name in names
             ):
-                declared.fail(name, 'expected a name as it stands after the $, and its cells\' names, or "" to skip.')
+                declared.fail(
+                    name,
+                    'expected a name as it stands after the $, and its cells\' names, or "" to '
+                    "skip.",
+                )
             own[name] = _Sentence({cell: _Number(at) for at, cell in enumerate(names) if cell})
         self._sentences = SENTENCES | own
-        self.messages = {name: tuple(f"{name}.{cell}" for cell in s.fields) for name, s in self._sentences.items()}
+        self.messages = {
+            name: tuple(f"{name}.{cell}" for cell in s.fields)
+            for name, s in self._sentences.items()
+        }
 
     def _field(self, signal: str) -> _Number | _Angle:
         name, _, cell = signal.partition(".")
@@ -124,10 +146,15 @@ class Nmea(StreamProtocol):
         tail = b""
         heads = "|".join(talker + name if len(name) == 3 else name for name in wanted)
         pattern = re.compile(
-            rf"\$(({heads}),([ -#%-)+-~]{{0,{MAX_BODY_BYTES}}}))(?:\*([0-9A-Fa-f]{{2}})|[\r\n])".encode()
+            rf"\$(({heads}),([ -#%-)+-~]{{0,{MAX_BODY_BYTES}}}))"
+            r"(?:\*([0-9A-Fa-f]{2})|[\r\n])".encode()
         )
         kinds = {
-            name.encode(): (signals, self._sentences[name].has_fix, [self._field(signal).read for signal in signals])
+            name.encode(): (
+                signals,
+                self._sentences[name].has_fix,
+                [self._field(signal).read for signal in signals],
+            )
             for name, signals in wanted.items()
         }
 
@@ -143,7 +170,11 @@ class Nmea(StreamProtocol):
                 end = match.end()
                 try:
                     sound = checksum and xor8(whole) == int(checksum, 16) and has_fix(cells)
-                    values = [read_field(cells) for read_field in fields] if sound else [math.nan] * len(fields)
+                    values = (
+                        [read_field(cells) for read_field in fields]
+                        if sound
+                        else [math.nan] * len(fields)
+                    )
                 except (ValueError, LookupError):
                     values = [
                         _or_nan(read_field, cells) if _or_nan(has_fix, cells) is True else math.nan

@@ -6,4 +6,9 @@ from limphome.runtime.decoders.serial.lines import Lines
 from limphome.runtime.decoders.serial.nmea import Nmea
 from limphome.runtime.decoders.serial.ubx import Ubx
 
-SERIAL_PROTOCOLS: dict[str, type[SerialProtocol]] = {"lines": Lines, "nmea": Nmea, "ubx": Ubx, "binary": Binary}
+SERIAL_PROTOCOLS: dict[str, type[SerialProtocol]] = {
+    "lines": Lines,
+    "nmea": Nmea,
+    "ubx": Ubx,
+    "binary": Binary,
+}

@@ -1,4 +1,6 @@
-"""The `ubx` protocol of u-blox receivers: position, attitude and IMU messages, amid any other traffic."""
+"""The `ubx` protocol of u-blox receivers: position, attitude and IMU messages, amid any other
+traffic.
+"""
 
 import math
 import struct
@@ -29,7 +31,10 @@ def _framing(number: int, lengths: Collection[int]) -> Framing:
 def _run(names: str, at: int, form: str, scale: float = 1) -> dict[str, Word]:
     """Words that follow one another, from a place in the payload."""
     size = struct.calcsize(form)
-    return {name: Word(HEADER + at + size * n, f"<{form}", scale) for n, name in enumerate(names.split())}
+    return {
+        name: Word(HEADER + at + size * n, f"<{form}", scale)
+        for n, name in enumerate(names.split())
+    }
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,14 @@ class _Fixed:
     framing: Framing
     words: Mapping[str, Word]
     holds: Callable[[bytes], bool] = bool
-    holding: tuple[tuple[int, int], ...] = ()  # bytes of the payload that make it hold, for the player
+    # bytes of the payload that make it hold, for the player
+    holding: tuple[tuple[int, int], ...] = ()
 
 
 def _has_fix(frame: bytes) -> bool:
-    return 1 <= frame[HEADER + 20] <= 4 and bool(frame[HEADER + 21] & 1) and not frame[HEADER + 78] & 1
+    return (
+        1 <= frame[HEADER + 20] <= 4 and bool(frame[HEADER + 21] & 1) and not frame[HEADER + 78] & 1
+    )
 
 
 _POSITION = {
@@ -68,9 +76,15 @@ FIXED = {
     "HNR-INS": _Fixed(_framing(0x2802, (36,)), _DYNAMICS),
 }
 
-# ESF-RAW and ESF-MEAS hold lists of 24-bit values, each with its type. These are the types and their scales.
+# ESF-RAW and ESF-MEAS hold lists of 24-bit values, each with its type. These are the types and
+# their scales.
 ACCELERATIONS = {"xAccel": (16, 2**-10), "yAccel": (17, 2**-10), "zAccel": (18, 2**-10)}
-TURNS = {"xAngRate": (14, 2**-12), "yAngRate": (13, 2**-12), "zAngRate": (5, 2**-12), "temperature": (12, 0.01)}
+TURNS = {
+    "xAngRate": (14, 2**-12),
+    "yAngRate": (13, 2**-12),
+    "zAngRate": (5, 2**-12),
+    "temperature": (12, 0.01),
+}
 TYPES = ACCELERATIONS | TURNS
 RAW = _framing(0x1003, range(12, 2053, 8))
 MEASURED = _framing(0x1002, range(12, 137, 4))
@@ -100,7 +114,8 @@ def _raw_rows(messages: Collection[Signals], frame: bytes) -> Rows:
 
 def _measured_rows(messages: Collection[Signals], frame: bytes) -> Rows:
     words = [word for (word,) in struct.iter_unpack("<I", frame[HEADER + 8 : -TRAILER])]
-    return _rows_in(words[:-1] if frame[HEADER + 4] & 8 else words, messages)  # with that flag, the last is a time
+    # with that flag, the last is a time
+    return _rows_in(words[:-1] if frame[HEADER + 4] & 8 else words, messages)
 
 
 class Ubx(StreamProtocol):
@@ -108,18 +123,24 @@ class Ubx(StreamProtocol):
         super().__init__(section)
         named = {name: fixed.words for name, fixed in FIXED.items()} | LISTED
         self.messages = {
-            key: tuple(f"{key.partition('.')[0]}.{name}" for name in names) for key, names in named.items()
+            key: tuple(f"{key.partition('.')[0]}.{name}" for name in names)
+            for key, names in named.items()
         }
 
     def reader(self, wanted: Mapping[str, Signals]) -> Reader:
         kinds = [
             Kind.of_words(
-                fixed.framing, {signal: fixed.words[signal.partition(".")[2]] for signal in signals}, fixed.holds
+                fixed.framing,
+                {signal: fixed.words[signal.partition(".")[2]] for signal in signals},
+                fixed.holds,
             )
             for name, signals in wanted.items()
             if (fixed := FIXED.get(name))
         ]
-        for name, framing, rows_of in (("ESF-RAW", RAW, _raw_rows), ("ESF-MEAS", MEASURED, _measured_rows)):
+        for name, framing, rows_of in (
+            ("ESF-RAW", RAW, _raw_rows),
+            ("ESF-MEAS", MEASURED, _measured_rows),
+        ):
             messages = [signals for key, signals in wanted.items() if key.startswith(name)]
             if messages:
                 kinds.append(Kind(framing, messages, partial(rows_of, messages)))
@@ -140,5 +161,11 @@ class Ubx(StreamProtocol):
             body = bytearray(HEADER + 8 - len(padding))
             for signal, value in values.items():
                 number, scale = _type_of(signal)
-                body += round(value / scale).to_bytes(3, "little", signed=True) + bytes([number]) + padding
-        return framing.seal(framing.sync + (len(body) - HEADER).to_bytes(2, "little") + body[HEADER:])
+                body += (
+                    round(value / scale).to_bytes(3, "little", signed=True)
+                    + bytes([number])
+                    + padding
+                )
+        return framing.seal(
+            framing.sync + (len(body) - HEADER).to_bytes(2, "little") + body[HEADER:]
+        )

@@ -1,4 +1,6 @@
-"""CSV files as people and spreadsheets save them: finding the header, and reading numbers and times."""
+"""CSV files as people and spreadsheets save them: finding the header, and reading numbers and
+times.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +51,9 @@ def _plain(name: str) -> str:
 
 
 def _spellings(column: str) -> set[str]:
-    """Return what a column may be called: people vary letter case, spacing and quotes, and add a unit."""
+    """Return what a column may be called: people vary letter case, spacing and quotes, and add a
+    unit.
+    """
     return {_plain(column), _plain(_UNIT.sub("", column.strip()[:200]))}
 
 
@@ -79,13 +83,19 @@ class Sheet:
         if "\0" in text:
             raise InputError(f"{path} is not UTF-8 text. Save it as CSV in UTF-8.")
         first = next(iter(wanted))
-        hint = suggest(first, best.names) if best.names else "Separate columns by commas, semicolons or tabs."
+        hint = (
+            suggest(first, best.names)
+            if best.names
+            else "Separate columns by commas, semicolons or tabs."
+        )
         raise InputError(f"{path} has no header with a column {first!r}. {hint}")
 
     def find(self, *names: str, besides: int | None = None) -> int | None:
         """Return the column with the first of these names that the sheet has."""
         for name in names:
-            columns = [index for index, column in enumerate(self.names) if column.strip() == name] or [
+            columns = [
+                index for index, column in enumerate(self.names) if column.strip() == name
+            ] or [
                 index
                 for index, column in enumerate(self.names)
                 if _plain(name) in _spellings(column) and index != besides
@@ -104,7 +114,12 @@ class Sheet:
 
     def widened(self, width: int) -> Sheet:
         """For a format whose rows may have more cells than its header has names."""
-        return Sheet(self.path, self.separator, self.names + [""] * (width - len(self.names)), self.header_line)
+        return Sheet(
+            self.path,
+            self.separator,
+            self.names + [""] * (width - len(self.names)),
+            self.header_line,
+        )
 
     def lacks(self, name: str) -> InputError:
         return InputError(f"{self.path} has no column {name!r}. {suggest(name, self.names)}")
@@ -112,7 +127,8 @@ class Sheet:
     def cells(self, columns: Collection[int], *, forgiving: bool = False) -> Iterator[Cells]:
         """Yield these columns of the rows below the header.
 
-        If `forgiving`, a line that is garbled, or that may have been cut, costs only itself, with a warning.
+        If `forgiving`, a line that is garbled, or that may have been cut, costs only itself, with a
+        warning.
         """
         previous = None
         for line, text in pieces(self.path):
@@ -124,14 +140,17 @@ class Sheet:
             else:
                 cells, text = self._parse_around_damage(text, line, columns)
                 if len(cells.lines) and not text.endswith("\n"):
-                    cells = self._without_cut_row(cells, previous, columns, quoted=text.endswith('"'))
+                    cells = self._without_cut_row(
+                        cells, previous, columns, quoted=text.endswith('"')
+                    )
             if len(cells.lines):
                 yield replace(cells, forgiving=forgiving)
             previous = cells
 
     def _parse(self, text: str, first_line: int, columns: Collection[int]) -> Cells:
         overflow = len(self.names)
-        # A header of our own makes every row as wide as the sheet's, with one more cell for what overflows.
+        # A header of our own makes every row as wide as the sheet's, with one more cell for what
+        # overflows.
         header = self.separator.join(map(str, range(overflow + 1))) + "\n"
         try:
             frame = pl.read_csv(
@@ -142,18 +161,24 @@ class Sheet:
                 truncate_ragged_lines=True,
             )
         except pl.exceptions.PolarsError as error:
-            raise InputError(f"{self.path} cannot be read as CSV. Does it have a stray quote?") from error
+            raise InputError(
+                f"{self.path} cannot be read as CSV. Does it have a stray quote?"
+            ) from error
         if not text:
             return Cells(self, frame, np.arange(0), np.arange(0))
         return Cells(self, frame, *self._measure(text, first_line, len(frame)))
 
-    def _parse_around_damage(self, text: str, first_line: int, columns: Collection[int]) -> tuple[Cells, str]:
-        """Return the cells, and the text that they are from, in which the damaged lines are empty."""
+    def _parse_around_damage(
+        self, text: str, first_line: int, columns: Collection[int]
+    ) -> tuple[Cells, str]:
+        """Return the cells and the text that they came from, with damaged lines left empty."""
         if "\0" in text:
             lines = text.split("\n")
             damaged = holes(lines, self.separator)
             if damaged:
-                text = self._without_lines(lines, damaged, first_line, "zero bytes, as a power cut leaves them,")
+                text = self._without_lines(
+                    lines, damaged, first_line, "zero bytes, as a power cut leaves them,"
+                )
         try:
             return self._parse(text, first_line, columns), text
         except InputError as error:
@@ -164,12 +189,20 @@ class Sheet:
             if len(damaged) > 1 and not is_rare(len(damaged), first_line + len(lines)):
                 where = f"{self.path}, line {first_line + damaged[0]}"
                 raise InputError(f"{where}: a stray quote runs rows together.") from error
-        text = self._without_lines(lines, damaged, first_line, "a stray quote, or cut inside quotes")
+        text = self._without_lines(
+            lines, damaged, first_line, "a stray quote, or cut inside quotes"
+        )
         return self._parse(text, first_line, columns), text
 
-    def _without_lines(self, lines: list[str], damaged: list[int], first_line: int, cause: str) -> str:
+    def _without_lines(
+        self, lines: list[str], damaged: list[int], first_line: int, cause: str
+    ) -> str:
         first = first_line + damaged[0]
-        warn_once(self.path, f"{self.path}: {len(damaged)} lines with {cause} are left out, the first on line {first}.")
+        warn_once(
+            self.path,
+            f"{self.path}: {len(damaged)} lines with {cause} are left out, the first on line "
+            f"{first}.",
+        )
         for place in damaged:
             lines[place] = ""
         return "\n".join(lines)
@@ -177,10 +210,14 @@ class Sheet:
     def _without_cut_row(
         self, cells: Cells, previous: Cells | None, columns: Collection[int], *, quoted: bool
     ) -> Cells:
-        """Leave out a last row that has no line break, unless it is known that these columns of it are whole."""
+        """Leave out a last row that has no line break, unless it is known that these columns of it
+        are whole.
+        """
         last = int(cells.widths[-1]) - 1
         if last > max(columns):  # it is not torn for lacking cells that are not used
-            return replace(cells, widths=np.append(cells.widths[:-1], max(last + 1, len(self.names))))
+            return replace(
+                cells, widths=np.append(cells.widths[:-1], max(last + 1, len(self.names)))
+            )
         if not any(cells.filled(column)[-1] for column in columns):
             return cells
         if last == max(columns):
@@ -189,13 +226,16 @@ class Sheet:
                 return cells
         warn_once(
             self.path,
-            f"{self.path}, line {cells.lines[-1]} is left out: it ends the file with no line break, "
-            "so it may have been cut short. If it is whole, add one.",
+            f"{self.path}, line {cells.lines[-1]} is left out: it ends the file with no line "
+            "break, so it may have been cut short. If it is whole, add one.",
         )
         return Cells(self, cells.frame[:-1], cells.lines[:-1], cells.widths[:-1])
 
     def _measure(self, text: str, first_line: int, rows: int) -> tuple[Ints, Ints]:
-        """Return each row's line and its number of cells. Rows are walked only if the totals are off."""
+        """Return each row's line and its number of cells.
+
+        Rows are walked only if the totals are off.
+        """
         width = len(self.names)
         lines = text.count("\n") + (not text.endswith("\n"))
         if lines == rows and text.count(self.separator) == rows * (width - 1):
@@ -206,7 +246,11 @@ class Sheet:
         with contextlib.suppress(csv.Error):
             for cells in reader:
                 # A note may span lines. One with whole rows inside has swallowed them.
-                if any(part.count(self.separator) >= width - 1 for cell in cells for part in cell.split("\n")[1:]):
+                if any(
+                    part.count(self.separator) >= width - 1
+                    for cell in cells
+                    for part in cell.split("\n")[1:]
+                ):
                     break
                 found.append((line, len(cells)))
                 line = first_line + reader.line_num
@@ -223,7 +267,8 @@ class Cells:
     frame: pl.DataFrame
     lines: Ints
     widths: Ints
-    forgiving: bool = False  # whether a fault that is rare makes a cell unreadable, rather than the file
+    # whether a fault that is rare makes a cell unreadable, rather than the file
+    forgiving: bool = False
 
     def fail(self, row: int, problem: str) -> NoReturn:
         raise InputError(f"{self.sheet.path}, line {self.lines[row]}: {problem}")
@@ -264,17 +309,27 @@ class Cells:
         return numbers.fill_null(np.nan).to_numpy()
 
     def _refuse_other_notations(self, column: int, cells: pl.Series, unread: pl.Series) -> None:
-        suspect = unread if unread.all() else unread & cells.str.contains(f"{_DRESSED}|{_CLOCK_OR_DATE}")
+        suspect = (
+            unread if unread.all() else unread & cells.str.contains(f"{_DRESSED}|{_CLOCK_OR_DATE}")
+        )
         if not suspect.any():
             return
         row = suspect.arg_true()[0]
-        problem = f"{self.text(column)[row]!r} in column {self.sheet.names[column]!r} is not a plain number"
+        problem = (
+            f"{self.text(column)[row]!r} in column {self.sheet.names[column]!r} is not a plain "
+            "number"
+        )
         if not self._are_accidents(int(suspect.sum())):
             self.fail(row, f"{problem}. Write it like 1234.5, with no unit or thousands separator.")
-        warn_once(self.sheet.path, f"{self.sheet.path}, line {self.lines[row]}: {problem}, and is not used.")
+        warn_once(
+            self.sheet.path,
+            f"{self.sheet.path}, line {self.lines[row]}: {problem}, and is not used.",
+        )
 
     def _has_decimal_commas(self) -> bool:
-        """A comma is a decimal mark if one of them can be nothing else, and no number has a point but by accident."""
+        """A comma is a decimal mark if one of them can be nothing else, and no number has a point
+        but by accident.
+        """
         cells = pl.concat([column.str.strip_chars() for column in self.frame]).drop_nulls()
         commas = int((cells.str.contains(_DECIMAL_COMMA) & ~cells.str.contains(_THOUSANDS)).sum())
         points = int(cells.str.contains(r"^[+-]?\d*\.\d").sum())
@@ -289,27 +344,45 @@ class Cells:
         match = _UNIT.search(self.sheet.names[column].strip()[-200:])
         return match[1].strip().casefold() if match else None
 
-    def times(self, column: int, zero: datetime = EPOCH, unit: str | None = None) -> tuple[Ints, Bools]:
-        """Return times to the microsecond, from numbers or ISO 8601 dates, and which cells held one.
+    def times(
+        self, column: int, zero: datetime = EPOCH, unit: str | None = None
+    ) -> tuple[Ints, Bools]:
+        """Return times to the microsecond, from numbers or ISO 8601 dates, and which cells held
+        one.
 
         Dates count from `zero`, and are in its zone unless they give their own.
         """
-        seconds = date_seconds(self.text(column), zero) if self.has_dates(column) else self._seconds(column, unit)
+        seconds = (
+            date_seconds(self.text(column), zero)
+            if self.has_dates(column)
+            else self._seconds(column, unit)
+        )
         beyond = (seconds < TIME_RANGE_S[0]) | (seconds > TIME_RANGE_S[1])
         if beyond.any() and not self._are_accidents(int(beyond.sum())):
             row = int(beyond.argmax())
             cell = self.text(column)[row]
-            self.fail(row, f"{cell} is no time in seconds. Give the unit in the header, as in 'time (ms)'.")
+            self.fail(
+                row,
+                f"{cell} is no time in seconds. Give the unit in the header, as in 'time (ms)'.",
+            )
         readable = ~np.isnan(seconds) & ~beyond
         fraction, whole = np.modf(np.where(readable, seconds, 0))
-        return whole.astype(np.int64) * SECOND + np.rint(fraction * 1e6).astype(np.int64) * 1000, readable
+        return whole.astype(np.int64) * SECOND + np.rint(fraction * 1e6).astype(
+            np.int64
+        ) * 1000, readable
 
     def _seconds(self, column: int, unit: str | None) -> Doubles:
         cells = self.frame[str(column)].head(MAX_TITLE_LINES).str.strip_chars()
         spelt = cells.str.contains(_CLOCK_OR_DATE).arg_true()
         if len(spelt) > 1 or (len(spelt) and not self._are_accidents(1)):
-            self.fail(spelt[0], f"write the time {cells[spelt[0]]!r} in seconds, or like 2026-03-14 09:30:00.25.")
+            self.fail(
+                spelt[0],
+                f"write the time {cells[spelt[0]]!r} in seconds, or like 2026-03-14 09:30:00.25.",
+            )
         unit = unit or self.time_unit(column) or "s"
         if unit not in TIME_UNITS_NS:
-            raise InputError(f"{self.sheet.path}: column {self.sheet.names[column]!r} must be in s, ms, us or ns.")
+            raise InputError(
+                f"{self.sheet.path}: column {self.sheet.names[column]!r} must be in s, ms, us or "
+                "ns."
+            )
         return self.numbers(column) / (SECOND / TIME_UNITS_NS[unit])

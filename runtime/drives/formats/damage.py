@@ -1,4 +1,7 @@
-"""Telling a table's few damaged rows from its sound ones. A fault that many rows share is no damage, and is refused."""
+"""Telling a table's few damaged rows from its sound ones.
+
+A fault that many rows share is no damage, and is refused.
+"""
 
 import re
 from collections.abc import Sequence
@@ -22,9 +25,11 @@ def is_rare(faults: int, rows: int) -> bool:
 
 
 def holes(lines: Sequence[str], separator: str) -> list[int]:
-    """Return the places of the lines in which zeros stand for lost bytes, so that their ends may be of two rows.
+    """Return the places of the lines in which zeros stand for lost bytes, so that their ends may be
+    of two rows.
 
-    Zeros that pad a cell, as in a fixed-width export, are no hole. The last of the lines has no line break.
+    Zeros that pad a cell, as in a fixed-width export, are no hole. The last of the lines has no
+    line break.
     """
     hole = re.compile(rf'\x00(?:[^\x00"{re.escape(separator)}]|\x00{{{MAX_PADDING}}})')
     found = [place for place, line in enumerate(lines[:-1]) if hole.search(line)]
@@ -32,7 +37,10 @@ def holes(lines: Sequence[str], separator: str) -> list[int]:
 
 
 def stray_quotes(lines: Sequence[str], separator: str, width: int) -> list[int]:
-    """Return the places of the lines whose quotes do not enclose whole cells. The table has `width` columns."""
+    """Return the places of the lines whose quotes do not enclose whole cells.
+
+    The table has `width` columns.
+    """
     mark = re.escape(separator)
     cell = rf'(?:"(?:[^"]|"")*"|[^"\n{mark}]*)'
     row = re.compile(rf"{cell}(?:{mark}{cell})*")
@@ -50,7 +58,10 @@ def stray_quotes(lines: Sequence[str], separator: str, width: int) -> list[int]:
 
 
 def _end_of_note(lines: Sequence[str], first: int, separator: str, width: int) -> int:
-    """Return the line that closes a quote. A note may span lines, but one that holds whole rows has swallowed them."""
+    """Return the line that closes a quote.
+
+    A note may span lines, but one that holds whole rows has swallowed them.
+    """
     quotes = lines[first].count('"')
     for last in range(first + 1, min(first + MAX_NOTE_LINES, len(lines))):
         if lines[last].partition('"')[0].count(separator) >= width - 1:
@@ -66,7 +77,8 @@ def is_whole(cell: str, above: pl.Series) -> bool:
     if not cell:
         return bool((above == "").any())
     numbers = above.filter(above.str.contains(r"\d"))
-    if len(numbers) < MIN_SOUND_ROWS and not numbers.str.contains(r"[.,]\d+0$").any():  # as only a fixed format has
+    if len(numbers) < MIN_SOUND_ROWS and not numbers.str.contains(r"[.,]\d+0$").any():
+        # as only a fixed format has
         return False
     cells = pl.concat([numbers, pl.Series([cell])]).str.strip_chars_start("+-")
     forms = cells.str.replace_all(r"\d", "0").str.replace_all("+", "-", literal=True)
@@ -77,9 +89,12 @@ def is_whole(cell: str, above: pl.Series) -> bool:
 
 
 def wild_times(t_ns: Ints, rows: int, far_ns: int) -> Bools:
-    """Tell which times are out of line with neighbours that agree. The table has had `rows` rows so far.
+    """Tell which times are out of line with neighbours that agree.
 
-    A first or last time has neighbours on one side only, and is also wild if it is over `far_ns` from them.
+    The table has had `rows` rows so far.
+
+    A first or last time has neighbours on one side only, and is also wild if it is over `far_ns`
+    from them.
     """
     wild = np.zeros(len(t_ns), bool)
     steps = np.diff(t_ns)
@@ -94,7 +109,10 @@ def wild_times(t_ns: Ints, rows: int, far_ns: int) -> Bools:
         return np.zeros_like(wild)
     # A time that is only a little ahead would still hold up the rows that follow it.
     ahead = np.flatnonzero(steps[: 1 - NEIGHBOURS] < 0)
-    ahead = ahead[(t_ns[ahead] > t_ns[ahead + NEIGHBOURS]) & (t_ns[np.maximum(ahead - 1, 0)] <= t_ns[ahead + 1])]
+    ahead = ahead[
+        (t_ns[ahead] > t_ns[ahead + NEIGHBOURS])
+        & (t_ns[np.maximum(ahead - 1, 0)] <= t_ns[ahead + 1])
+    ]
     if is_rare(len(ahead), rows):
         wild[ahead] = True
     return wild

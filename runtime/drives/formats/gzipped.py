@@ -1,4 +1,7 @@
-"""Gzipped files, read as far as they can be trusted. Python's gzip module drops what it had read when it fails."""
+"""Gzipped files, read as far as they can be trusted.
+
+Python's gzip module drops what it had read when it fails.
+"""
 
 import io
 import zlib
@@ -10,12 +13,16 @@ CHUNK_BYTES = 2**16
 GZIP_FORMAT = 16 + zlib.MAX_WBITS
 MAX_CLOSING_ZEROS = 16  # a whole file may end in zeros too: those of its length and checksum
 
-# Damaged data unpacks to plausible text for a block or two before zlib notices. So this much before then is not used.
+# Damaged data unpacks to plausible text for a block or two before zlib notices. So this much before
+# then is not used.
 DOUBTFUL_BYTES = 2 * 2**20
 
 
 def length_without_zeros(file: BinaryIO) -> int:
-    """Return where a file's data ends. After a power cut, what was never written may read as zeros."""
+    """Return where a file's data ends.
+
+    After a power cut, what was never written may read as zeros.
+    """
     end = file.seek(0, io.SEEK_END)
     while end:
         start = file.seek(max(0, end - CHUNK_BYTES))
@@ -28,7 +35,10 @@ def length_without_zeros(file: BinaryIO) -> int:
 
 
 class Gzipped(io.RawIOBase):
-    """Ends early at a cut or at damage, and `damage` then says which. Raises zlib.error if no part can be trusted."""
+    """Ends early at a cut or at damage, and `damage` then says which.
+
+    Raises zlib.error if no part can be trusted.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self.damage: str | None = None

@@ -1,4 +1,6 @@
-"""A push sensor's data as NumPy saves it: an .npz with `time` in seconds, and `values` with an array for each."""
+"""A push sensor's data as NumPy saves it: an .npz with `time` in seconds, and `values` with an
+array for each.
+"""
 
 import math
 import zipfile
@@ -27,12 +29,18 @@ class _Member:
         self._file = file
         major, _ = np.lib.format.read_magic(file)
         # Version 3 differs from 2 only in how it spells the names of a record's fields.
-        read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        read_header = (
+            np.lib.format.read_array_header_1_0
+            if major == 1
+            else np.lib.format.read_array_header_2_0
+        )
         self.shape, self.by_column, self.dtype = read_header(file)
 
     def read(self, rows: int) -> NDArray[Any]:
         width = math.prod(self.shape[1:])
-        return np.frombuffer(self._file.read(rows * width * self.dtype.itemsize), self.dtype).reshape(rows, width)
+        return np.frombuffer(
+            self._file.read(rows * width * self.dtype.itemsize), self.dtype
+        ).reshape(rows, width)
 
 
 def read_arrays(files: Sequence[LogFile], array: Array) -> Iterator[list[Samples]]:
@@ -52,23 +60,32 @@ def read_arrays(files: Sequence[LogFile], array: Array) -> Iterator[list[Samples
                 _check_layout(file, times, values, array)
                 for first in range(0, times.shape[0], step):
                     order = np.arange(first, min(first + step, times.shape[0]))
-                    t_ns = time_order.check(_times_ns(times.read(len(order))[:, 0], file), file.path, order + 1)
-                    rows = values.read(len(order)).astype(np.promote_types(values.dtype, np.float32))
+                    t_ns = time_order.check(
+                        _times_ns(times.read(len(order))[:, 0], file), file.path, order + 1
+                    )
+                    rows = values.read(len(order)).astype(
+                        np.promote_types(values.dtype, np.float32)
+                    )
                     yield [Samples(array.signals, t_ns, order, array.filled(rows))]
 
 
 def _check_layout(file: LogFile, times: _Member, values: _Member, array: Array) -> None:
     if len(times.shape) != 1 or times.dtype.kind in "bcOV":
-        raise InputError(f"{file.path}: time must be a list of seconds, not {times.dtype} {list(times.shape)}.")
+        raise InputError(
+            f"{file.path}: time must be a list of seconds, not {times.dtype} {list(times.shape)}."
+        )
     if times.dtype.kind in "mM":
         file.allow_keys("an .npz whose times have their own unit", "time")
     shape = (*times.shape, *array.shape)
     if values.shape != shape or values.dtype.kind not in "buif":
         raise InputError(
-            f"{file.path}: values must be numbers of shape {list(shape)}, not {values.dtype} {list(values.shape)}."
+            f"{file.path}: values must be numbers of shape {list(shape)}, not {values.dtype} "
+            f"{list(values.shape)}."
         )
     if values.by_column:
-        raise InputError(f"{file.path}: values must be in C order. Save np.ascontiguousarray(values).")
+        raise InputError(
+            f"{file.path}: values must be in C order. Save np.ascontiguousarray(values)."
+        )
 
 
 def _times_ns(times: NDArray[Any], file: LogFile) -> Ints:

@@ -19,7 +19,11 @@ MAGIC = b"PAR1"  # at both ends of a file
 def _as_text(name: str, dtype: pl.DataType) -> pl.Expr:
     column = pl.col(name)
     if isinstance(dtype, pl.Datetime):
-        column = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None) if dtype.time_zone else column
+        column = (
+            column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+            if dtype.time_zone
+            else column
+        )
     elif isinstance(dtype, pl.Duration):
         column = column + pl.datetime(1970, 1, 1)  # as a date, so that no unit in its name applies
     elif dtype.is_float() or dtype == pl.Boolean:
@@ -42,7 +46,9 @@ class ParquetSheet(Sheet):
             types = table.collect_schema().dtypes()
             first = 1
             table = table.rename({name: str(at) for at, name in enumerate(self.names)})
-            texts = {str(at): _as_text(str(at), types[at]) for at in columns} | {str(len(types)): pl.lit("")}
+            texts = {str(at): _as_text(str(at), types[at]) for at in columns} | {
+                str(len(types)): pl.lit("")
+            }
             while len(frame := table.slice(first - 1, PIECE_ROWS).select(**texts).collect()):
                 lines = np.arange(first, first + len(frame))
                 yield Cells(self, frame, lines, np.full(len(frame), len(types)), forgiving)

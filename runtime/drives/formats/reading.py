@@ -21,7 +21,8 @@ log = logging.getLogger(__name__)
 PIECE_CHARS = 4 * 2**20
 MAX_LINE_CHARS = 2**20
 
-# A logger may stamp two samples out of order. A longer step back, or a longer silence, is another clock.
+# A logger may stamp two samples out of order. A longer step back, or a longer silence, is another
+# clock.
 MAX_STEP_BACK_NS = SECOND // 2
 MAX_SILENCE_NS = 24 * 3600 * SECOND
 
@@ -55,9 +56,12 @@ def pieces(path: Path) -> Iterator[tuple[int, str]]:
 def _rest_of_line(reader: TextIO, path: Path) -> str:
     rest = reader.readline(MAX_LINE_CHARS)
     while len(rest) >= MAX_LINE_CHARS:
-        rest = re.sub("\0+", "\0", rest)  # what a power cut kept from being written may read as any number of zeros
+        # what a power cut kept from being written may read as any number of zeros
+        rest = re.sub("\0+", "\0", rest)
         if len(rest) > MAX_LINE_CHARS // 2:
-            raise InputError(f"{path} has a line longer than the limit of {MAX_LINE_CHARS:,} characters.")
+            raise InputError(
+                f"{path} has a line longer than the limit of {MAX_LINE_CHARS:,} characters."
+            )
         if not rest.endswith("\n"):
             rest += reader.readline(MAX_LINE_CHARS - len(rest))
     return rest
@@ -83,7 +87,10 @@ def refuse_unfinished(path: Path, magic: bytes, *, finished: bool) -> None:
     """For a format that starts with `magic`, and cannot be read without the index at its end."""
     with path.open("rb") as file:
         if not finished and magic.startswith(file.read(len(magic))):
-            raise InputError(f"{path} has been cut short, and cannot be read without the index that was at its end.")
+            raise InputError(
+                f"{path} has been cut short, and cannot be read without the index that was at its "
+                "end."
+            )
 
 
 @contextlib.contextmanager
@@ -94,7 +101,9 @@ def failing_as(path: Path, kind: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{path} cannot be read as {kind}: {str(error)[:200] or type(error).__name__}.") from error
+        raise InputError(
+            f"{path} cannot be read as {kind}: {str(error)[:200] or type(error).__name__}."
+        ) from error
 
 
 class TimeOrder:

@@ -22,9 +22,11 @@ SUFFIXES = (".csv", ".tsv", ".parquet")
 TIME_NAMES = ("time", "timestamp", "time_s")
 SHORT_TIME_NAME = re.compile(r"[\s#]*t\s*([(\[].*)?")  # only in lower case: T is a temperature
 
-# Rows this many times further apart than any sensor of the table expects have their times in another unit.
+# Rows this many times further apart than any sensor of the table expects have their times in
+# another unit.
 WRONG_UNIT_FACTOR = 300
-MIN_LONE_ROW_NS = 60 * SECOND  # how far a first or last row must be from a sensor's others to have a garbled time
+# how far a first or last row must be from a sensor's others to have a garbled time
+MIN_LONE_ROW_NS = 60 * SECOND
 
 
 def open_sheet(path: Path, wanted: Collection[str]) -> Sheet:
@@ -42,17 +44,26 @@ class Table:
     def open(cls, file: LogFile, signals: Sequence[str]) -> "Table":
         time_names = [file.time] if file.time else TIME_NAMES
         short_names = [signal.rpartition(".")[2] for signal in signals]
-        sheet = open_sheet(file.path, [*time_names, "t", *signals, *short_names, *file.columns.values()])
-        time_column = sheet.need(*time_names, *filter(SHORT_TIME_NAME.fullmatch, [] if file.time else sheet.names))
+        sheet = open_sheet(
+            file.path, [*time_names, "t", *signals, *short_names, *file.columns.values()]
+        )
+        time_column = sheet.need(
+            *time_names, *filter(SHORT_TIME_NAME.fullmatch, [] if file.time else sheet.names)
+        )
         columns: dict[str, int] = {}
         for signal, short in zip(signals, short_names, strict=True):
             mapped = file.column_for(signal)
-            column = sheet.need(mapped) if mapped else sheet.find(signal, short, besides=time_column)
+            column = (
+                sheet.need(mapped) if mapped else sheet.find(signal, short, besides=time_column)
+            )
             if column is None:
                 continue
-            for other in (other for other, taken in columns.items() if taken == column and not mapped):
+            for other in (
+                other for other, taken in columns.items() if taken == column and not mapped
+            ):
                 raise InputError(
-                    f"{file.path}: column {sheet.names[column]!r} could be {other} or {signal}. Name it in full."
+                    f"{file.path}: column {sheet.names[column]!r} could be {other} or {signal}. "
+                    "Name it in full."
                 )
             columns[signal] = column
         return cls(file, sheet, time_column, columns)
@@ -71,7 +82,8 @@ def read_tables(
 ) -> Iterator[list[Samples]]:
     """Yield the samples of tables that continue one another, a piece at a time.
 
-    A row holds a sample of each message of which it has a cell; with all of them empty, it holds none.
+    A row holds a sample of each message of which it has a cell; with all of them empty, it holds
+    none.
     """
     time_order = TimeOrder()
     last_order = NEVER
@@ -82,10 +94,13 @@ def read_tables(
         for rows in _unless_packed(_without_wild_times(_pieces(table), far_ns), table):
             cells = rows.cells
             timed = rows.timed
-            t_ns = time_order.check(rows.t_ns[timed] + table.file.offset_ns, table.sheet.path, cells.lines[timed])
+            t_ns = time_order.check(
+                rows.t_ns[timed] + table.file.offset_ns, table.sheet.path, cells.lines[timed]
+            )
             if last_order == NEVER and period_ns:
                 _check_unit(t_ns, period_ns, table)
-            # Counts up from the time itself, so that rows of one file and times across files both compare.
+            # Counts up from the time itself, so that rows of one file and times across files both
+            # compare.
             position = np.arange(len(t_ns))
             order = np.maximum.accumulate(np.maximum(t_ns, last_order + 1) - position) + position
             last_order = int(order[-1])
@@ -96,7 +111,9 @@ def read_tables(
                 values[rows.torn] = np.nan
                 samples = Samples(signals, t_ns, order, values[timed])
                 if np.isnan(samples.values).any():
-                    samples = samples[np.any([cells.filled(column) for column in columns], axis=0)[timed]]
+                    samples = samples[
+                        np.any([cells.filled(column) for column in columns], axis=0)[timed]
+                    ]
                 piece.append(samples)
             yield piece
 
@@ -124,7 +141,9 @@ def _without_wild_times(pieces: Iterator[_Piece], far_ns: int) -> Iterator[_Piec
         after = following.t_ns[following.timed][:NEIGHBOURS] if following else NO_TIMES
         rows = int(piece.cells.lines[-1]) - piece.cells.sheet.header_line
         wild = np.zeros_like(piece.timed)
-        wild[piece.timed] = wild_times(np.concatenate((before, own, after)), rows, far_ns)[len(before) :][: len(own)]
+        wild[piece.timed] = wild_times(np.concatenate((before, own, after)), rows, far_ns)[
+            len(before) :
+        ][: len(own)]
         _warn_of_rows(piece.cells, wild, "a time far from that of their neighbours")
         timed = piece.timed & ~wild
         before = np.concatenate((before, piece.t_ns[timed][-NEIGHBOURS:]))[-NEIGHBOURS:]
@@ -133,12 +152,20 @@ def _without_wild_times(pieces: Iterator[_Piece], far_ns: int) -> Iterator[_Piec
 
 
 def _unless_packed(pieces: Iterator[_Piece], table: Table) -> Iterator[_Piece]:
-    """Pass the pieces on, and refuse times that are packed as HHMMSS. A unit that the user has given is believed."""
+    """Pass the pieces on, and refuse times that are packed as HHMMSS.
+
+    A unit that the user has given is believed.
+    """
     column = table.time_column
     in_seconds = table.sheet.names[column].strip().casefold().endswith("_s")
     packed = PackedTimes(table.sheet.path)
     for piece in pieces:
-        if not (in_seconds or table.file.time_unit or piece.cells.time_unit(column) or piece.cells.has_dates(column)):
+        if not (
+            in_seconds
+            or table.file.time_unit
+            or piece.cells.time_unit(column)
+            or piece.cells.has_dates(column)
+        ):
             packed.add(piece.t_ns[piece.timed])
         yield piece
     packed.finish()
@@ -148,12 +175,18 @@ def _warn_of_rows(cells: Cells, rows: Bools, fault: str) -> None:
     if rows.any():
         path = cells.sheet.path
         first = cells.lines[rows.argmax()]
-        warn_once(path, f"{path}: {rows.sum()} rows with {fault} are left out, the first on line {first}.")
+        warn_once(
+            path, f"{path}: {rows.sum()} rows with {fault} are left out, the first on line {first}."
+        )
 
 
 def _check_unit(t_ns: Ints, period_ns: int, table: Table) -> None:
-    if len(t_ns) > 2 and (step_ns := float(np.median(np.diff(t_ns)))) > WRONG_UNIT_FACTOR * period_ns:
+    if (
+        len(t_ns) > 2
+        and (step_ns := float(np.median(np.diff(t_ns)))) > WRONG_UNIT_FACTOR * period_ns
+    ):
         raise InputError(
-            f"{table.sheet.path}: rows are {step_ns / SECOND:g} s apart, and the rig expects {period_ns / SECOND:g} s. "
-            "If the times are not in seconds, give their unit in the header, as in 'time (ms)'."
+            f"{table.sheet.path}: rows are {step_ns / SECOND:g} s apart, and the rig expects "
+            f"{period_ns / SECOND:g} s. If the times are not in seconds, give their unit in the "
+            "header, as in 'time (ms)'."
         )

@@ -16,8 +16,9 @@ from limphome.runtime.subsets import mask_of, names_of, text_of
 
 B = TypeVar("B", bound="Backend")
 
-# How far two back ends may differ: in a probability, or in a logit as a share of its window's largest (or of 1,
-# if that is more). FP16 keeps three digits at each layer, and in INT8 a rounding that tips is a whole step.
+# How far two back ends may differ: in a probability, or in a logit as a share of its window's
+# largest (or of 1, if that is more). FP16 keeps three digits at each layer, and in INT8 a rounding
+# that tips is a whole step.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 5e-2}
 
 
@@ -33,11 +34,17 @@ def logit_error(found: Floats, expected: Floats) -> float:
 def hide_absent(windows: Sequence[Floats], subset: int) -> list[Floats]:
     """Fill the windows of absent sensors with NaN, which spoils any output that it reaches."""
     present = mask_of(subset, len(windows))
-    return [window if here else np.full_like(window, np.nan) for window, here in zip(windows, present, strict=True)]
+    return [
+        window if here else np.full_like(window, np.nan)
+        for window, here in zip(windows, present, strict=True)
+    ]
 
 
 def drop_locals(error: BaseException | None) -> None:
-    """Empty the frames in an error's traceback. They may hold GPU objects, which must not outlive their context."""
+    """Empty the frames in an error's traceback.
+
+    They may hold GPU objects, which must not outlive their context.
+    """
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -54,7 +61,9 @@ class Backend(ABC):
 
     @abstractmethod
     def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
-        """Return the logits for one tick, from one [signals, rows] window for each sensor of the rig."""
+        """Return the logits for one tick, from one [signals, rows] window for each sensor of the
+        rig.
+        """
 
     @abstractmethod
     def close(self) -> None:
@@ -65,7 +74,8 @@ class Backend(ABC):
         return contextlib.nullcontext()
 
     def infer_each(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
-        """Return [choices, ticks, classes] for some choices of a subset at each tick, given as [choices, ticks].
+        """Return [choices, ticks, classes] for some choices of a subset at each tick, given as
+        [choices, ticks].
 
         Each goes through the path that a live run takes. The empty subset gives NaN.
         """
@@ -73,7 +83,9 @@ class Backend(ABC):
         for choice, chosen in enumerate(subsets.tolist()):
             for tick, subset in enumerate(chosen):
                 logits[choice, tick] = (
-                    self.infer(subset, [window.one(tick) for window in windows]) if subset else np.nan
+                    self.infer(subset, [window.one(tick) for window in windows])
+                    if subset
+                    else np.nan
                 )
         return logits
 
@@ -82,7 +94,10 @@ class Backend(ABC):
         return self.infer_each(subsets, windows)
 
     def check_known(self, tolerance: float | None = None) -> float:
-        """Run every path on the bundle's known inputs, which also warms it. Return the largest error."""
+        """Run every path on the bundle's known inputs, which also warms it.
+
+        Return the largest error.
+        """
         known = self.bundle.known
         worst = 0.0
         tolerance = tolerance or TOLERANCES[self.bundle.manifest.precision]
@@ -92,8 +107,9 @@ class Backend(ABC):
             if error > tolerance:
                 sensors = text_of(names_of(subset, self.bundle.rig.sensor_names))
                 raise CheckError(
-                    f"On {self.description}, the path for {sensors} does not give the model's known outputs: "
-                    f"its logits are off by {error:.2g}, and {tolerance:g} is allowed."
+                    f"On {self.description}, the path for {sensors} does not give the model's "
+                    f"known outputs: its logits are off by {error:.2g}, and {tolerance:g} is "
+                    "allowed."
                 )
             worst = max(worst, error)
         return worst

@@ -15,7 +15,9 @@ class Fallback(Backend):
     It serves a live run, so `with` also holds the first back end in the thread that ticks.
     """
 
-    def __init__(self, first: Backend, standby: Backend | None = None, *, failure: str | None = None) -> None:
+    def __init__(
+        self, first: Backend, standby: Backend | None = None, *, failure: str | None = None
+    ) -> None:
         super().__init__(first.bundle)
         self._first = first
         self._standby = standby

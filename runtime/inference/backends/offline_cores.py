@@ -1,5 +1,6 @@
-"""On Arm, ONNX Runtime can abort the process as it is imported if some cores are offline, as Jetson's
-power modes leave them. So on such a machine it is first tried in a process that we can afford to lose.
+"""On Arm, ONNX Runtime can abort the process as it is imported if some cores are offline, as
+Jetson's power modes leave them. So on such a machine it is first tried in a process that we can
+afford to lose.
 """
 
 import functools
@@ -21,6 +22,8 @@ def onnx_runtime_problem() -> str | None:
     if present == online:
         return None
     trial = [sys.executable, "-c", "import onnxruntime"]
-    if not subprocess.run(trial, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"}, capture_output=True).returncode:
+    if not subprocess.run(
+        trial, env={**os.environ, "ORT_DISABLE_TELEMETRY": "1"}, capture_output=True
+    ).returncode:
         return None
     return f"ONNX Runtime crashes here, where only cores {online} of {present} are online"

@@ -39,7 +39,8 @@ def open_session(graph: str | bytes, threads: int) -> Any:
     options.intra_op_num_threads = threads
     options.log_severity_level = LOG_ERRORS_ONLY
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    # Q/DQ nodes are computed as they stand. Its own INT8 kernels give results that differ by processor.
+    # Q/DQ nodes are computed as they stand. Its own INT8 kernels give results that differ by
+    # processor.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
@@ -64,7 +65,9 @@ class _Graph:
 
 
 def _in_batches(work: Callable[[Ints], None], ticks: Ints, windows: Sequence[Windows]) -> None:
-    """Each batch runs on one core, which scales better than splitting small layers and rounds alike on any count."""
+    """Each batch runs on one core, which scales better than splitting small layers and rounds alike
+    on any count.
+    """
     size = max(1, BATCH_VALUES // sum(window.length * window.rows.shape[1] for window in windows))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "limphome-batch") as pool:
         list(pool.map(work, (ticks[start : start + size] for start in range(0, len(ticks), size))))
@@ -82,7 +85,9 @@ class BaselinesGraph:
         logits = np.empty((len(ticks), *self._shape), np.float32)
 
         def work(places: Ints) -> None:
-            inputs = {name: windows[index].take(ticks[places]) for index, name in self._graph.sensors}
+            inputs = {
+                name: windows[index].take(ticks[places]) for index, name in self._graph.sensors
+            }
             logits[places] = self._graph.run(inputs)[LOGITS_OUTPUT]
 
         _in_batches(work, np.arange(len(ticks)), windows)
@@ -121,9 +126,13 @@ class OnnxRuntimeBackend(Backend):
             values = {name: windows[index].take(ticks) for index, name in encoders.sensors}
             values[AVAILABLE_INPUT] = mask_of(available[ticks], len(windows)).astype(np.float32)
             values = encoders.run(values)
-            for choice, present in enumerate(mask_of(subsets[:, ticks], len(windows)).astype(np.float32)):
+            for choice, present in enumerate(
+                mask_of(subsets[:, ticks], len(windows)).astype(np.float32)
+            ):
                 if present.any():
-                    logits[choice, ticks] = head.run({**values, PRESENT_INPUT: present})[LOGITS_OUTPUT]
+                    logits[choice, ticks] = head.run({**values, PRESENT_INPUT: present})[
+                        LOGITS_OUTPUT
+                    ]
 
         _in_batches(work, np.flatnonzero(available), windows)
         logits[subsets == 0] = np.nan

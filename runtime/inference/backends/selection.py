@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 def _require_onnx_runtime() -> None:
     problem = offline_cores.onnx_runtime_problem()
     if problem:
-        raise InputError(f"{problem}. Choose a power mode with all cores, or run: {offline_cores.FIX}")
+        raise InputError(
+            f"{problem}. Choose a power mode with all cores, or run: {offline_cores.FIX}"
+        )
 
 
 def open_baselines(bundle: Bundle) -> "BaselinesGraph | None":
@@ -53,7 +55,9 @@ BACKENDS: dict[str, Callable[[Bundle], Backend]] = {
 }
 
 
-def _open(bundle: Bundle, name: str, tolerated: tuple[type[Exception], ...]) -> tuple[Backend, str | None]:
+def _open(
+    bundle: Bundle, name: str, tolerated: tuple[type[Exception], ...]
+) -> tuple[Backend, str | None]:
     """Return a checked back end and, if it stands in for a GPU that should have worked, the reason.
 
     `auto` takes ONNX Runtime where TensorRT raises one of the `tolerated` errors.
@@ -85,8 +89,13 @@ def open_backend(bundle: Bundle, name: str = AUTO) -> Backend:
 
 
 def open_for_run(bundle: Bundle, name: str = AUTO) -> Fallback:
-    """As `open_backend`, with ONNX Runtime standing by. A run must answer, so `auto` also survives bad engines."""
-    first, failure = _open(bundle, name, tolerated=(discovery.UnavailableError, CheckError, OSError))
+    """As `open_backend`, with ONNX Runtime standing by.
+
+    A run must answer, so `auto` also survives bad engines.
+    """
+    first, failure = _open(
+        bundle, name, tolerated=(discovery.UnavailableError, CheckError, OSError)
+    )
     with contextlib.ExitStack() as stack:
         stack.enter_context(first)
         standby = open_standby(bundle) if isinstance(first, TensorRtBackend) else None
@@ -103,7 +112,9 @@ def open_standby(bundle: Bundle) -> Backend | None:
 
 
 def build_engines(bundle: Bundle | PathLike) -> list[Path]:
-    """Build the engines that this machine lacks, check them if it has a GPU, and return their files."""
+    """Build the engines that this machine lacks, check them if it has a GPU, and return their
+    files.
+    """
     bundle = as_bundle(bundle)
     trt = discovery.find_tensorrt()
     device = None

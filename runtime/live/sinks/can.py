@@ -31,7 +31,9 @@ def encode_output(rig: Rig, prediction: "Prediction", count: int) -> bytes:
 
 def dbc_of(rig: Rig, frame_id: int) -> str:
     present = [f"PRESENT_{name.replace('-', '_')}" for name in rig.sensor_names]
-    present = [f"{name}_{at}" if present.count(name) > 1 else name for at, name in enumerate(present)]
+    present = [
+        f"{name}_{at}" if present.count(name) > 1 else name for at, name in enumerate(present)
+    ]
     signals = [
         ("CLASS", 0, 8, 1, NO_CLASS),
         ("CONFIDENCE", 8, 8, CONFIDENCE_STEP, 1),
@@ -43,7 +45,10 @@ def dbc_of(rig: Rig, frame_id: int) -> str:
     lines = [
         *('VERSION ""', "", "NS_ :", "", "BS_:", "", "BU_: RUNTIME", ""),
         f"BO_ {frame_id} {OUTPUT_MESSAGE}: 8 RUNTIME",
-        *(f' SG_ {name} : {at}|{bits}@1+ ({step},0) [0|{top}] "" Vector__XXX' for name, at, bits, step, top in signals),
+        *(
+            f' SG_ {name} : {at}|{bits}@1+ ({step},0) [0|{top}] "" Vector__XXX'
+            for name, at, bits, step, top in signals
+        ),
         "",
         f'CM_ SG_ {frame_id} CHECKSUM "CRC-8 SAE J1850 of the first seven bytes.";',
         f'VAL_ {frame_id} CLASS {_values(rig.classes)} {NO_CLASS} "no answer" ;',

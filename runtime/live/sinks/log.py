@@ -1,4 +1,7 @@
-"""A run's log lines. They are written on a thread of their own, since a terminal or a journal can stall too."""
+"""A run's log lines.
+
+They are written on a thread of their own, since a terminal or a journal can stall too.
+"""
 
 import logging
 from collections import Counter
@@ -49,7 +52,9 @@ def answer_line(prediction: Prediction) -> str:
 
 class Journal:
     def __init__(self) -> None:
-        self._outlet = ConsumerQueue[tuple[int, str]]("log", lambda line: log.log(*line), MAX_WAITING_LINES)
+        self._outlet = ConsumerQueue[tuple[int, str]](
+            "log", lambda line: log.log(*line), MAX_WAITING_LINES
+        )
         self._scoreboard = Scoreboard()
         # What may happen at every tick is added up, and told now and then.
         self._counts = Counter[str]()
@@ -64,7 +69,9 @@ class Journal:
     def add(self, tick: Tick, events: Sequence[Event], prediction: Prediction | None) -> None:
         for event in events:
             if event.kind == "dropped":
-                self._counts[f"link {event.name}: the kernel dropped {{}} frames"] += int(event.detail)
+                self._counts[f"link {event.name}: the kernel dropped {{}} frames"] += int(
+                    event.detail
+                )
             elif event.kind == "disk" and event.name == EVERYTHING:
                 self.say(logging.INFO, event.t_ns, "recording everything again")
             elif event.kind == "disk" and event.name == SOME_ARRAYS:
@@ -73,7 +80,9 @@ class Journal:
                 level, line = EVENT_LINES[event.kind]
                 self.say(level, event.t_ns, line.format(name=event.name, detail=event.detail))
         if tick.skipped:
-            self._counts["the host or the model was too slow, and {} ticks were skipped"] += tick.skipped
+            self._counts["the host or the model was too slow, and {} ticks were skipped"] += (
+                tick.skipped
+            )
         if self._counts and (tick.block.until_ns >= self._counts_due_ns or tick.last):
             for line, count in self._counts.items():
                 self.say(logging.WARNING, tick.block.until_ns, line.format(count))
@@ -89,19 +98,28 @@ class Journal:
             self.say(logging.INFO, event.t_ns, line)
         else:
             self._budgets_told.add(event.detail)
-            self.say(logging.WARNING, event.t_ns, f"{line}. To keep more of each minute, raise it in the rig.")
+            self.say(
+                logging.WARNING,
+                event.t_ns,
+                f"{line}. To keep more of each minute, raise it in the rig.",
+            )
 
     def add_status(self, status: Status) -> None:
         host = status.host
         before = self._host
         self._host = status.host
         if (host.throttled_by, host.power_mode) != (before.throttled_by, before.power_mode):
-            self.say(logging.WARNING if host.throttled else logging.INFO, status.t * SECOND, f"host: {host_line(host)}")
+            self.say(
+                logging.WARNING if host.throttled else logging.INFO,
+                status.t * SECOND,
+                f"host: {host_line(host)}",
+            )
         if status.t >= self._summary_due_s:
             self._summary_due_s = status.t + SUMMARY_EVERY_S
             facts = [
                 ", ".join(
-                    f"{name} {sensor.state} at {sensor.rate_hz:.3g} Hz" for name, sensor in status.sensors.items()
+                    f"{name} {sensor.state} at {sensor.rate_hz:.3g} Hz"
+                    for name, sensor in status.sensors.items()
                 ),
                 answer_line(status.prediction) if status.prediction else "",
                 f"latency {status.latency_ms['median']:.2f} ms" if status.latency_ms else "",

@@ -19,5 +19,8 @@ class Scoreboard:
                 self._right[text_of(tick.present), regime] += tick.label == tick.truth
 
     def table(self) -> str | None:
-        rows = [(*key, str(ticks), f"{self._right[key] / ticks:.1%}") for key, ticks in sorted(self._ticks.items())]
+        rows = [
+            (*key, str(ticks), f"{self._right[key] / ticks:.1%}")
+            for key, ticks in sorted(self._ticks.items())
+        ]
         return tabulate(("sensors", "regime", "ticks", "accuracy"), rows) if rows else None

@@ -1,4 +1,7 @@
-"""Each drive's results, kept by the content of all that they follow from. Nothing in here is unpickled."""
+"""Each drive's results, kept by the content of all that they follow from.
+
+Nothing in here is unpickled.
+"""
 
 import contextlib
 import hashlib
@@ -32,8 +35,10 @@ def digest_of(root: Path, files: Iterable[Path]) -> str:
 
 @cache
 def code_digest() -> str:
-    """Any change to Limphome makes the results anew, whether or not it has another version number."""
-    folders = [Path(str(resources.files(f"limphome.{part}"))) for part in ("runtime", "calibration")]
+    """Hash Limphome's source, so that any change to it makes the cached results stale."""
+    folders = [
+        Path(str(resources.files(f"limphome.{part}"))) for part in ("runtime", "calibration")
+    ]
     return "".join(digest_of(folder, list(folder.rglob("*.py"))) for folder in folders)
 
 
@@ -44,7 +49,9 @@ def is_cacheable(rig: Rig) -> bool:
 
 
 def files_of(drive: Path, rigs: Iterable[Rig]) -> dict[Path, tuple[int, int]]:
-    """Return the files that these rigs read of a drive, each with a size and a time by which a change shows."""
+    """Return the files that these rigs read of a drive, each with a size and a time by which a
+    change shows.
+    """
     stats = {path: path.stat() for rig in rigs for path in Drive(drive, rig).files()}
     return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
 
@@ -53,7 +60,9 @@ class Cache:
     """It is only ever a saving: whatever fails in here, the result is worked out instead."""
 
     def __init__(self) -> None:
-        self._folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "limphome")  # noqa: PTH111
+        # Path.expanduser would raise for a user with no home.
+        usual = os.path.expanduser("~/.cache")  # noqa: PTH111
+        self._folder = Path(os.environ.get("XDG_CACHE_HOME") or usual, "limphome")
 
     def get(self, key: str) -> bytes | None:
         with contextlib.suppress(OSError, zstandard.ZstdError):
@@ -66,7 +75,10 @@ class Cache:
         with contextlib.suppress(OSError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             if shutil.disk_usage(self._folder).free > MIN_FREE_MB * 2**20:
-                write_whole(self._folder / key, zstandard.ZstdCompressor(write_checksum=True).compress(content))
+                write_whole(
+                    self._folder / key,
+                    zstandard.ZstdCompressor(write_checksum=True).compress(content),
+                )
 
     def trim(self) -> None:
         """Those that have gone unused for longest give way."""

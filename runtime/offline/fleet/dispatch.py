@@ -1,4 +1,6 @@
-"""The same work on many drives: in this process, on all cores, or on a Dask cluster, and never twice."""
+"""The same work on many drives: in this process, on all cores, or on a Dask cluster, and never
+twice.
+"""
 
 import contextlib
 import logging
@@ -17,7 +19,13 @@ from limphome.runtime.common.files import printable
 from limphome.runtime.common.versions import sha256
 from limphome.runtime.errors import InputError, LimphomeError
 from limphome.runtime.inference.backends.base import Backend
-from limphome.runtime.offline.fleet.cache import Cache, code_digest, digest_of, files_of, is_cacheable
+from limphome.runtime.offline.fleet.cache import (
+    Cache,
+    code_digest,
+    digest_of,
+    files_of,
+    is_cacheable,
+)
 from limphome.runtime.offline.fleet.worker import (
     DRIVE_MARK,
     BackendSpec,
@@ -44,7 +52,8 @@ CONNECT_S = 10
 class Fleet:
     """Where the work is done."""
 
-    workers: int | None = None  # processes on this machine; by default one for each core, if that pays
+    # processes on this machine; by default one for each core, if that pays
+    workers: int | None = None
     scheduler: str | None = None  # the address of a Dask scheduler
     cache: bool = True
 
@@ -78,7 +87,9 @@ def over_drives(
     progress: Callable[[int], object] = lambda _: None,
     rig: Rig | None = None,
 ) -> Iterator[Outcome[T]]:
-    """Yield each drive's result or error, in order. Only work in this process reports its `progress`.
+    """Yield each drive's result or error, in order.
+
+    Only work in this process reports its `progress`.
 
     `rig` is the one that the work reads the drives with, in place of the first bundle's.
     """
@@ -128,7 +139,9 @@ class _Dispatcher:
 
     def _paying_workers(self) -> int:
         size = sum(size for job in self.jobs for size, _ in job.files.values())
-        if size < MIN_BYTES_TO_SHARE or any(backend.name != "onnxruntime" for backend in self._backends):
+        if size < MIN_BYTES_TO_SHARE or any(
+            backend.name != "onnxruntime" for backend in self._backends
+        ):
             return 1
         memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
         return max(1, min(len(os.sched_getaffinity(0)), memory_mb // (2 * WORKER_MB)))
@@ -143,7 +156,9 @@ class _Dispatcher:
         return job
 
     def _call(self, job: _Job) -> Callable[[], bytes]:
-        return partial(attempt_elsewhere, self._work, self._specs, job.drive.absolute(), code_digest())
+        return partial(
+            attempt_elsewhere, self._work, self._specs, job.drive.absolute(), code_digest()
+        )
 
     def _submit(self, job: _Job) -> "Future[bytes]":
         with contextlib.suppress(BrokenExecutor):
@@ -167,11 +182,15 @@ class _Dispatcher:
         if self._cache and job.key and fresh and self._job(job.drive).files == job.files:
             self._cache.put(job.key, content)
         return Outcome(
-            job.drive, parcel.result, parcel.error and parcel.error.replace(DRIVE_MARK, printable(job.drive))
+            job.drive,
+            parcel.result,
+            parcel.error and parcel.error.replace(DRIVE_MARK, printable(job.drive)),
         )
 
     def _await(self, job: _Job) -> bytes:
-        """A process that dies takes its pool's other drives with it, so each gets a second go, by itself."""
+        """A process that dies takes its pool's other drives with it, so each gets a second go, by
+        itself.
+        """
         assert job.future is not None
         with contextlib.suppress(Exception):
             return job.future.result()
@@ -194,7 +213,8 @@ class _LostError(Exception):
 
 @contextlib.contextmanager
 def _processes(count: int) -> Iterator[Executor]:
-    from loky import ProcessPoolExecutor  # unlike the standard library's, it does not run the user's script again
+    # unlike the standard library's, it does not run the user's script again
+    from loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(count, initializer=end_with_parent, initargs=(os.getpid(),))
     try:

@@ -44,11 +44,15 @@ class _Replay:
     predict: bool
     check: bool
 
-    def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> _Result:
+    def __call__(
+        self, backends: list[Backend], drive: Path, progress: Callable[[int], object]
+    ) -> _Result:
         packer = zstandard.ZstdCompressor().compressobj()
         encoder = msgspec.json.Encoder()
         blocks = replay_on(backends[0], drive, self.faults) if self.predict else ()
-        lines = b"".join([*(packer.compress(encoder.encode_lines(block)) for block in blocks), packer.flush()])
+        lines = b"".join(
+            [*(packer.compress(encoder.encode_lines(block)) for block in blocks), packer.flush()]
+        )
         return _Result(lines, check_on(backends[0], drive) if self.check else None)
 
 
@@ -62,11 +66,16 @@ def replay_drives(
     backend: str = "auto",
     fleet: Fleet | None = None,
 ) -> Iterator[Replayed]:
-    """Yield the replay of each drive, in order. One that cannot be read has an `error`, and stops no other."""
+    """Yield the replay of each drive, in order.
+
+    One that cannot be read has an `error`, and stops no other.
+    """
     bundle = as_bundle(bundle)
     work = _Replay(list(faults), predict, check)
     parse_faults(work.faults, bundle.rig, bundle.profiles)
     with open_backend(bundle, backend) as runner:
-        for outcome in over_drives(work, _Result, [runner], distinct_folders(drives), fleet or Fleet()):
+        for outcome in over_drives(
+            work, _Result, [runner], distinct_folders(drives), fleet or Fleet()
+        ):
             found = outcome.result or _Result(b"", None)
             yield Replayed(outcome.drive, outcome.error, found.check, found.lines)

@@ -1,4 +1,7 @@
-"""One piece of work on one drive, in this process or another. Its result, error and messages come back as bytes."""
+"""One piece of work on one drive, in this process or another.
+
+Its result, error and messages come back as bytes.
+"""
 
 import contextlib
 import logging
@@ -25,7 +28,8 @@ from limphome.runtime.offline.fleet.cache import code_digest
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-DRIVE_MARK = "\0"  # stands for the drive's folder in a message, which may be told again of a renamed one
+# stands for the drive's folder in a message, which may be told again of a renamed one
+DRIVE_MARK = "\0"
 PARENT_CHECK_S = 0.2
 
 _local = threading.local()
@@ -54,9 +58,13 @@ class BackendSpec:
 
 
 class Work(Protocol[T_co]):
-    """A dataclass whose fields, with the back ends and the drive, are all that its result follows from."""
+    """A dataclass whose fields, with the back ends and the drive, are all that its result follows
+    from.
+    """
 
-    def __call__(self, backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> T_co: ...
+    def __call__(
+        self, backends: list[Backend], drive: Path, progress: Callable[[int], object]
+    ) -> T_co: ...
 
 
 class WorkResult(msgspec.Struct, Generic[T]):
@@ -84,7 +92,9 @@ def unpack(content: bytes, kind: type[T]) -> WorkResult[T]:
 
 
 def _marked(message: str, drive: Path) -> str:
-    return printable(re.sub(rf"(?<!\S){re.escape(str(drive))}(?=[/:\s]|$)", DRIVE_MARK, message, count=1))
+    return printable(
+        re.sub(rf"(?<!\S){re.escape(str(drive))}(?=[/:\s]|$)", DRIVE_MARK, message, count=1)
+    )
 
 
 class _Listener(logging.Handler):
@@ -108,7 +118,9 @@ def _listening(drive: Path) -> Iterator[list[tuple[int, str]]]:
         logging.getLogger("limphome").removeHandler(listener)
 
 
-def attempt(work: Work[T], backends: list[Backend], drive: Path, progress: Callable[[int], object]) -> bytes:
+def attempt(
+    work: Work[T], backends: list[Backend], drive: Path, progress: Callable[[int], object]
+) -> bytes:
     with _listening(drive) as messages:
         try:
             return pack(WorkResult(messages, None, work(backends, drive, progress)))
@@ -130,7 +142,8 @@ def end_with_parent(parent: int) -> None:
 def attempt_elsewhere(work: Work[T], specs: list[BackendSpec], drive: Path, code: str) -> bytes:
     if code != code_digest():
         raise InputError("A worker has another version of Limphome.")
-    opened: dict[BackendSpec, Backend] = _local.__dict__.setdefault("opened", {})  # kept for the next drive
+    # kept for the next drive
+    opened: dict[BackendSpec, Backend] = _local.__dict__.setdefault("opened", {})
     for spec in opened.keys() - specs:
         opened.pop(spec).close()
     for spec in set(specs) - opened.keys():

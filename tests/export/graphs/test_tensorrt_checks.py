@@ -59,24 +59,46 @@ CONSTANTS = {
 }
 
 UNARY = """
-    Abs Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Flatten Floor
-    GlobalAveragePool GlobalLpPool GlobalMaxPool HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log LogSoftmax
-    LpNormalization Neg Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
-    ReduceProd ReduceSum ReduceSumSquare Relu Round Selu Shape Shrink Sigmoid Sign Sin Sinh Size Softmax Softplus
-    Softsign Sqrt Tan Tanh ThresholdedRelu Transpose Trilu
+    Abs Acos Acosh ArgMax ArgMin Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh Elu Erf Exp Flatten
+    Floor GlobalAveragePool GlobalLpPool GlobalMaxPool HardSigmoid HardSwish Identity IsInf IsNaN
+    LeakyRelu Log LogSoftmax LpNormalization Neg Reciprocal ReduceL1 ReduceL2 ReduceLogSum
+    ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Round
+    Selu Shape Shrink Sigmoid Sign Sin Sinh Size Softmax Softplus Softsign Sqrt Tan Tanh
+    ThresholdedRelu Transpose Trilu
 """.split()  # noqa: SIM905
-BINARY = "Add Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Max Mean Min Mul PRelu Pow Sub Sum".split()  # noqa: SIM905
-INTEGER = "Abs ArgMax Clip Neg ReduceL1 ReduceMax ReduceMean ReduceProd ReduceSum Sign Trilu".split()  # noqa: SIM905
+BINARY = """
+    Add Div Equal Greater GreaterOrEqual Less LessOrEqual MatMul Max Mean Min Mul PRelu Pow Sub Sum
+""".split()  # noqa: SIM905
+INTEGER = [
+    "Abs",
+    "ArgMax",
+    "Clip",
+    "Neg",
+    "ReduceL1",
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceProd",
+    "ReduceSum",
+    "Sign",
+    "Trilu",
+]
 
 ACCEPTED = [
     *(f"y = {operator}(x4)" for operator in UNARY),
     *(f"y = {operator}(x2, x2)" for operator in BINARY),
     *(f"y = {operator}({data})" for operator in INTEGER for data in ("i32", "i64")),
     *(f"y = {operator}(mask, mask)" for operator in ("And", "Or", "Xor", "Equal")),
-    *(f"y = {operator}(x{rank}, w{rank})" for operator in ("Conv", "ConvTranspose") for rank in (3, 4, 5)),
+    *(
+        f"y = {operator}(x{rank}, w{rank})"
+        for operator in ("Conv", "ConvTranspose")
+        for rank in (3, 4, 5)
+    ),
     *(f'y = Resize<mode="{mode}">(x4, , , smaller)' for mode in ("nearest", "linear", "cubic")),
     *(f'y = Pad<mode="{mode}">(x2, pads)' for mode in ("constant", "reflect", "edge")),
-    *(f'y = Einsum<equation="{equation}">(x2, x2)' for equation in ("ab,bc", "...b,bc->...c", "aa,ab->b")),
+    *(
+        f'y = Einsum<equation="{equation}">(x2, x2)'
+        for equation in ("ab,bc", "...b,bc->...c", "aa,ab->b")
+    ),
     'y = Resize<mode="linear", coordinate_transformation_mode="align_corners">(x4, , , smaller)',
     'y = Resize<mode="linear">(x4, , , fewer)',
     "y = AveragePool<kernel_shape=[2], ceil_mode=1>(x3)",
@@ -94,7 +116,8 @@ ACCEPTED = [
     "y = RNN<hidden_size=4>(x3, gates1, gates1)",
     "y = GRU<hidden_size=4, linear_before_reset=1>(x3, gates3, gates3)",
     "y = LSTM<hidden_size=4>(x3, gates4, gates4)",
-    'y = RNN<hidden_size=4, direction="bidirectional", activations=["Relu", "Relu"]>(x3, both_ways, both_ways)',
+    'y = RNN<hidden_size=4, direction="bidirectional", activations=["Relu", "Relu"]>(x3, '
+    "both_ways, both_ways)",
     "y, where = TopK(long, most)",
     "y = Reshape(x1, eight_axes)",
     "size = Shape(x2)  y = Reshape(x2, size)",
@@ -133,7 +156,9 @@ ACCEPTED = [
 ]
 
 REFUSED = {
-    "y = MaxPool<kernel_shape=[2], dilations=[2]>(x3)": "its MaxPool node y has dilations = 2, which must be 1",
+    "y = MaxPool<kernel_shape=[2], dilations=[2]>(x3)": (
+        "its MaxPool node y has dilations = 2, which must be 1"
+    ),
     "y = MaxPool<kernel_shape=[2,2], dilations=[1,2]>(x4)": "dilations = 2",
     "y = MaxPool<kernel_shape=[2,2,2,2]>(x6)": "rank 6, which must be at most 5",
     "a, y = MaxPool<kernel_shape=[2]>(x3)": "further outputs",
@@ -147,20 +172,28 @@ REFUSED = {
     "y = ConvTranspose<strides=[2], dilations=[2]>(x3, w3)": "both a stride and a dilation",
     "y = LRN<size=3>(x3)": "rank 3",
     "y = LRN<size=17>(x4)": "size = 17",
-    "y, a, b = BatchNormalization<training_mode=1>(x3, gains, gains, gains, gains)": "training_mode = 1",
+    "y, a, b = BatchNormalization<training_mode=1>(x3, gains, gains, gains, gains)": (
+        "training_mode = 1"
+    ),
     "a, y = LayerNormalization(x3, gains)": "further outputs",
     'y = Resize<mode="linear", antialias=1>(x4, , , smaller)': "antialias = 1",
     'y = Resize<keep_aspect_ratio_policy="not_larger">(x4, , , smaller)': "which must be stretch",
-    'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(x4, region, , smaller)': "tf_crop_and_resize",
+    'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(x4, region, , smaller)': (
+        "tf_crop_and_resize"
+    ),
     'y = Resize<mode="cubic">(x4, , scales)': "only the last 2 axes",
     'y = Einsum<equation="Ab,bC->AC">(x2, x2)': "capital letters",
     "y, where = TopK(long, too_many)": "takes 3,841 values",
     "y = Reshape(x1, nine_axes)": "more than 8 dimensions",
-    **{f"y = {operator}(x1)": "rank 1" for operator in ("ArgMax", "ArgMin", "LogSoftmax", "Softmax")},
+    **{
+        f"y = {operator}(x1)": "rank 1"
+        for operator in ("ArgMax", "ArgMin", "LogSoftmax", "Softmax")
+    },
     'y = ScatterND<reduction="add">(x2, rows, x2)': "reduction = add",
     'y = ScatterElements<reduction="max">(x2, i64, x2)': "reduction = max",
     "y = LSTM<hidden_size=4, input_forget=1>(x3, gates4, gates4)": "input_forget = 1",
-    'y = RNN<hidden_size=4, direction="bidirectional", activations=["Relu", "Tanh"]>(x3, both_ways, both_ways)': "back",
+    'y = RNN<hidden_size=4, direction="bidirectional", activations=["Relu", "Tanh"]>'
+    "(x3, both_ways, both_ways)": "back",
     "y = Dropout(x2, half, yes)": "training mode",
     "y = Mod(x2, x2)": "without fmod",
     "y = Slice(x2, first, second)": "does not name them",
@@ -169,10 +202,17 @@ REFUSED = {
     "a = Cast<to=2>(x2)  b = Add(a, a)  y = Cast<to=1>(b)": "computes in uint8",
     "a = Cast<to=5>(x2)  y = Cast<to=1>(a)": "computes in int16",
     "y = Relu(i32)": "is given int32",
-    **{f"y = {operator}(i64, i64)": "given integers" for operator in ("MatMul", "PRelu", 'Einsum<equation="ab,bc">')},
-    **{f"y = {operator}(i32)": "given integers" for operator in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")},
     **{
-        f"n = Cast<to=7>(x0)  ns = Unsqueeze(n, first)  {node}  y = ReduceMax<keepdims=0>(a)": "from the data"
+        f"y = {operator}(i64, i64)": "given integers"
+        for operator in ("MatMul", "PRelu", 'Einsum<equation="ab,bc">')
+    },
+    **{
+        f"y = {operator}(i32)": "given integers"
+        for operator in ("ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+    },
+    **{
+        f"n = Cast<to=7>(x0)  ns = Unsqueeze(n, first)  {node}  "
+        "y = ReduceMax<keepdims=0>(a)": "from the data"
         for node in (
             "a = ConstantOfShape(ns)",
             "a = CumSum(x2, n)",
@@ -201,8 +241,12 @@ def model_of(*cases):
     )
     outputs = ", ".join(f"y{suffix}" for suffix in suffixes)
     header = '<ir_version: 10, opset_import: ["" : 18]>'
-    model = onnx.parser.parse_model(f"{header} g ({inputs}) => ({outputs}) <{constants}> {{ {body} }}")
-    return onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True, data_prop=True)
+    model = onnx.parser.parse_model(
+        f"{header} g ({inputs}) => ({outputs}) <{constants}> {{ {body} }}"
+    )
+    return onnx.shape_inference.infer_shapes(
+        model, check_type=True, strict_mode=True, data_prop=True
+    )
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +261,9 @@ def compiles(need):
         parser = trt.OnnxParser(network, logger)
         if not parser.parse(model.SerializeToString()):
             return False
-        return builder.build_serialized_network(network, builder.create_builder_config()) is not None
+        return (
+            builder.build_serialized_network(network, builder.create_builder_config()) is not None
+        )
 
     return build
 
@@ -248,7 +294,9 @@ def test_an_einsum_with_capitals_is_rewritten_to_give_the_same_result(compiles, 
     np.testing.assert_allclose(found, np.einsum(equation, values, np.exp(values)), atol=1e-5)
 
 
-@pytest.mark.parametrize("case", ["y, a = MaxPool<kernel_shape=[2]>(x3)", "y, a = TopK<sorted=0>(x2, second)"])
+@pytest.mark.parametrize(
+    "case", ["y, a = MaxPool<kernel_shape=[2]>(x3)", "y, a = TopK<sorted=0>(x2, second)"]
+)
 def test_an_unused_output_is_dropped_and_an_unsorted_top_k_is_sorted(compiles, case):
     model = model_of(case)
     with pytest.raises(CheckError):
@@ -273,9 +321,14 @@ class Capitals(Bayes):
 def test_a_model_is_refused_by_its_nodes_or_rewritten(compiles, tmp_path):
     rig = write_rig(tmp_path)
     drives = write_drives(tmp_path, 0, count=1, seconds=20)
-    with pytest.raises(CheckError, match=r"its MaxPool node \w+ has dilations = 2.* its Resize node \w+ has antialias"):
+    with pytest.raises(
+        CheckError,
+        match=r"its MaxPool node \w+ has dilations = 2.* its Resize node \w+ has antialias",
+    ):
         export_model(Pooling(), rig, drives, tmp_path / "out", training_groups=[])
-    bundle = export_model(Capitals(), rig, drives, tmp_path / "out", training_groups=[], layout="masked")
+    bundle = export_model(
+        Capitals(), rig, drives, tmp_path / "out", training_groups=[], layout="masked"
+    )
     model = onnx.load(bundle.folder / "graphs/masked.onnx")
     assert "Einsum" in [node.op_type for node in model.graph.node]
     assert compiles(model)

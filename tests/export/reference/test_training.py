@@ -26,7 +26,14 @@ def drawn(make, groups=10, count=200, shares=(0.5, 0.5), seed=0):
     of_group = np.arange(groups).repeat(count)
     labels = rng.choice(2, len(of_group), p=shares) if shares else of_group % 2
     windows = [Windows.of(np.float32(each)[:, None, None]) for each in make(labels, of_group, rng)]
-    return Dataset(rig, windows, np.ones((len(labels), 2), bool), labels, of_group, list(map(str, range(groups))))
+    return Dataset(
+        rig,
+        windows,
+        np.ones((len(labels), 2), bool),
+        labels,
+        of_group,
+        list(map(str, range(groups))),
+    )
 
 
 def answers(checkpoint, dataset, subset):
@@ -42,7 +49,9 @@ def test_a_sensor_that_only_tells_the_drives_apart_does_no_harm_and_is_not_belie
         return rng.normal(2.0 * labels, 1), rng.normal(size=groups.max() + 1)[groups]
 
     seen, new = drawn(make, 12, shares=None), drawn(make, 200, 10, shares=None, seed=1)
-    weighed, plain = (training.fit(seen, Recipe(without=[*QUICK.without, *more]), 0) for more in ([], ["votes"]))
+    weighed, plain = (
+        training.fit(seen, Recipe(without=[*QUICK.without, *more]), 0) for more in ([], ["votes"])
+    )
     assert accuracy(weighed, new, 0b11) > accuracy(weighed, new, 0b01) - 0.02 > 0.78
     assert accuracy(plain, new, 0b11) < 0.76
     assert accuracy(weighed, seen, 0b10) > 0.7 > weighed.calibration.subsets[2].accuracy
@@ -56,7 +65,9 @@ def test_a_class_that_only_both_sensors_together_can_tell_is_learned(absence):
 
     found = training.fit(drawn(make, 4), dataclasses.replace(QUICK, absence=absence), 0)
     assert accuracy(found, drawn(make, seed=1), 0b11) > 0.95
-    assert [round(fit.accuracy, 0 if len(fit.sensors) == 2 else 1) for fit in found.calibration.subsets] == [
+    assert [
+        round(fit.accuracy, 0 if len(fit.sensors) == 2 else 1) for fit in found.calibration.subsets
+    ] == [
         1,
         0.5,
         0.5,
@@ -83,7 +94,11 @@ def test_the_seed_decides_the_checkpoint_and_the_callers_random_state_is_left_al
     (rig, drives), state = write_shapes(tmp_path, drives=2, seconds=4), torch.get_rng_state()
     for name, seed in (("first", 1), ("again", 1), ("other", 2)):
         train(rig, drives, tmp_path / name, seed=seed, recipe=QUICK)
-    assert (tmp_path / "first").read_bytes() == (tmp_path / "again").read_bytes() != (tmp_path / "other").read_bytes()
+    assert (
+        (tmp_path / "first").read_bytes()
+        == (tmp_path / "again").read_bytes()
+        != (tmp_path / "other").read_bytes()
+    )
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -99,17 +114,22 @@ def test_training_uses_the_gpu_and_repeats(material, checkpoint, tmp_path, caplo
 
 def test_a_sensor_that_most_drives_lack_is_learned_from_those_that_have_it():
     def make(labels, groups, rng):
-        return rng.normal(1.0 * labels, 1), rng.normal(5.0 * np.where(groups < 2, labels, 1 - labels), 1)
+        return rng.normal(1.0 * labels, 1), rng.normal(
+            5.0 * np.where(groups < 2, labels, 1 - labels), 1
+        )
 
     dataset = drawn(make, 6)
-    dataset.present[dataset.groups >= 2, 1] = False  # what lies in its place there would teach the opposite
+    # what lies in its place there would teach the opposite
+    dataset.present[dataset.groups >= 2, 1] = False
     found, new = training.fit(dataset, Recipe(without=["shapes"]), 0), drawn(make, 2, seed=1)
     assert accuracy(found, new, 0b10) > 0.95
     singles = found.baselines(*map(torch.tensor, new.take(slice(None)))).argmax(dim=2).numpy()
     assert (singles == new.labels[:, None]).mean(axis=0) == pytest.approx([0.69, 0.99], abs=0.06)
 
 
-def test_sensors_that_were_never_seen_together_borrow_a_confidence_and_one_in_a_single_group_is_too_few(caplog):
+def test_sensors_never_seen_together_borrow_a_confidence_and_one_group_is_too_few(
+    caplog,
+):
     dataset = drawn(lambda labels, _, rng: rng.normal(3.0 * labels, 1, (2, len(labels))), 4)
     dataset.present[:] = dataset.groups[:, None] % 2 == [0, 1]
     found = training.fit(dataset, QUICK, 0)
@@ -153,7 +173,9 @@ def test_one_group_is_too_few_and_a_copy_of_it_is_no_second(material, copy, tmp_
     ],
 )
 def test_a_wrong_setting_gets_one_message(material, tmp_path, option, message):
-    assert message in refusal("train", material.rig, *material.training, "--out", tmp_path / "out", option)
+    assert message in refusal(
+        "train", material.rig, *material.training, "--out", tmp_path / "out", option
+    )
 
 
 @pytest.mark.parametrize("setting", [{"coverage": 90}, {"absence": "zeros"}, {"without": ["vote"]}])
@@ -175,7 +197,9 @@ def test_the_model_discounts_a_noisy_sensor(bundle, material):
     assert accuracy["imu+current+odometry"] > accuracy["imu+odometry"] - 0.03
 
 
-@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b"PK\3\4" * 9])
+@pytest.mark.parametrize(
+    "damage", [lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1]), lambda b: b"PK\3\4" * 9]
+)
 def test_a_damaged_checkpoint_is_refused(checkpoint, tmp_path, damage):
     (tmp_path / "damaged").write_bytes(damage(checkpoint.read_bytes()))
     with pytest.raises(InputError, match="damaged"):

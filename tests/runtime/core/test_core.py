@@ -9,7 +9,13 @@ END_MS = 4000
 RIG = make_rig(
     {
         "text": {"link": "port", "rate_hz": 100, "signals": ["y", "x"], "frozen_s": 0.1},
-        "one": {"link": "bus", "rate_hz": 100, "signals": ["FAST.b"], "window_s": 0.01, "frozen_s": 0.02},
+        "one": {
+            "link": "bus",
+            "rate_hz": 100,
+            "signals": ["FAST.b"],
+            "window_s": 0.01,
+            "frozen_s": 0.02,
+        },
         "mixed": {"link": "bus", "rate_hz": 100, "signals": ["FAST.a", "SLOW.c", "GEAR.gear"]},
     },
     messages={"SLOW": {"rate_hz": 25}, "GEAR": {"event": True}},
@@ -18,7 +24,9 @@ RIG = make_rig(
 
 
 def arrival_times(rng, period_ms):
-    """Stretches that are healthy, silent, slow, fast or in bursts, on whole milliseconds so that ties occur."""
+    """Stretches that are healthy, silent, slow, fast or in bursts, on whole milliseconds so that
+    ties occur.
+    """
     times, now = [], 0
     while now < END_MS:
         factor, length = rng.choice([1, 1, 1, 1.4, 0.5, 30]), rng.choice([50, 300, 2000])
@@ -31,7 +39,13 @@ def arrival_times(rng, period_ms):
 
 def troubled_drive(rng):
     lines = [
-        (t, 0, b"oops\n" if rng.random() < 0.03 or 3000 * MS < t < 3200 * MS else b"%d,%d\r\n" % (index, -index))
+        (
+            t,
+            0,
+            b"oops\n"
+            if rng.random() < 0.03 or 3000 * MS < t < 3200 * MS
+            else b"%d,%d\r\n" % (index, -index),
+        )
         for index, t in enumerate(arrival_times(rng, 10))
     ]
     frames = [
@@ -66,21 +80,31 @@ def outcome(steps):
     }
     for index, sensor in enumerate(RIG.sensor_names):
         for field in ("row_ns", "rows", "rejected_ns"):
-            found[sensor, field] = np.concatenate([getattr(step.arrivals[index], field) for step in steps]).tolist()
-        found[sensor, "windows"] = np.concatenate([step.windows[index].take(slice(None)) for step in steps]).tobytes()
+            found[sensor, field] = np.concatenate(
+                [getattr(step.arrivals[index], field) for step in steps]
+            ).tolist()
+        found[sensor, "windows"] = np.concatenate(
+            [step.windows[index].take(slice(None)) for step in steps]
+        ).tobytes()
     return found
 
 
 FAULTS = st.builds(
     "{}:{}{}".format,
     st.sampled_from(RIG.sensor_names),
-    st.sampled_from(["drop", "freeze", "noise=2", "bias=-1", "drift=3", "lose=0.2", "delay=0.25", "occlude=0.3"]),
+    st.sampled_from(
+        ["drop", "freeze", "noise=2", "bias=-1", "drift=3", "lose=0.2", "delay=0.25", "occlude=0.3"]
+    ),
     st.sampled_from(["", "@0.5-2.2", "@1.9-"]),
 )
 
 
 @settings(max_examples=150)
-@given(seed=st.integers(0, 2**32), cuts=st.sampled_from([1, 5, 60, 600]), faults=st.lists(FAULTS, max_size=3))
+@given(
+    seed=st.integers(0, 2**32),
+    cuts=st.sampled_from([1, 5, 60, 600]),
+    faults=st.lists(FAULTS, max_size=3),
+)
 def test_any_cutting_into_blocks_gives_the_same_rows_windows_and_decisions(seed, cuts, faults):
     rng = np.random.default_rng(seed)
     packets, events = troubled_drive(rng)
@@ -89,7 +113,9 @@ def test_any_cutting_into_blocks_gives_the_same_rows_windows_and_decisions(seed,
     ends = np.maximum.accumulate(
         np.cumsum([len(p[2]) for p in packets["port"]]) - rng.integers(4, size=len(packets["port"]))
     )
-    packets["port"] = [(p[0], 0, text[a:b]) for p, a, b in zip(packets["port"], [0, *ends], ends, strict=False)]
+    packets["port"] = [
+        (p[0], 0, text[a:b]) for p, a, b in zip(packets["port"], [0, *ends], ends, strict=False)
+    ]
     options = {"ticks_ns": range(0, END_MS * MS, 7 * MS), "link_events": events, "faults": faults}
     whole = run_core(RIG, packets, END_MS * MS, **options)
     cuts_ns = (rng.integers(1, END_MS, size=cuts) * MS + rng.integers(-1, 2, size=cuts)).tolist()
@@ -101,7 +127,9 @@ def test_the_troubled_drives_reach_every_state():
     states = set()
     for seed in range(10):
         packets, events = troubled_drive(np.random.default_rng(seed))
-        (step,) = run_core(RIG, packets, END_MS * MS, ticks_ns=range(0, END_MS * MS, MS), link_events=events)
+        (step,) = run_core(
+            RIG, packets, END_MS * MS, ticks_ns=range(0, END_MS * MS, MS), link_events=events
+        )
         states.update(np.unique(step.states))
     assert len(states) == 8
 

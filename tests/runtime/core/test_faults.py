@@ -17,7 +17,12 @@ T, WITHIN = N / 100, (N >= 1000) & (N < 2000)
 
 def rows_under(fault, rig=RIG):
     """Both signals count the lines, which come at 100 Hz for 30 s."""
-    (step,) = run_core(rig, {"port": [(n * 10 * MS, 0, b"%d,%d\n" % (n, n)) for n in N]}, 30_000 * MS, faults=[fault])
+    (step,) = run_core(
+        rig,
+        {"port": [(n * 10 * MS, 0, b"%d,%d\n" % (n, n)) for n in N]},
+        30_000 * MS,
+        faults=[fault],
+    )
     assert all((each.rows[:, 0] == N).all() for each in step.arrivals[1:])
     return step.arrivals[0].row_ns / 1e9, step.arrivals[0].rows.squeeze()
 
@@ -81,10 +86,21 @@ def test_a_wrong_fault_is_refused(fault, message):
 def test_an_amount_in_sd_is_in_each_signals_deviation_in_training(bundle, material):
     loaded = load_bundle(bundle)
     faults = parse_faults(["imu:bias=2sd"], loaded.rig, loaded.profiles)
-    clean, biased = (next(Drive(material.held_out[0], loaded.rig).steps(each)[1]).arrivals[0] for each in ((), faults))
-    rows = np.vstack([np.loadtxt(drive / "imu.csv", delimiter=",", skiprows=1)[:, 1:] for drive in material.training])
+    clean, biased = (
+        next(Drive(material.held_out[0], loaded.rig).steps(each)[1]).arrivals[0]
+        for each in ((), faults)
+    )
+    rows = np.vstack(
+        [
+            np.loadtxt(drive / "imu.csv", delimiter=",", skiprows=1)[:, 1:]
+            for drive in material.training
+        ]
+    )
     assert (biased.rows - clean.rows).mean(axis=0) == pytest.approx(2 * rows.std(axis=0), rel=0.03)
-    answers = [[t.probs for t in replay(bundle, material.held_out[0], faults=each)] for each in ([], ["imu:bias=2sd"])]
+    answers = [
+        [t.probs for t in replay(bundle, material.held_out[0], faults=each)]
+        for each in ([], ["imu:bias=2sd"])
+    ]
     assert answers[0] != answers[1]
 
 
@@ -99,13 +115,21 @@ def played(rig, drive, faults, out):
 
 def test_the_player_sends_what_a_replay_injects_from_tables_and_from_raw_data(material, tmp_path):
     rig = load_rig(material.rig)
-    faults = ["imu:noise=0.5@0.2-", "imu:lose=0.1", "imu:occlude=0.2", "current:drift=1", "current:delay=0.3@1-"]
+    faults = [
+        "imu:noise=0.5@0.2-",
+        "imu:lose=0.1",
+        "imu:occlude=0.2",
+        "current:drift=1",
+        "current:delay=0.3@1-",
+    ]
     faults += ["odometry:freeze@1-", "odometry:bias=0.2"]
     source = material.held_out[0]
     for name in ("tables", "raw"):
         expected = next(Drive(source, rig).steps(parse_faults(faults, rig))[1])
         source = played(rig, source, faults, tmp_path / name)
-        for ours, theirs in zip(next(Drive(source, rig).steps()[1]).arrivals, expected.arrivals, strict=True):
+        for ours, theirs in zip(
+            next(Drive(source, rig).steps()[1]).arrivals, expected.arrivals, strict=True
+        ):
             assert len(ours.rows) > 12
             np.testing.assert_allclose(ours.rows, theirs.rows[: len(ours.rows)], atol=1e-3)
         assert inspect(rig, source).sensors["current"].max_gap_s > 0.33

@@ -13,7 +13,9 @@ def every(period_ms, start_ms, end_ms):
 
 def history(packets, until_ms, **options):
     """The changes of a 100 Hz sensor with a window of 100 rows."""
-    return changes_ms(run_core(serial_rig(window_s=1), {"port": sorted(packets)}, until_ms * MS, **options))
+    return changes_ms(
+        run_core(serial_rig(window_s=1), {"port": sorted(packets)}, until_ms * MS, **options)
+    )
 
 
 def test_a_sensor_is_present_once_its_window_is_full():
@@ -58,7 +60,12 @@ def test_a_lost_link_is_the_reason_for_as_long_as_it_is_down():
 
 
 def test_a_slow_sensor_leaves_and_does_not_flap_at_the_limit():
-    times = every(10, 0, 2000) + every(15, 2000, 5000) + every(12.9, 5000, 9000) + every(10, 9000, 11000)
+    times = (
+        every(10, 0, 2000)
+        + every(15, 2000, 5000)
+        + every(12.9, 5000, 9000)
+        + every(10, 9000, 11000)
+    )
     (_, (left_ms, reason), (back_ms, state)) = history(lines_at(times), 11000)
     assert (reason, state) == ("rate", "present")
     assert 2000 < left_ms < 3500
@@ -66,14 +73,18 @@ def test_a_slow_sensor_leaves_and_does_not_flap_at_the_limit():
 
 
 def test_a_fast_sensor_leaves_and_returns():
-    found = history(lines_at(every(10, 0, 2000) + every(5, 2000, 6000) + every(10, 6000, 9000)), 9000)
+    found = history(
+        lines_at(every(10, 0, 2000) + every(5, 2000, 6000) + every(10, 6000, 9000)), 9000
+    )
     assert found[1:] == [(3500, "rate"), (6500, "present")]
 
 
 @pytest.mark.parametrize("stall_ms", [300, 2000, 10_000])
 def test_the_backlog_after_a_stall_keeps_the_sensor_present(stall_ms):
     resumed_ms = 2000 + stall_ms
-    times = [max(t, resumed_ms * MS) if t >= 2000 * MS else t for t in every(10, 0, resumed_ms + 5000)]
+    times = [
+        max(t, resumed_ms * MS) if t >= 2000 * MS else t for t in every(10, 0, resumed_ms + 5000)
+    ]
     found = history(lines_at(times), resumed_ms + 5000, stalls_ns=[(1995 * MS, resumed_ms * MS)])
     assert [state for _, state in found] == ["present"]
 
@@ -86,7 +97,8 @@ def test_a_backlog_too_short_for_its_stall_is_stale():
 
 @settings(max_examples=200)
 @given(
-    rate_hz=st.sampled_from([0.5, 1000]) | st.floats(np.log(0.5), np.log(1000)).map(lambda x: float(np.exp(x))),
+    rate_hz=st.sampled_from([0.5, 1000])
+    | st.floats(np.log(0.5), np.log(1000)).map(lambda x: float(np.exp(x))),
     window_s=st.sampled_from([0.001, 0.1, 1, 2, 5]),
     clock_error=st.floats(0.97, 1.03),
     delivery=st.sampled_from(["jitter", "bursts", "both"]),
@@ -107,7 +119,9 @@ def test_a_healthy_sensor_of_any_rate_stays_present(rate_hz, window_s, clock_err
 
 
 @given(
-    st.lists(st.sampled_from([0, 5, 10, 10, 12, 13, 20, 39, 40, 41, 60, 200]), min_size=20, max_size=120),
+    st.lists(
+        st.sampled_from([0, 5, 10, 10, 12, 13, 20, 39, 40, 41, 60, 200]), min_size=20, max_size=120
+    ),
     st.integers(1, 12),
 )
 def test_presence_equals_the_rule_followed_millisecond_by_millisecond(gaps_ms, rows):
@@ -121,10 +135,13 @@ def test_presence_equals_the_rule_followed_millisecond_by_millisecond(gaps_ms, r
         if now in times_ms and len(seen) >= rows and now - seen[-rows] <= 1.2 * span_ms + 40:
             present = True
         expected.append(present and now - seen[-1] < 40)
-        # The rule holds between milliseconds too: a limit that is reached now is passed before the next.
+        # The rule holds between milliseconds too: a limit that is reached now is passed before the
+        # next.
         present = present and now - seen[-rows] + 1 <= 1.3 * span_ms + 40
     packets = {"port": lines_at(t * MS for t in times_ms)}
-    (step,) = run_core(serial_rig(window_s=rows / 100), packets, end_ms * MS, ticks_ns=range(0, end_ms * MS, MS))
+    (step,) = run_core(
+        serial_rig(window_s=rows / 100), packets, end_ms * MS, ticks_ns=range(0, end_ms * MS, MS)
+    )
     assert step.present[:, 0].tolist() == expected
 
 
@@ -146,16 +163,29 @@ def test_other_signals_hold_the_value_that_arrived_last():
 
 
 def test_each_message_has_its_own_timeout_and_a_stale_value_enters_no_window():
-    slow = [frame(t, 257, 1) for t in every(100, 0, 1000)] + [frame(t, 257, 2) for t in every(100, 2000, 3000)]
+    slow = [frame(t, 257, 1) for t in every(100, 0, 1000)] + [
+        frame(t, 257, 2) for t in every(100, 2000, 3000)
+    ]
     packets = sorted([frame(0, 258, 3), *slow, *(frame(t, 256, 1) for t in every(10, 5, 3000))])
     rig = make_rig(TWO_MESSAGES, messages=TIMING)
     (step,) = run_core(rig, {"bus": packets}, 3000 * MS, ticks_ns=[2095 * MS])
-    assert changes_ms([step]) == [(95, "present"), (1200, "timeout"), (2000, "refilling"), (2095, "present")]
+    assert changes_ms([step]) == [
+        (95, "present"),
+        (1200, "timeout"),
+        (2000, "refilling"),
+        (2095, "present"),
+    ]
     assert step.windows[0].one(0)[1].tolist() == [2] * 10
 
 
 def test_a_regime_is_unknown_while_its_signal_is_stale():
-    regime = {"link": "bus", "signal": "SLOW.c", "edges": [5], "names": ["low", "high"], "rate_hz": 10}
+    regime = {
+        "link": "bus",
+        "signal": "SLOW.c",
+        "edges": [5],
+        "names": ["low", "high"],
+        "rate_hz": 10,
+    }
     rig = make_rig({"s": {"link": "port", "rate_hz": 1, "signals": ["x"]}}, regimes={"r": regime})
     packets = {"bus": [frame(100 * MS, 257, 4), frame(200 * MS, 257, 5)]}
     (step,) = run_core(rig, packets, 900 * MS, ticks_ns=[t * MS for t in (50, 100, 200, 499, 500)])

@@ -52,9 +52,14 @@ def test_every_dbc_loads_whole(data):
     paths = list(data.glob("wire/*/*.dbc"))
     assert len(paths) == 22
     for path in paths:
-        assert len(parse_dbc(path.read_bytes())) == len(re.findall(rb"(?m)^\s*SG_ +\w", path.read_bytes())), path.name
+        assert len(parse_dbc(path.read_bytes())) == len(
+            re.findall(rb"(?m)^\s*SG_ +\w", path.read_bytes())
+        ), path.name
     unflagged = parse_dbc((data / "wire/dbc/gm_global_a_lowspeed.dbc").read_bytes())
-    assert unflagged["DriverDoorStatus.DriverDoorOpened"].message.frame_id == 0x10630000 | EXTENDED_FLAG
+    assert (
+        unflagged["DriverDoorStatus.DriverDoorOpened"].message.frame_id
+        == 0x10630000 | EXTENDED_FLAG
+    )
 
 
 @pytest.mark.parametrize(
@@ -62,7 +67,8 @@ def test_every_dbc_loads_whole(data):
     [
         'BO_ 0x101 OTHER: 8 A\n SG_ a : 32|8@1+ (9,0) [0|0] "" B',
         'CM_ BO_ 257 "a comment with no end',
-        'BA_DEF_ BO_ "Kind" ENUM "x";\nBA_ "Kind" BO_ 257 7;\nBA_ "GenMsgCycleTime" BO_ 257 "often";',
+        'BA_DEF_ BO_ "Kind" ENUM "x";\nBA_ "Kind" BO_ 257 7;\nBA_ "GenMsgCycleTime" BO_ 257 '
+        '"often";',
         "SIG_VALTYPE_ 256 b : 0;",
     ],
 )
@@ -71,7 +77,10 @@ def test_a_flaw_elsewhere_in_a_dbc_changes_nothing(flaw):
         'BO_ 256 M: 8 A\n SG_ a : 0|32@1+ (1,0) [0|0] "" B\n SG_ b : 32|32@1+ (1,0) [0|0] "" B\n',
         "\nSIG_VALTYPE_ 256 a : 1;",
     )
-    sound, flawed = parse_dbc(f"{head}{tail}".encode()), f"\ufeff{head}{flaw}{tail}".replace(" ", "\t")
+    sound, flawed = (
+        parse_dbc(f"{head}{tail}".encode()),
+        f"\ufeff{head}{flaw}{tail}".replace(" ", "\t"),
+    )
     assert parse_dbc(flawed.encode()) == sound
     assert [each.field.floating for each in sound.values()] == [True, False]
 
@@ -88,19 +97,32 @@ def test_a_link_may_have_several_dbcs_which_need_agree_only_on_what_is_used(tmp_
     (tmp_path / "two.dbc").write_text(CHECKED + "\n" + DBC.replace("(0.5,0)", "(2,0)"))
     document = tomli.loads(make_rig(sensor("FAST.a")).files["rig.toml"].decode())
     document["links"]["bus"]["dbc"] = ["one.dbc", "two.dbc"]
-    (tmp_path / "rig.toml").write_text(tomli_w.dumps(document | {"sensors": sensor("FAST.a", "M.value")}))
+    (tmp_path / "rig.toml").write_text(
+        tomli_w.dumps(document | {"sensors": sensor("FAST.a", "M.value")})
+    )
     rig = stored_rig(load_rig(tmp_path / "rig.toml").files, "stored")
-    assert run_core(rig, {"bus": [frame(1, 300, 7), frame(2, 256, 5)]}, 9)[0].arrivals[0].rows.tolist() == [[5, 7]]
+    assert run_core(rig, {"bus": [frame(1, 300, 7), frame(2, 256, 5)]}, 9)[0].arrivals[
+        0
+    ].rows.tolist() == [[5, 7]]
     (tmp_path / "rig.toml").write_text(tomli_w.dumps(document | {"sensors": sensor("FAST.b")}))
     with pytest.raises(InputError, match=r"leaves FAST\.b in doubt: it is defined in two ways"):
         load_rig(tmp_path / "rig.toml")
 
 
 def test_a_wrong_checksum_a_stuck_counter_a_flag_and_a_range_each_reject_a_frame():
-    cases = [(1, 0x01, 0), (2, 0x11, 0), (3, 0x11, 0), (4, 0x41, 0), (5, 0x51, 1), (6, 0x51, 0), (7, 0x60, 0)]
+    cases = [
+        (1, 0x01, 0),
+        (2, 0x11, 0),
+        (3, 0x11, 0),
+        (4, 0x41, 0),
+        (5, 0x51, 1),
+        (6, 0x51, 0),
+        (7, 0x60, 0),
+    ]
     cases += [(200, 0x71, 0), (9, 0x81, 0)]
     frames = [
-        (t, 300, bytes([value, second, 0, value ^ second ^ error])) for t, (value, second, error) in enumerate(cases)
+        (t, 300, bytes([value, second, 0, value ^ second ^ error]))
+        for t, (value, second, error) in enumerate(cases)
     ]
     rig = make_rig(sensor("M.value", ranges={"value": [0, 100]}), dbc=CHECKED, messages=CHECKS)
     assert values(rows(rig, frames)) == [1, 2, 4, 6, 9]
@@ -110,7 +132,8 @@ def test_the_player_makes_frames_that_pass_the_checks():
     rig, count = make_rig(sensor("M.value"), dbc=CHECKED, messages=CHECKS), np.arange(40)
     block = Block(40, samples={"s": [Samples(("M.value",), count, count, count[:, None] * 1.0)]})
     frames = [
-        (t, 300, bytes.fromhex(line[5:].decode())) for t, line in Wire(rig, rig.links["bus"], [], 0).chunks(block)
+        (t, 300, bytes.fromhex(line[5:].decode()))
+        for t, line in Wire(rig, rig.links["bus"], [], 0).chunks(block)
     ]
     assert values(rows(rig, frames)) == count.tolist()
 
@@ -119,8 +142,19 @@ def test_hondas_checksum_makes_the_nibbles_of_the_id_and_the_frame_add_up_to_eig
     dbc = CHECKED.replace("24|8@1", "24|4@1")
     frames = [(last, 300, bytes([last, 0x35, 0, 0x20 | last ^ 1])) for last in range(16)]
     frames += [(20 + last, 300, bytes([9, 0x35, 0, 0x20 | last])) for last in range(16)]
-    sound = [data[0] for _, _, data in frames if (1 + 2 + 12 + sum(b // 16 + b % 16 for b in data)) % 16 == 8]
-    assert values(rows(make_rig(sensor("M.value"), dbc=dbc, messages={"M": {"checksum": "honda"}}), frames)) == sound
+    sound = [
+        data[0]
+        for _, _, data in frames
+        if (1 + 2 + 12 + sum(b // 16 + b % 16 for b in data)) % 16 == 8
+    ]
+    assert (
+        values(
+            rows(
+                make_rig(sensor("M.value"), dbc=dbc, messages={"M": {"checksum": "honda"}}), frames
+            )
+        )
+        == sound
+    )
 
 
 @pytest.mark.parametrize(
@@ -139,7 +173,12 @@ def test_a_wrong_check_is_refused(table, message):
 
 def j1939(signal, frames, **options):
     rig = make_rig(sensor(signal), dbc=GROUPS, bus={"j1939": True}, **options)
-    return values(rows(rig, [(t * MS, EXTENDED_FLAG | number, bytes.fromhex(data)) for t, number, data in frames]))
+    return values(
+        rows(
+            rig,
+            [(t * MS, EXTENDED_FLAG | number, bytes.fromhex(data)) for t, number, data in frames],
+        )
+    )
 
 
 def test_j1939_matches_by_group_and_knows_the_codes_for_not_available():
@@ -150,7 +189,9 @@ def test_j1939_matches_by_group_and_knows_the_codes_for_not_available():
         (4, 0x18FEF200, "000100"),
     ]
     assert (j1939("CCVS.speed", frames), j1939("CCVS.brake", frames)) == ([0xFAFF], [1])
-    assert j1939("TSC.torque", [(1, 0x0C000003, "07"), (2, 0x0C002903, "08"), (3, 0x0C010003, "09")]) == [7, 8]
+    assert j1939(
+        "TSC.torque", [(1, 0x0C000003, "07"), (2, 0x0C002903, "08"), (3, 0x0C010003, "09")]
+    ) == [7, 8]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +212,10 @@ def test_j1939_matches_by_group_and_knows_the_codes_for_not_available():
 def test_nmea_2000_has_its_own_codes_for_not_available(group, layout, numbers, codes):
     frame_id = EXTENDED_FLAG | 3 << 26 | group << 8
     dbc = f'BO_ {frame_id} M: 8 A\n SG_ value : 0|{layout} (1,0) [0|0] "" B\n'
-    frames = [(t, frame_id, number.to_bytes(8, "little", signed=True)) for t, number in enumerate(codes + numbers)]
+    frames = [
+        (t, frame_id, number.to_bytes(8, "little", signed=True))
+        for t, number in enumerate(codes + numbers)
+    ]
     steps = rows(make_rig(sensor("M.value"), dbc=dbc, bus={"j1939": True}), frames)
     assert values(steps) == numbers
     assert sum(len(step.arrivals[0].rejected_ns) for step in steps) == len(codes)
@@ -187,23 +231,37 @@ def test_j1939_senders_are_not_mixed():
         (2000, 0x17, 5),
         (4000, 0x17, 6),
     ]
-    frames = [(t, 0x18FEF100 | source, "00" + value.to_bytes(2, "little").hex()) for t, source, value in heard]
+    frames = [
+        (t, 0x18FEF100 | source, "00" + value.to_bytes(2, "little").hex())
+        for t, source, value in heard
+    ]
     assert j1939("CCVS.speed", frames) == [1, 2, 4, 6]
     assert j1939("CCVS.speed", frames, messages={"CCVS": {"source": 0x17}}) == [1, 3, 5, 6]
 
 
 def test_each_signal_of_a_j1939_group_may_come_from_another_sender():
-    rig = make_rig({**sensor("CCVS.speed"), "t": sensor("CCVS.brake")["s"]}, dbc=GROUPS, bus={"j1939": True})
-    frames = [(t, 0x98FEF100 | t % 2, bytes.fromhex("ff0700" if t % 2 else "01ffff")) for t in range(10)]
+    rig = make_rig(
+        {**sensor("CCVS.speed"), "t": sensor("CCVS.brake")["s"]}, dbc=GROUPS, bus={"j1939": True}
+    )
+    frames = [
+        (t, 0x98FEF100 | t % 2, bytes.fromhex("ff0700" if t % 2 else "01ffff")) for t in range(10)
+    ]
     assert [len(each.rows) for each in run_core(rig, {"bus": frames}, 99)[0].arrivals] == [5, 5]
 
 
 def test_the_marine_engines_speed_is_canboats(data):
     folder = data / "wire/can_j1939"
     lines = map(str.split, (folder / "marine_engine.candump.txt").read_text().splitlines())
-    frames = [(t, int(line[1], 16) | EXTENDED_FLAG, bytes.fromhex("".join(line[3:]))) for t, line in enumerate(lines)]
-    rig = make_rig(sensor("EEC1.EngineSpeed"), dbc=(folder / "CSS-Electronics-SAE-J1939-DEMO.dbc").read_bytes())
-    expected = re.findall(r"61444 .*Engine RPM = ([\d.]+) rpm", (folder / "marine_engine.expected.txt").read_text())
+    frames = [
+        (t, int(line[1], 16) | EXTENDED_FLAG, bytes.fromhex("".join(line[3:])))
+        for t, line in enumerate(lines)
+    ]
+    rig = make_rig(
+        sensor("EEC1.EngineSpeed"), dbc=(folder / "CSS-Electronics-SAE-J1939-DEMO.dbc").read_bytes()
+    )
+    expected = re.findall(
+        r"61444 .*Engine RPM = ([\d.]+) rpm", (folder / "marine_engine.expected.txt").read_text()
+    )
     assert len(expected) == 495
     assert values(rows(rig, frames)) == pytest.approx(list(map(float, expected)), abs=0.051)
 
@@ -211,10 +269,22 @@ def test_the_marine_engines_speed_is_canboats(data):
 def test_obd_replies_agree_with_the_gnss_on_the_other_bus(data, tmp_path):
     folder, speeds = data / "wire/can_obd_gnss", []
     (tmp_path / "bus.MF4").symlink_to(folder / "car_obd_gnss_imu.MF4")
-    for dbc, signal, bus in (("OBD-v4.4", "OBD_RX.S01PID0D_VehicleSpeed", 1), ("canmod-gps", "gnss_speed.Speed", 2)):
-        rig = make_rig(sensor(signal, rate_hz=1), dbc=(folder / f"{dbc}.dbc").read_bytes(), bus={"log_channel": bus})
+    for dbc, signal, bus in (
+        ("OBD-v4.4", "OBD_RX.S01PID0D_VehicleSpeed", 1),
+        ("canmod-gps", "gnss_speed.Speed", 2),
+    ):
+        rig = make_rig(
+            sensor(signal, rate_hz=1),
+            dbc=(folder / f"{dbc}.dbc").read_bytes(),
+            bus={"log_channel": bus},
+        )
         found = [step.arrivals[0] for step in Drive(tmp_path, rig).steps()[1]]
-        speeds.append([np.concatenate([each.row_ns for each in found]), np.vstack([each.rows for each in found])[:, 0]])
+        speeds.append(
+            [
+                np.concatenate([each.row_ns for each in found]),
+                np.vstack([each.rows for each in found])[:, 0],
+            ]
+        )
     assert len(speeds[0][0]) == 1203
     assert np.median(np.abs(np.interp(speeds[1][0], *speeds[0]) - 3.6 * speeds[1][1])) < 0.7
 
@@ -235,6 +305,10 @@ def test_requests_are_sent_at_their_rate_and_only_where_the_rig_allows(tmp_path)
     link |= {"interface": "slcan", "channel": os.ttyname(slave)}
     with pytest.raises(InputError, match="Set listen_only = false"):
         make_rig(sensor("FAST.a"), bus=link)
-    record(rig := make_rig(sensor("FAST.a"), bus=link | {"listen_only": False}), tmp_path, duration_s=0.9)
+    record(
+        rig := make_rig(sensor("FAST.a"), bus=link | {"listen_only": False}),
+        tmp_path,
+        duration_s=0.9,
+    )
     assert re.findall(rb"[tTrR]\w+", os.read(master, 9999)) == [b"t7DF802010D0000000000"] * 5
     assert inspect(rig, tmp_path).buses["bus"].error_frames == 0

@@ -31,7 +31,9 @@ def layouts(draw):
     start = start // 8 * 8 + 7 - start % 8 if big else start
     scale = draw(st.sampled_from(["1,0", "0.25,-40", "-2,7"]))
     sign = draw(st.sampled_from("+-"))
-    dbc = f'BO_ 5 M: {length} A\n SG_ s : {start}|{size}@{int(not big)}{sign} ({scale}) [0|0] "" B\n'
+    dbc = (
+        f'BO_ 5 M: {length} A\n SG_ s : {start}|{size}@{int(not big)}{sign} ({scale}) [0|0] "" B\n'
+    )
     if floating:
         dbc += f"\nSIG_VALTYPE_ 5 s : {size // 32};\n"
     return dbc, draw(st.lists(st.binary(min_size=length, max_size=length), min_size=1, max_size=3))
@@ -51,19 +53,26 @@ def test_any_signal_layout_decodes_as_cantools_does(layout):
 def test_the_player_encodes_what_cantools_decodes(layout, number):
     signal = parse_dbc(layout[0].encode())["M.s"]
     field = signal.field
-    raw = number % 2 ** min(field.size, 20) - (2 ** (min(field.size, 20) - 1) if field.signed else 0)
+    raw = number % 2 ** min(field.size, 20) - (
+        2 ** (min(field.size, 20) - 1) if field.signed else 0
+    )
     value = raw * field.factor + field.offset
     payload = encode_frame(signal.message, [field], [value])
     assert cantools.database.load_string(layout[0], "dbc").decode_message(5, payload)["s"] == value
 
 
-@pytest.mark.parametrize("name", ["multiplex_2", "issue_184_extended_mux_cascaded", "abs", "signed", "floating_point"])
+@pytest.mark.parametrize(
+    "name", ["multiplex_2", "issue_184_extended_mux_cascaded", "abs", "signed", "floating_point"]
+)
 def test_real_dbcs_decode_as_cantools_does(data, name):
     path, rng, compared = data / f"wire/dbc/{name}.dbc", np.random.default_rng(0), 0
     for message in cantools.database.load_file(path).messages:
         frame_id = message.frame_id | EXTENDED_FLAG * message.is_extended_frame
-        values = [0, 1, 2, 3, 5, 0x20, 0x93, 0xFF]  # small ones, so that multiplexers often pick something
-        packets = [(t, frame_id, bytes(rng.choice(values, message.length).tolist())) for t in range(300)]
+        # small ones, so that multiplexers often pick something
+        values = [0, 1, 2, 3, 5, 0x20, 0x93, 0xFF]
+        packets = [
+            (t, frame_id, bytes(rng.choice(values, message.length).tolist())) for t in range(300)
+        ]
         found = decode(path.read_bytes(), packets)
         for t, _, payload in packets:
             try:
@@ -106,7 +115,9 @@ def test_an_endless_line_is_one_reject():
 
 def test_a_line_under_way_when_the_port_opens_is_not_believed():
     opened = [LinkEvent(0, "port", up=True), LinkEvent(900 * MS, "port", up=True)]
-    assert read_lines([(1, b"25,2\n0.25,3\n0."), (901, b"75,4\n0.75,5\n")], link_events=opened)[0] == [
+    assert read_lines([(1, b"25,2\n0.25,3\n0."), (901, b"75,4\n0.75,5\n")], link_events=opened)[
+        0
+    ] == [
         [0.25, 3],
         [0.75, 5],
     ]

@@ -24,7 +24,9 @@ def test_wheel_speeds_and_steering_equal_the_expected_files(rav4, tmp_path):
     limphome("inspect", *rav4, "--csv", tmp_path / "rows")
     wheels, steering = table(tmp_path / "rows/wheels.csv"), table(tmp_path / "rows/steering.csv")
     exactly = {"rtol": 0, "atol": 1e-9}
-    np.testing.assert_allclose(wheels / [1, 3.6, 3.6, 3.6, 3.6], table(RAV4 / "expected_wheel_speed.csv"), **exactly)
+    np.testing.assert_allclose(
+        wheels / [1, 3.6, 3.6, 3.6, 3.6], table(RAV4 / "expected_wheel_speed.csv"), **exactly
+    )
     angle = np.column_stack([steering[:, 0], steering[:, 1] + steering[:, 2]])
     np.testing.assert_allclose(angle, table(RAV4 / "expected_steering_angle.csv"), **exactly)
 
@@ -39,6 +41,10 @@ def test_the_healthy_drive_has_no_outage(rav4):
 def test_a_dropped_sensor_times_out_40_ms_after_its_last_frame(rav4):
     found = json.loads(limphome("inspect", *rav4, "--json", "--fault", "wheels:drop@10-15").stdout)
     times = table(RAV4 / "expected_wheel_speed.csv")[:, 0] - 46408.584930
-    expected = {"start_s": times[times < 10][-1] + 0.04, "end_s": times[times >= 15][82], "reason": "timeout"}
+    expected = {
+        "start_s": times[times < 10][-1] + 0.04,
+        "end_s": times[times >= 15][82],
+        "reason": "timeout",
+    }
     assert found["sensors"]["wheels"]["outages"] == [pytest.approx(expected, abs=1e-7)]
     assert found["sensors"]["steering"]["outages"] == []

@@ -59,9 +59,12 @@ def rows_of(folder, rig=None, sensor=0):
         CLEAN.replace("\n", ",\n"),
         CLEAN.replace("\n0.51", "\n\n,,\n0.51") + "\n\n",
         CLEAN.replace("y\n", "y\ns,m,m\n") + "Total,1,2\n",
-        '"Y [m]","note","Time (ms)","X"\n"-2","a, b","500","1.25"\n"4","","510","1234.5"\n"0.006","","520","5"\n',
+        '"Y [m]","note","Time (ms)","X"\n"-2","a, b","500","1.25"\n"4","","510","1234.5"\n'
+        '"0.006","","520","5"\n',
         CLEAN.replace("\n0.", "\n2026-03-14T09:30:00.").replace("time", "timestamp"),
-        CLEAN.replace("\n0.5,", "\n2026-03-14 10:30:00.5+01:00,").replace("\n0.", "\n2026/03/14 09:30:00."),
+        CLEAN.replace("\n0.5,", "\n2026-03-14 10:30:00.5+01:00,").replace(
+            "\n0.", "\n2026/03/14 09:30:00."
+        ),
         CLEAN.replace("\n0.", "\n1773480600."),
         "Time,09:30\n" + CLEAN,
         CLEAN.replace("time", "t (s)"),
@@ -84,7 +87,10 @@ def test_a_table_may_be_gzipped_and_named_after_its_link_in_any_case(write):
         (CLEAN.replace("time", "tiem"), "Did you mean 'tiem'"),
         (CLEAN.replace("y", "yy"), "has no column 'y'. Did you mean 'yy'"),
         (CLEAN.replace("x,y", "x,y,x"), "more than one column 'x'"),
-        (CLEAN.replace("1234.5", '"1,234.5"'), "line 3: '1,234.5' in column 'x' is not a plain number"),
+        (
+            CLEAN.replace("1234.5", '"1,234.5"'),
+            "line 3: '1,234.5' in column 'x' is not a plain number",
+        ),
         (CLEAN.replace(",", ";").replace("1234.5", "1,234"), "line 3: '1,234'"),
         (CLEAN.replace(".", ","), "more cells than the header"),
         (CLEAN.replace("\n0.", "\n03/04/2026 09:30:00."), "line 2: write the time"),
@@ -93,7 +99,10 @@ def test_a_table_may_be_gzipped_and_named_after_its_link_in_any_case(write):
         ("time,x,y\n0,1,1\n10,1,1\n20,1,1\n", "rows are 10 s apart, and the rig expects 0.01 s"),
         ("time,x,y\n1773480600000,1,1\n", "Give the unit in the header"),
         (CLEAN.replace("time", "T"), "has no column 'time'"),
-        (CLEAN.replace("y\n", "y,note\n").replace("2\n", '2,"\n').replace("3\n", '3,"\n'), "line 2: a stray quote"),
+        (
+            CLEAN.replace("y\n", "y,note\n").replace("2\n", '2,"\n').replace("3\n", '3,"\n'),
+            "line 2: a stray quote",
+        ),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (CLEAN + "1" * 6_000_000, "a line longer than the limit"),
     ],
@@ -112,11 +121,15 @@ def test_garbled_rows_are_rejected_and_empty_ones_are_no_sample(write):
 
 
 def test_a_short_row_is_torn_even_if_it_reaches_the_signals(write):
-    found = inspect(serial_rig(), write(s__csv="time,x,y,z\n0,1,2.5,3\n0.01,1,2\n0.02,1,2.5,3\n")).sensors["s"]
+    found = inspect(
+        serial_rig(), write(s__csv="time,x,y,z\n0,1,2.5,3\n0.01,1,2\n0.02,1,2.5,3\n")
+    ).sensors["s"]
     assert (found.rows, found.rejected) == (2, 1)
 
 
-@pytest.mark.parametrize(("signal", "header"), [("acc[1]", "time,acc[0]"), ("acc", "time,acc[0]"), ("T", "t,Temp")])
+@pytest.mark.parametrize(
+    ("signal", "header"), [("acc[1]", "time,acc[0]"), ("acc", "time,acc[0]"), ("T", "t,Temp")]
+)
 def test_a_column_that_only_looks_like_the_signal_is_not_taken(write, signal, header):
     rig = make_rig({"s": {"link": "port", "rate_hz": 100, "signals": [signal]}}, fields=[signal])
     with pytest.raises(InputError, match="has no column"):
@@ -124,8 +137,12 @@ def test_a_column_that_only_looks_like_the_signal_is_not_taken(write, signal, he
 
 
 def test_labels_on_another_clock_are_refused(write):
-    folder = write(s__csv=CLEAN, labels__csv="start,end,label\n1000,1080,p\n", drive__toml="label = 'q'")
-    with pytest.raises(InputError, match=r"labels run from 1000.0 to 1080.0 s, and the drive from 0.5 to 0.5 s"):
+    folder = write(
+        s__csv=CLEAN, labels__csv="start,end,label\n1000,1080,p\n", drive__toml="label = 'q'"
+    )
+    with pytest.raises(
+        InputError, match=r"labels run from 1000.0 to 1080.0 s, and the drive from 0.5 to 0.5 s"
+    ):
         load_dataset(serial_rig(), [folder])
 
 
@@ -135,16 +152,23 @@ def test_one_table_may_hold_messages_of_different_rates(write):
     assert rows_of(folder, CAN_RIG, 1) == ([0, 10 * MS], [[7], [8]])
 
 
-def test_a_sensor_with_no_file_is_absent_and_a_regime_finds_its_signal_in_a_sensors_table(write, caplog):
+def test_a_sensor_with_no_file_is_absent_and_a_regime_finds_its_signal_in_a_sensors_table(
+    write, caplog
+):
     (step,) = Drive(write(fast__csv="time,a,b\n0,1,0\n0.01,1,0\n0.02,3,0\n"), CAN_RIG).steps()[1]
     assert "no data for slow, which is absent throughout" in caplog.text
     assert step.bands[:, 0].tolist() == [0, 1]
 
 
 def test_drive_toml_maps_files_and_columns_side_by_side_and_end_to_end(write):
-    config = '[files]\ns = ["a.csv", "b.csv", {file = "c.csv", time = "when", columns = {y = "other"}}]'
+    config = (
+        '[files]\ns = ["a.csv", "b.csv", {file = "c.csv", time = "when", columns = {y = "other"}}]'
+    )
     folder = write(
-        drive__toml=config, a__csv="t,x\n0,1\n0.01,2\n", b__csv="t,x\n0.02,3\n", c__csv="when,other\n0,7\n0.015,8\n"
+        drive__toml=config,
+        a__csv="t,x\n0,1\n0.01,2\n",
+        b__csv="t,x\n0.02,3\n",
+        c__csv="when,other\n0,7\n0.015,8\n",
     )
     assert rows_of(folder) == ([0, 10 * MS, 20 * MS], [[1, 7], [2, 7], [3, 8]])
 
@@ -177,7 +201,10 @@ LOG = """\
 
 
 def test_a_candump_log_gives_its_data_frames(write, caplog):
-    assert rows_of(write(bus__log=LOG), CAN_RIG) == ([100_000, 10_100_000, 20_100_000], [[1, 1], [3, 2], [5, 3]])
+    assert rows_of(write(bus__log=LOG), CAN_RIG) == (
+        [100_000, 10_100_000, 20_100_000],
+        [[1, 1], [3, 2], [5, 3]],
+    )
     assert "1 lines that are not frames are left out, the first on line 9" in caplog.text
 
 
@@ -187,13 +214,21 @@ def test_a_bus_is_never_guessed(write):
         rows_of(folder, CAN_RIG)
     for channel in ("1", "can1"):
         rig = dataclasses.replace(
-            CAN_RIG, links={**CAN_RIG.links, "bus": dataclasses.replace(CAN_RIG.links["bus"], log_channel=channel)}
+            CAN_RIG,
+            links={
+                **CAN_RIG.links,
+                "bus": dataclasses.replace(CAN_RIG.links["bus"], log_channel=channel),
+            },
         )
         assert rows_of(folder, rig)[1] == [[3, 2]]
 
 
 def labels_at(folder, seconds):
-    return Drive(folder, serial_rig()).labels.at(np.rint(np.array(seconds) * 1e9).astype(np.int64)).tolist()
+    return (
+        Drive(folder, serial_rig())
+        .labels.at(np.rint(np.array(seconds) * 1e9).astype(np.int64))
+        .tolist()
+    )
 
 
 @pytest.mark.parametrize(
@@ -247,7 +282,9 @@ def test_a_wrong_fault_is_refused(write, fault, message):
 
 
 def test_decoded_rows_are_a_drive_again_and_names_stay_text(write, tmp_path):
-    rig = make_rig({"s": {"link": "port", "rate_hz": 100, "signals": ["=x", "y"]}}, fields=["=x", "y"])
+    rig = make_rig(
+        {"s": {"link": "port", "rate_hz": 100, "signals": ["=x", "y"]}}, fields=["=x", "y"]
+    )
     inspect(rig, write(s__csv=CLEAN.replace("x", "=x")), csv_folder=tmp_path / "rows")
     assert (tmp_path / "rows/s.csv").read_text().startswith("time,'=x,y\n0.5,1.25,-2")
     assert rows_of(tmp_path / "rows", rig) == ROWS

@@ -28,7 +28,9 @@ def edits_in(path):
 
 
 @pytest.mark.parametrize("zeros", [0, 512])
-def test_a_file_cut_at_any_byte_gives_its_whole_lines_and_can_be_added_to(path, caplog, monkeypatch, zeros):
+def test_a_file_cut_at_any_byte_gives_its_whole_lines_and_can_be_added_to(
+    path, caplog, monkeypatch, zeros
+):
     monkeypatch.setattr("os.fsync", lambda _: None)
     content = path.read_bytes()
     ends = [at for at, byte in enumerate(content) if byte == ord("\n")]

@@ -1,4 +1,7 @@
-"""The contract that every back end meets. TensorRT runs over the test double, and on a GPU if there is one."""
+"""The contract that every back end meets.
+
+TensorRT runs over the test double, and on a GPU if there is one.
+"""
 
 import numpy as np
 import pytest
@@ -19,7 +22,11 @@ def any_bundle(request, copy):
     return load_bundle(copy(request.getfixturevalue(request.param)))
 
 
-DOUBLES = {"double 10.3": {"graphs": False}, "double 11.4 with graphs": {"version": "11.4.0"}, "double, mapped": {}}
+DOUBLES = {
+    "double 10.3": {"graphs": False},
+    "double 11.4 with graphs": {"version": "11.4.0"},
+    "double, mapped": {},
+}
 
 
 @pytest.fixture(params=["onnxruntime", *DOUBLES, pytest.param("tensorrt", marks=pytest.mark.gpu)])
@@ -37,10 +44,14 @@ def backend(any_bundle, name):
         yield opened
 
 
-def test_every_subset_gives_what_pytorch_does_whatever_the_absent_buffers_hold(backend, checkpoint, windows):
+def test_every_subset_gives_what_pytorch_does_whatever_the_absent_buffers_hold(
+    backend, checkpoint, windows
+):
     model = load_checkpoint(checkpoint).model
     for subset in SUBSETS:
-        found = [backend.infer(subset, case) for case in zip(*hide_absent(windows, subset), strict=True)]
+        found = [
+            backend.infer(subset, case) for case in zip(*hide_absent(windows, subset), strict=True)
+        ]
         assert logit_error(np.stack(found), logits_of(model, windows, subset)) < 1e-4
 
 
@@ -55,13 +66,20 @@ def test_a_switch_leaves_nothing_behind(backend, windows):
 
 def test_many_ticks_at_once_give_what_each_does(backend, windows):
     ticks = np.arange(700) % len(windows[0])
-    arguments = np.random.default_rng(0).integers(8, size=(2, 700)), [Windows.of(window[ticks]) for window in windows]
-    np.testing.assert_allclose(backend.infer_many(*arguments), backend.infer_each(*arguments), atol=1e-5)
+    arguments = (
+        np.random.default_rng(0).integers(8, size=(2, 700)),
+        [Windows.of(window[ticks]) for window in windows],
+    )
+    np.testing.assert_allclose(
+        backend.infer_many(*arguments), backend.infer_each(*arguments), atol=1e-5
+    )
 
 
 def test_wrong_outputs_are_caught_before_the_first_tick(any_bundle, name):
     any_bundle.known.logits[-1, 0, 0] += 0.1
-    with pytest.raises(CheckError, match="the path for odometry does not give the model's known outputs"):
+    with pytest.raises(
+        CheckError, match="the path for odometry does not give the model's known outputs"
+    ):
         open_backend(any_bundle, name)
 
 
@@ -76,5 +94,10 @@ def test_fp16_stays_within_its_tolerance_of_pytorch(fp16_bundle, copy, name, che
     model = load_checkpoint(checkpoint).model
     with open_backend(load_bundle(copy(fp16_bundle)), name) as backend:
         for subset in SUBSETS:
-            found = np.stack([backend.infer(subset, case) for case in zip(*hide_absent(windows, subset), strict=True)])
+            found = np.stack(
+                [
+                    backend.infer(subset, case)
+                    for case in zip(*hide_absent(windows, subset), strict=True)
+                ]
+            )
             assert 0 < logit_error(found, logits_of(model, windows, subset)) < TOLERANCES["fp16"]

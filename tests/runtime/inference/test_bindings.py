@@ -1,7 +1,7 @@
 """The TensorRT double against NVIDIA's real bindings, from JetPack 6.1's to the newest.
 
-Our code runs over the double, which has no other names than these. So if they are all real, ours are too.
-The bindings import once placeholder libraries define the C symbols that they link to.
+Our code runs over the double, which has no other names than these. So if they are all real, ours
+are too. The bindings import once placeholder libraries define the C symbols that they link to.
 """
 
 import enum
@@ -29,9 +29,13 @@ import json, tensorrt_bindings as trt
 def describe(member):
     if isinstance(member, property):
         return {"settable": member.fset is not None}
-    return {"doc": member.__doc__} if callable(member) else {"value": getattr(member, "value", None)}
+    if callable(member):
+        return {"doc": member.__doc__}
+    return {"value": getattr(member, "value", None)}
+def public(kind):
+    return [key for key in dir(kind) if key == "__init__" or key[0] != "_"]
 print(json.dumps({
-    name: {key: describe(getattr(kind, key)) for key in dir(kind) if key == "__init__" or key[0] != "_"}
+    name: {key: describe(getattr(kind, key)) for key in public(kind)}
     for name, kind in vars(trt).items() if isinstance(kind, type)
 }))
 """
@@ -44,9 +48,16 @@ def real(request, need, tmp_path_factory):
     source = "".join(f"void {symbol}(void) {{}}\n" for symbol in SYMBOLS.split())
     for name in ("nvinfer", "nvonnxparser", "nvinfer_plugin"):
         library = libraries / f"lib{name}.so.{wheel.name.partition('.')[0]}"
-        subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", "-xc", "-", "-o", library],
+            input=source,
+            text=True,
+            check=True,
+        )
     environment = {**os.environ, "LD_LIBRARY_PATH": str(libraries), "PYTHONPATH": str(wheel)}
-    return wheel.name, json.loads(subprocess.check_output([PYTHON, "-c", DESCRIBE], env=environment))
+    return wheel.name, json.loads(
+        subprocess.check_output([PYTHON, "-c", DESCRIBE], env=environment)
+    )
 
 
 def overloads(name, doc):
@@ -105,9 +116,19 @@ def test_a_wrong_name_number_or_signature_would_be_found(real):
 def test_the_source_names_nothing_that_the_double_lacks():
     """This covers the lines that no test reaches."""
     double = Gpu().modules["tensorrt"]
-    known = {*vars(double), *(name for kind in vars(double).values() if isinstance(kind, type) for name in dir(kind))}
-    sources = [*(ROOT / "runtime/inference/backends").rglob("*.py"), ROOT / "tools/device/plain_loop.py"]
+    known = {
+        *vars(double),
+        *(name for kind in vars(double).values() if isinstance(kind, type) for name in dir(kind)),
+    }
+    sources = [
+        *(ROOT / "runtime/inference/backends").rglob("*.py"),
+        ROOT / "tools/device/plain_loop.py",
+    ]
     holders = "trt|builder|network|parser|config|timings|gpu\\.runtime|engine|context"
-    used = {name for path in sources for name in re.findall(rf"(?:\b|_)(?<!\.)(?:{holders})\.(\w+)", path.read_text())}
+    used = {
+        name
+        for path in sources
+        for name in re.findall(rf"(?:\b|_)(?<!\.)(?:{holders})\.(\w+)", path.read_text())
+    }
     assert len(used) > 20
     assert used - known == {"cache"}  # a file's suffix

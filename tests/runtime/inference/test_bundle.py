@@ -44,7 +44,9 @@ def test_a_wrong_manifest_is_refused(bundle, copy, change, message):
 def test_a_subset_with_no_fit_borrows_the_most_doubtful_of_its_relatives():
     fits = [("a", 2, 0.3), ("b", 1, 0.2), ("c", 9, 0.01), ("abc", 1.5, 0.1)]
     calibration = Calibration(
-        0.9, [], [SubsetFit(list(names), t, threshold, 1 / t**2, 100) for names, t, threshold in fits]
+        0.9,
+        [],
+        [SubsetFit(list(names), t, threshold, 1 / t**2, 100) for names, t, threshold in fits],
     )
     confidence = Confidence(calibration, "abc")
     assert confidence.of(0b010) == calibration.subsets[1]
@@ -55,9 +57,18 @@ SHARES = [0.25, 0.7, 0.05]
 
 
 def confidence_of(**kinds):
-    """Return the confidence of four sensors, in which each named subset is plain, biased or ignorant."""
-    extras = {"plain": {}, "biased": {"shares": SHARES, "biases": [0, 0, 9]}, "ignorant": {"shares": SHARES}}
-    fits = [SubsetFit(list(names), len(names), 0.25, 0.8, 100, **extras[kind]) for names, kind in kinds.items()]
+    """Return the confidence of four sensors, in which each named subset is plain, biased or
+    ignorant.
+    """
+    extras = {
+        "plain": {},
+        "biased": {"shares": SHARES, "biases": [0, 0, 9]},
+        "ignorant": {"shares": SHARES},
+    }
+    fits = [
+        SubsetFit(list(names), len(names), 0.25, 0.8, 100, **extras[kind])
+        for names, kind in kinds.items()
+    ]
     return Confidence(Calibration(0.9, [], fits), "abcd")
 
 

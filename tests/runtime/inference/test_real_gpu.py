@@ -1,4 +1,6 @@
-"""What only a real driver can show: graph capture, mapped memory, threads, a spoilt context, and the exit."""
+"""What only a real driver can show: graph capture, mapped memory, threads, a spoilt context, and
+the exit.
+"""
 
 import json
 import os
@@ -20,14 +22,18 @@ def trial(*arguments):
     folders = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(folders)}
     command = [sys.executable, "-m", "support.gpu_trials", *arguments]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120, check=False)
+    done = subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=120, check=False
+    )
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr
 
 
 @pytest.mark.parametrize("mapped", [False, True])
 @pytest.mark.parametrize("graphs", [False, True])
-def test_every_kind_of_tick_gives_the_known_outputs_in_any_thread(mixed_bundle, copy, monkeypatch, graphs, mapped):
+def test_every_kind_of_tick_gives_the_known_outputs_in_any_thread(
+    mixed_bundle, copy, monkeypatch, graphs, mapped
+):
     if graphs:
         pytest.importorskip("cuda.bindings.driver")
     else:
@@ -42,7 +48,9 @@ def test_threads_and_the_process_may_end_with_back_ends_open(masked_bundle, copy
 
 
 @pytest.mark.parametrize("mode", ["graphs", "plain"])
-def test_after_an_illegal_access_the_cpu_answers_and_the_process_ends_cleanly(masked_bundle, copy, mode):
+def test_after_an_illegal_access_the_cpu_answers_and_the_process_ends_cleanly(
+    masked_bundle, copy, mode
+):
     found, messages = trial("illegal_access", copy(masked_bundle), mode)
     assert "illegal" in found.pop("failure").lower()
     assert found == {"answers": "onnxruntime", "next run": "onnxruntime"}

@@ -1,4 +1,7 @@
-"""What is particular to TensorRT. Over the test double, but for the builds with the real compiler."""
+"""What is particular to TensorRT.
+
+Over the test double, but for the builds with the real compiler.
+"""
 
 import importlib.util
 import shutil
@@ -50,15 +53,22 @@ def test_jetpack_5_is_refused(own, use_double):
     ("graphs", "mapped", "calls"),
     [
         (True, False, ["cuGraphLaunch", "synchronize"]),
-        (False, False, ["memcpy_htod_async", "execute_async_v3", "memcpy_dtoh_async", "synchronize"]),
+        (
+            False,
+            False,
+            ["memcpy_htod_async", "execute_async_v3", "memcpy_dtoh_async", "synchronize"],
+        ),
         (False, True, ["execute_async_v3", "synchronize"]),
     ],
 )
-def test_a_steady_tick_and_a_switch_make_the_same_few_calls(own, use_double, window, graphs, mapped, calls):
+def test_a_steady_tick_and_a_switch_make_the_same_few_calls(
+    own, use_double, window, graphs, mapped, calls
+):
     gpu = use_double(graphs=graphs)
     with TensorRtBackend(own, mapped=mapped).checked() as backend, backend.held():
         assert len({tuple(inputs) for inputs in gpu.executed}) == 7  # every engine is warm
-        assert len(gpu.memory) == (1 if mapped else 3)  # one scratch block, and the twins of two pinned buffers
+        # one scratch block, and the twins of two pinned buffers
+        assert len(gpu.memory) == (1 if mapped else 3)
         for subset in (0b111, 0b111, 0b010, 0b101):
             gpu.calls.clear()
             backend.infer(subset, window)
@@ -67,7 +77,9 @@ def test_a_steady_tick_and_a_switch_make_the_same_few_calls(own, use_double, win
     assert gpu.leftovers() == []
 
 
-@pytest.mark.parametrize("call", ["cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphInstantiate"])
+@pytest.mark.parametrize(
+    "call", ["cuStreamBeginCapture", "cuStreamEndCapture", "cuGraphInstantiate"]
+)
 def test_a_failed_capture_leaves_a_working_path(own, double, call):
     double.failing.add(call)
     with open_backend(own) as backend:
@@ -122,8 +134,16 @@ def test_a_damaged_or_stale_engine_is_built_again_and_the_reason_given(own, use_
         (lambda gpu: setattr(gpu, "spoil", lambda logits: logits * np.inf), "not finite"),
     ],
 )
-def test_a_run_goes_on_with_onnx_runtime_when_the_gpu_fails(own, double, bench, tmp_path, caplog, mishap, cause):
-    run(own, tmp_path / "out", rig=bench(), duration_s=2, on_prediction=lambda tick: tick.t > 1.3 and mishap(double))
+def test_a_run_goes_on_with_onnx_runtime_when_the_gpu_fails(
+    own, double, bench, tmp_path, caplog, mishap, cause
+):
+    run(
+        own,
+        tmp_path / "out",
+        rig=bench(),
+        duration_s=2,
+        on_prediction=lambda tick: tick.t > 1.3 and mishap(double),
+    )
     recorded = topics(tmp_path / "out")
     (event,) = [each for each in recorded["/events"] if each["kind"] == "backend"]
     assert event["name"].startswith("ONNX Runtime")
@@ -199,19 +219,29 @@ def test_the_double_fails_an_unset_address(own, double, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.long
-def test_the_real_compiler_builds_both_layouts(need, bare_checkpoint, tmp_path, monkeypatch, precision):
-    need(any(map(importlib.util.find_spec, discovery.TENSORRT_MODULES)), "TensorRT, or TensorRT for RTX")
-    monkeypatch.setattr("limphome.export.graphs.write_bundle.MAX_ACCURACY_LOSS", 1)  # only the builds are on trial here
+def test_the_real_compiler_builds_both_layouts(
+    need, bare_checkpoint, tmp_path, monkeypatch, precision
+):
+    need(
+        any(map(importlib.util.find_spec, discovery.TENSORRT_MODULES)),
+        "TensorRT, or TensorRT for RTX",
+    )
+    # only the builds are on trial here
+    monkeypatch.setattr("limphome.export.graphs.write_bundle.MAX_ACCURACY_LOSS", 1)
     plans = []
     for layout in ("per-subset", "masked"):
-        folder = export(bare_checkpoint, tmp_path / layout, layout=layout, precision=precision).folder
+        folder = export(
+            bare_checkpoint, tmp_path / layout, layout=layout, precision=precision
+        ).folder
         assert any((folder / "engines").iterdir())
         if layout == "masked":  # so that both export and build are seen to compile
             shutil.rmtree(folder / "engines")
         plans += map(Path, limphome("build", folder).stdout.split())
     subsets = ("111", "110", "101", "011", "100", "010", "001")
     assert [plan.stem for plan in plans] == [*(f"subset-{digits}" for digits in subsets), "masked"]
-    assert all(precision in plan.parent.name and plan.parent.parent.name == "engines" for plan in plans)
+    assert all(
+        precision in plan.parent.name and plan.parent.parent.name == "engines" for plan in plans
+    )
     assert len({plan.read_bytes() for plan in plans}) == 8
     assert all(plan.stat().st_size > 30_000 for plan in plans)
 
@@ -219,12 +249,17 @@ def test_the_real_compiler_builds_both_layouts(need, bare_checkpoint, tmp_path, 
 @pytest.mark.gpu
 def test_a_live_run_on_a_real_gpu_replays_on_the_cpu(own, bench, tmp_path):
     arguments = "--rig", bench("imu:drop@1-2"), "--duration=3", "--backend=tensorrt"
-    assert "goes on with" not in limphome("run", own.folder, "--out", tmp_path / "out", *arguments).stderr
+    assert (
+        "goes on with"
+        not in limphome("run", own.folder, "--out", tmp_path / "out", *arguments).stderr
+    )
     assert check_replay(own, tmp_path / "out", backend="tensorrt").largest_difference <= 1e-5
     assert check_replay(own, tmp_path / "out", backend="onnxruntime").passed
 
 
-def test_a_gpu_that_is_not_there_for_an_installed_tensorrt_is_a_failure_to_record(own, double, monkeypatch):
+def test_a_gpu_that_is_not_there_for_an_installed_tensorrt_is_a_failure_to_record(
+    own, double, monkeypatch
+):
     monkeypatch.setitem(sys.modules, "pycuda.driver", None)
     with open_for_run(own) as backend:
         assert backend.name == "onnxruntime"

@@ -67,12 +67,18 @@ def patient(monkeypatch):
         (Canable2, FD | ACTIVE | {"data_bitrate": 5_000_000}, ("active", 500_000, 5_000_000)),
     ],
 )
-def test_an_slcan_adapter_opens_as_the_rig_says_and_is_heard(patient, firmware, settings, opening, left_open):
-    with firmware(left_open=left_open) as adapter, opened(SlcanPort, "slcan", adapter.port, **settings) as port:
+def test_an_slcan_adapter_opens_as_the_rig_says_and_is_heard(
+    patient, firmware, settings, opening, left_open
+):
+    with (
+        firmware(left_open=left_open) as adapter,
+        opened(SlcanPort, "slcan", adapter.port, **settings) as port,
+    ):
         assert first_frame(port) == (0x100, bytes([7, 0, 2, 0, 0, 0, 0, 0]))
     assert adapter.openings == [opening]
     assert adapter.mode is None
-    assert not any(command.startswith(b"M") for command in adapter.commands)  # a Lawicel's acceptance code
+    # a Lawicel's acceptance code
+    assert not any(command.startswith(b"M") for command in adapter.commands)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +86,11 @@ def test_an_slcan_adapter_opens_as_the_rig_says_and_is_heard(patient, firmware, 
     [
         (Canable, {}, "stock firmware cannot only listen. Set listen_only = false"),
         (Canable2, FD, "stock firmware cannot only listen. Set listen_only = false"),
-        (LawicelWithoutListening, {"bitrate": 500_000}, "refuses to open listen-only. Set listen_only = false"),
+        (
+            LawicelWithoutListening,
+            {"bitrate": 500_000},
+            "refuses to open listen-only. Set listen_only = false",
+        ),
         (Canable, FD | ACTIVE, "no CAN FD"),
         (Lawicel, FD | ACTIVE, "no CAN FD"),
         (Lawicel, {"bitrate": 750_000}, "no bit rate of 750000"),
@@ -89,15 +99,24 @@ def test_an_slcan_adapter_opens_as_the_rig_says_and_is_heard(patient, firmware, 
         (Canable2, {"bitrate": 800_000, **ACTIVE}, "no bit rate of 800000"),
     ],
 )
-def test_an_slcan_adapter_that_cannot_do_so_is_refused_and_never_opens(patient, tmp_path, firmware, settings, message):
-    with firmware() as adapter, pytest.raises(InputError, match=f"Link bus: {adapter.port} .*{message}"):
+def test_an_slcan_adapter_that_cannot_do_so_is_refused_and_never_opens(
+    patient, tmp_path, firmware, settings, message
+):
+    with (
+        firmware() as adapter,
+        pytest.raises(InputError, match=f"Link bus: {adapter.port} .*{message}"),
+    ):
         record(rig_with("slcan", adapter.port, **settings), tmp_path / "out", duration_s=5)
     assert adapter.openings == []
     assert not (tmp_path / "out").exists()
 
 
 def test_a_canable_that_answers_late_is_still_found_out():
-    with Canable2(delay_s=0.2) as adapter, contextlib.ExitStack() as stack, pytest.raises(UnfitError, match="listen"):
+    with (
+        Canable2(delay_s=0.2) as adapter,
+        contextlib.ExitStack() as stack,
+        pytest.raises(UnfitError, match="listen"),
+    ):
         first_frame(stack.enter_context(opened(SlcanPort, "slcan", adapter.port)))
     assert adapter.openings == []
 
@@ -106,7 +125,9 @@ def test_for_the_service_an_unfit_adapter_is_only_a_link_that_is_down(patient, t
     with Canable() as unfit, Lawicel() as other:
         sensors = {"s": {"link": "bus", "rate_hz": 100, "signals": ["FAST.a"]}}
         rig = make_rig(
-            sensors, bus={"interface": "slcan", "channel": unfit.port}, port={"port": other.port, "fields": ["x"]}
+            sensors,
+            bus={"interface": "slcan", "channel": unfit.port},
+            port={"port": other.port, "fields": ["x"]},
         )
         folder = record(rig, Storage(tmp_path, numbered=True), duration_s=0.5).folder
     (down,) = [event for event in topics(folder)["/events"] if event["kind"] == "link_down"]
@@ -147,16 +168,28 @@ def test_each_interface_is_known_to_honour_a_setting_or_is_refused(interface):
     [
         ("gs_usb", "0", {}, "links.bus.listen_only: .* Set listen_only = false"),
         ("gs_usb", "can0", ACTIVE, "links.bus.channel: gs_usb numbers its channels"),
-        ("pcan", "PCAN_USBBUS1", {"bitrate": 83_333}, "links.bus.bitrate: pcan has no rate of 83333"),
+        (
+            "pcan",
+            "PCAN_USBBUS1",
+            {"bitrate": 83_333},
+            "links.bus.bitrate: pcan has no rate of 83333",
+        ),
         ("kvaser", "0", {"data_bitrate": 2_000_000}, "links.bus.bitrate: kvaser needs it"),
-        ("kvaser", "0", FD | {"data_bitrate": 7_000_000}, "links.bus.data_bitrate: kvaser has no bit timing"),
+        (
+            "kvaser",
+            "0",
+            FD | {"data_bitrate": 7_000_000},
+            "links.bus.data_bitrate: kvaser has no bit timing",
+        ),
         ("slcan", "unused", {"data_bitrate": 3_000_000}, "It has 2000000, 5000000"),
         ("vector", "0", ACTIVE, "only on Windows"),
     ],
 )
 def test_a_run_is_refused_with_the_key_to_change(tmp_path, interface, channel, settings, message):
     with pytest.raises(InputError, match=message):
-        record(rig_with(interface, channel, **settings), Storage(tmp_path, numbered=True), duration_s=1)
+        record(
+            rig_with(interface, channel, **settings), Storage(tmp_path, numbered=True), duration_s=1
+        )
 
 
 class PcanLibrary:
@@ -210,9 +243,17 @@ def test_pcan_opens_silent_or_active_and_with_can_fd(monkeypatch):
     with opened(CanPort, "pcan", "PCAN_USBBUS1", **FD) as port:
         mode, text = library.opening
         assert first_frame(port) == (0x100, bytes(12))
-    timing = {key: int(value) for key, value in (part.split("=") for part in text.decode().split(", "))}
-    clocks = [timing[f"{p}_brp"] * (1 + timing[f"{p}_tseg1"] + timing[f"{p}_tseg2"]) for p in ("nom", "data")]
-    assert (mode, [timing["f_clock"] / count for count in clocks]) == (pcan.PCAN_PARAMETER_ON, [500_000, 2_000_000])
+    timing = {
+        key: int(value) for key, value in (part.split("=") for part in text.decode().split(", "))
+    }
+    clocks = [
+        timing[f"{p}_brp"] * (1 + timing[f"{p}_tseg1"] + timing[f"{p}_tseg2"])
+        for p in ("nom", "data")
+    ]
+    assert (mode, [timing["f_clock"] / count for count in clocks]) == (
+        pcan.PCAN_PARAMETER_ON,
+        [500_000, 2_000_000],
+    )
     library = PcanLibrary(can_listen=False)
     with pytest.raises(LinkError, match=r"no listen-only mode|cannot open pcan"):
         opened(CanPort, "pcan", "PCAN_USBBUS1")
@@ -229,8 +270,12 @@ def fresh_driver(monkeypatch):
             del sys.modules[name]
 
 
-@pytest.mark.parametrize(("settings", "mode"), [({}, "canDRIVER_SILENT"), (ACTIVE, "canDRIVER_NORMAL")])
-def test_kvaser_has_its_mode_and_rates_before_it_goes_on_the_bus(monkeypatch, fresh_driver, settings, mode):
+@pytest.mark.parametrize(
+    ("settings", "mode"), [({}, "canDRIVER_SILENT"), (ACTIVE, "canDRIVER_NORMAL")]
+)
+def test_kvaser_has_its_mode_and_rates_before_it_goes_on_the_bus(
+    monkeypatch, fresh_driver, settings, mode
+):
     library = mock.Mock()
     library.canReadWait.return_value = -2  # no message
 
@@ -270,7 +315,12 @@ def test_gs_usb_opens_by_its_number_and_its_waiting_holds_up_no_read(monkeypatch
         assert (len(port.read()), device.read.call_count, device.start.call_count) == (0, 1, 1)
         release.set()
     timing = device.set_timing.call_args.kwargs
-    assert timing["brp"] * (1 + timing["prop_seg"] + timing["phase_seg1"] + timing["phase_seg2"]) * 250_000 == 48e6
+    assert (
+        timing["brp"]
+        * (1 + timing["prop_seg"] + timing["phase_seg1"] + timing["phase_seg2"])
+        * 250_000
+        == 48e6
+    )
 
 
 @pytest.mark.parametrize(("settings", "silent"), [({}, True), (ACTIVE, False)])
@@ -303,10 +353,22 @@ def test_frames_go_both_ways_through_python_can():
     [
         (FD, Controller(True, 500_000, 2_000_000), None),
         ({"bitrate": 83_300, **ACTIVE}, Controller(False, 83_333, 2_000_000), None),
-        ({}, Controller(False, 500_000, 0), "listen-only off.*type can listen-only on`, or set listen_only = false"),
+        (
+            {},
+            Controller(False, 500_000, 0),
+            "listen-only off.*type can listen-only on`, or set listen_only = false",
+        ),
         (ACTIVE, Controller(True, 500_000, 0), "listen-only on.*type can listen-only off`"),
-        (FD, Controller(True, 500_000, 0), "CAN FD off.*type can bitrate 500000 dbitrate 2000000 fd on`"),
-        ({"bitrate": 250_000}, Controller(True, 500_000, 0), "runs at 500000.*type can bitrate 250000`"),
+        (
+            FD,
+            Controller(True, 500_000, 0),
+            "CAN FD off.*type can bitrate 500000 dbitrate 2000000 fd on`",
+        ),
+        (
+            {"bitrate": 250_000},
+            Controller(True, 500_000, 0),
+            "runs at 500000.*type can bitrate 250000`",
+        ),
     ],
 )
 def test_a_socketcan_controller_must_be_set_as_the_rig_says(settings, controller, message):

@@ -68,7 +68,8 @@ def plug_ins(tmp_path, monkeypatch):
     (info := tmp_path / "site/own-1.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: own\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
-        "[limphome.protocols]\nfragile = own_plug_ins:Fragile\nfragile-lines = own_plug_ins:FragileLines\n"
+        "[limphome.protocols]\nfragile = own_plug_ins:Fragile\nfragile-lines = "
+        "own_plug_ins:FragileLines\n"
         "[limphome.sources]\nown = own_plug_ins:source\n"
     )
     monkeypatch.syspath_prepend(info.parent)
@@ -117,16 +118,27 @@ def test_a_protocol_with_a_decoder_of_its_own_is_guarded_too(caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
-def test_a_reader_that_cannot_be_made_leaves_its_sensor_invalid_and_is_reported_ever_more_rarely(caplog):
+def test_a_reader_that_cannot_be_made_leaves_its_sensor_invalid_and_is_reported_ever_more_rarely(
+    caplog,
+):
     port = [(t * 10 * MS, 0, b"\1") for t in range(10_000)]
     steps = run_core(fragile_rig(broken="reader"), {"port": port}, 99_999 * MS)
-    assert [change.state.word for change in steps[0].changes if change.sensor == "own"] == ["invalid"]
-    assert [line.partition(":")[0] for line in caplog.messages] == ["At 0.0 s", "At 10.0 s", "At 30.0 s", "At 70.0 s"]
+    assert [change.state.word for change in steps[0].changes if change.sensor == "own"] == [
+        "invalid"
+    ]
+    assert [line.partition(":")[0] for line in caplog.messages] == [
+        "At 0.0 s",
+        "At 10.0 s",
+        "At 30.0 s",
+        "At 70.0 s",
+    ]
     assert "has failed 41 times so far: making its reader raised ValueError" in caplog.messages[1]
 
 
 def test_a_protocol_that_cannot_be_set_up_is_bad_input():
-    with pytest.raises(InputError, match=r"links\.port\.protocol: 'fragile' cannot be set up: KeyError"):
+    with pytest.raises(
+        InputError, match=r"links\.port\.protocol: 'fragile' cannot be set up: KeyError"
+    ):
         fragile_rig(broken="setup")
 
 
@@ -134,11 +146,16 @@ def test_a_protocol_that_cannot_be_set_up_is_bad_input():
 def test_how_blocks_are_cut_changes_nothing_when_a_protocol_fails(caplog, seed):
     rng, rig = np.random.default_rng(seed), fragile_rig()
     lowest = np.repeat(rng.choice([0, 250], 15, p=[0.7, 0.3]), 20)  # spells of nothing but mishaps
-    levels = [bytes(set(rng.integers(low, 256, rng.integers(1, 3)).tolist()) - {249}) or b"\0" for low in lowest]
+    levels = [
+        bytes(set(rng.integers(low, 256, rng.integers(1, 3)).tolist()) - {249}) or b"\0"
+        for low in lowest
+    ]
     port = [(t * 10 * MS, 0, data) for t, data in enumerate(levels)]
     results = []
     for cuts in (0, 7, 400):
-        steps = run_core(rig, {"port": port}, 3000 * MS, cuts_ns=rng.integers(3000 * MS, size=cuts).tolist())
+        steps = run_core(
+            rig, {"port": port}, 3000 * MS, cuts_ns=rng.integers(3000 * MS, size=cuts).tolist()
+        )
         results.append((rows_of(steps, 0), changes_ms(steps), caplog.messages))
         caplog.clear()
     assert results[0] == results[1] == results[2]
@@ -157,16 +174,24 @@ def terminal():
 def record_until(rig, out, is_done):
     """Record until `is_done`, which is shown each status, says so. Return the drive's folder."""
     stop = threading.Event()
-    folder = record(rig, out, duration_s=30, stop=stop, on_status=lambda status: is_done(status) and stop.set()).folder
+    folder = record(
+        rig, out, duration_s=30, stop=stop, on_status=lambda status: is_done(status) and stop.set()
+    ).folder
     assert stop.is_set()
     return folder
 
 
 def events(folder, name, *kinds):
-    return [event for event in topics(folder)["/events"] if event["kind"] in kinds and event.get("name") == name]
+    return [
+        event
+        for event in topics(folder)["/events"]
+        if event["kind"] in kinds and event.get("name") == name
+    ]
 
 
-def test_a_run_outlives_its_protocols_failure_records_it_and_replays_the_same(terminal, tmp_path, caplog):
+def test_a_run_outlives_its_protocols_failure_records_it_and_replays_the_same(
+    terminal, tmp_path, caplog
+):
     rig, script = fragile_rig(port=terminal.port), iter([b"\xfa" * 5, b"\xfa", b"\1\2\3"])
 
     def feed(status):
@@ -177,7 +202,12 @@ def test_a_run_outlives_its_protocols_failure_records_it_and_replays_the_same(te
     (problem,) = events(folder, None, "problem")
     assert "link port has failed: reading raised ZeroDivisionError" in problem["detail"]
     assert caplog.text.count("ZeroDivisionError") == 1
-    changes = [change for step in Drive(folder, rig).steps()[1] for change in step.changes if change.sensor == "own"]
+    changes = [
+        change
+        for step in Drive(folder, rig).steps()[1]
+        for change in step.changes
+        if change.sensor == "own"
+    ]
     live = [(event["t_ns"], event["detail"]) for event in events(folder, "own", "sensor")]
     assert [(change.t_ns, change.state.word) for change in changes] == live
     assert caplog.text.count("ZeroDivisionError") == 2
@@ -191,7 +221,9 @@ def test_a_busy_port_is_down_until_it_is_free(terminal, tmp_path, numbered):
         holder.close()
         return not status.links_down
 
-    folder = record_until(fragile_rig(port=terminal.port), Storage(tmp_path / "out", numbered=numbered), free_it)
+    folder = record_until(
+        fragile_rig(port=terminal.port), Storage(tmp_path / "out", numbered=numbered), free_it
+    )
     said = [event.get("detail") for event in events(folder, "port", "link_up", "link_down")]
     assert said == [f"{terminal.port} is in use by another program.", None]
     assert [event["kind"] for event in events(folder, "bus", "link_up", "link_down")] == ["link_up"]
@@ -199,7 +231,9 @@ def test_a_busy_port_is_down_until_it_is_free(terminal, tmp_path, numbered):
 
 @pytest.fixture
 def pushed(monkeypatch):
-    """A rig with a source, which is given up on quickly, and an event that ends the waits of blocked calls."""
+    """A rig with a source, which is given up on quickly, and an event that ends the waits of
+    blocked calls.
+    """
     for name, value in {"BEGIN_S": 0.02, "MIN_BLOCKED_S": 0.3, "MIN_STARTING_S": 0.3}.items():
         monkeypatch.setattr(source, name, value)
     monkeypatch.setattr("limphome.runtime.links.supervisor.RETRY_NS", 10 * MS)
@@ -221,7 +255,9 @@ def steadily(value):
 
 
 @pytest.mark.parametrize("arrays", [0, 3])
-def test_a_source_that_blocks_is_called_again_and_feeds_nothing_when_it_wakes(plug_ins, pushed, tmp_path, arrays):
+def test_a_source_that_blocks_is_called_again_and_feeds_nothing_when_it_wakes(
+    plug_ins, pushed, tmp_path, arrays
+):
     (rig, release), calls, dropped = pushed, [], threading.Event()
 
     def camera():
@@ -238,7 +274,9 @@ def test_a_source_that_blocks_is_called_again_and_feeds_nothing_when_it_wakes(pl
             dropped.set()
 
     plug_ins.source = camera
-    folder = record_until(rig, tmp_path / "out", lambda status: dropped.is_set() and not status.links_down)
+    folder = record_until(
+        rig, tmp_path / "out", lambda status: dropped.is_set() and not status.links_down
+    )
     said = [event.get("detail") for event in events(folder, "app", "link_up", "link_down")]
     assert said[:3] == [None, "the source own has yielded nothing for 0.3 s.", None]
     rows = rows_of(Drive(folder, rig).steps()[1], 0)
@@ -246,7 +284,9 @@ def test_a_source_that_blocks_is_called_again_and_feeds_nothing_when_it_wakes(pl
     assert set(rows[arrays:]) == {2}
 
 
-def test_a_source_that_takes_long_to_start_is_not_starved_by_being_called_again(plug_ins, pushed, tmp_path):
+def test_a_source_that_takes_long_to_start_is_not_starved_by_being_called_again(
+    plug_ins, pushed, tmp_path
+):
     (rig, release), device = pushed, threading.Lock()
 
     def camera():
@@ -258,11 +298,15 @@ def test_a_source_that_takes_long_to_start_is_not_starved_by_being_called_again(
         yield from steadily(1)
 
     plug_ins.source = camera
-    folder = record_until(rig, tmp_path / "out", lambda status: status.sensors["s"].age_s is not None)
+    folder = record_until(
+        rig, tmp_path / "out", lambda status: status.sensors["s"].age_s is not None
+    )
     assert set(rows_of(Drive(folder, rig).steps()[1], 0)) == {1}
 
 
-def test_only_so_many_calls_are_abandoned_and_the_run_ends_without_them(plug_ins, pushed, tmp_path, monkeypatch):
+def test_only_so_many_calls_are_abandoned_and_the_run_ends_without_them(
+    plug_ins, pushed, tmp_path, monkeypatch
+):
     (rig, release), calls = pushed, []
     monkeypatch.setattr(source, "MAX_CALLS", 2)
 
@@ -272,13 +316,19 @@ def test_only_so_many_calls_are_abandoned_and_the_run_ends_without_them(plug_ins
         release.wait()
 
     plug_ins.source = camera
-    folder = record_until(rig, tmp_path / "out", lambda status: "blocked in 2 calls" in str(status.links_down))
+    folder = record_until(
+        rig, tmp_path / "out", lambda status: "blocked in 2 calls" in str(status.links_down)
+    )
     assert [thread.is_alive() and thread.daemon for thread in calls] == [True, True]
     assert inspect(rig, folder).sensors["s"].outages
 
 
-def test_a_source_whose_arrays_are_wrong_never_counts_as_up(plug_ins, pushed, tmp_path, monkeypatch):
+def test_a_source_whose_arrays_are_wrong_never_counts_as_up(
+    plug_ins, pushed, tmp_path, monkeypatch
+):
     monkeypatch.setattr(source, "BEGIN_S", 10)
     plug_ins.source = lambda: [("s", [1, 2])]
-    with pytest.raises(InputError, match=r"Link app: the source own has failed: .*s takes float64 \[1\]"):
+    with pytest.raises(
+        InputError, match=r"Link app: the source own has failed: .*s takes float64 \[1\]"
+    ):
         record(pushed[0], tmp_path / "out", duration_s=0.1)

@@ -39,10 +39,14 @@ def home(tmp_path_factory):
     """The example's rig, simulated drives for it, and a bundle."""
     folder, rng = tmp_path_factory.mktemp("push"), np.random.default_rng(0)
     (folder / "pushed.toml").write_text(RIG)
-    for number, (label, brightest, distance) in enumerate([("clear", 256, 2), ("blocked", 100, 1)] * 2):
+    for number, (label, brightest, distance) in enumerate(
+        [("clear", 256, 2), ("blocked", 100, 1)] * 2
+    ):
         (drive := folder / f"drive-{number}").mkdir()
         np.savez(
-            drive / "camera.npz", time=np.arange(40) / 10, values=rng.integers(brightest, size=(40, *SHAPE), dtype="u1")
+            drive / "camera.npz",
+            time=np.arange(40) / 10,
+            values=rng.integers(brightest, size=(40, *SHAPE), dtype="u1"),
         )
         sonar = np.column_stack([np.arange(80) / 20, rng.normal(distance, 0.1, (80, 2))])
         np.savetxt(drive / "sonar.csv", sonar, delimiter=",", header="time,left,right")
@@ -50,7 +54,9 @@ def home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "tensorrt_rtx", None)
         drives = [folder / "drive-0", folder / "drive-1"]
-        export_model(Model(), folder / "pushed.toml", drives, folder / "pushed-bundle", training_groups=[])
+        export_model(
+            Model(), folder / "pushed.toml", drives, folder / "pushed-bundle", training_groups=[]
+        )
     return folder
 
 
@@ -81,8 +87,12 @@ def test_arrays_are_audited_and_take_faults(home):
         train(home / "pushed.toml", [home / "drive-0"], home / "checkpoint")
 
 
-def test_past_its_budget_a_sensor_is_recorded_by_its_times_and_replay_says_what_it_cannot_redo(home, tmp_path, caplog):
-    (tmp_path / "rig.toml").write_text(RIG.replace('"uint8"', '"uint8"\nrecord_mb_per_minute = 0.3'))
+def test_past_its_budget_a_sensor_is_recorded_by_its_times_and_replay_says_what_it_cannot_redo(
+    home, tmp_path, caplog
+):
+    (tmp_path / "rig.toml").write_text(
+        RIG.replace('"uint8"', '"uint8"\nrecord_mb_per_minute = 0.3')
+    )
     rig, rng, live = load_rig(tmp_path / "rig.toml"), np.random.default_rng(0), []
     inlet = Inlet(rig)
 
@@ -92,16 +102,32 @@ def test_past_its_budget_a_sensor_is_recorded_by_its_times_and_replay_says_what_
             inlet.push("camera", rng.integers(256, size=SHAPE, dtype="u1"))
         inlet.push("sonar", [np.nan, 1])
 
-    run(home / "pushed-bundle", tmp_path / "drive", rig=rig, inlet=inlet, on_prediction=feed, duration_s=2.2)
+    run(
+        home / "pushed-bundle",
+        tmp_path / "drive",
+        rig=rig,
+        inlet=inlet,
+        on_prediction=feed,
+        duration_s=2.2,
+    )
     assert sum(map(len, topics(tmp_path / "drive")["/raw/app"])) < 0.3 * 2**20
     replayed = list(replay(home / "pushed-bundle", tmp_path / "drive"))
-    states = [(then.absent.get("camera"), now.absent.get("camera")) for then, now in zip(live, replayed, strict=True)]
-    assert list(dict.fromkeys(states))[1:] == [(None, None), (None, "unrecorded"), ("timeout", "timeout")]
+    states = [
+        (then.absent.get("camera"), now.absent.get("camera"))
+        for then, now in zip(live, replayed, strict=True)
+    ]
+    assert list(dict.fromkeys(states))[1:] == [
+        (None, None),
+        (None, "unrecorded"),
+        ("timeout", "timeout"),
+    ]
     assert live[-1].absent["sonar"] == "invalid"
     assert "its sensor is left out as `unrecorded`" in caplog.text
     said = limphome("replay", home / "pushed-bundle", tmp_path / "drive", "--check").stdout
     assert f"{states.count((None, 'unrecorded'))} more cannot be redone" in said
-    assert [outage.reason for outage in inspect(rig, tmp_path / "drive").sensors["camera"].outages] == ["timeout"]
+    assert [
+        outage.reason for outage in inspect(rig, tmp_path / "drive").sensors["camera"].outages
+    ] == ["timeout"]
 
 
 def test_the_default_budget_keeps_the_start_of_every_minute(home):
@@ -113,7 +139,11 @@ def test_the_default_budget_keeps_the_start_of_every_minute(home):
 @pytest.mark.parametrize(
     ("sensor", "values", "message"),
     [
-        ("camera", np.zeros((120, 160, 3), "u1"), r"takes uint8 \[3, 120, 160\], not uint8 \[120, 160, 3\]"),
+        (
+            "camera",
+            np.zeros((120, 160, 3), "u1"),
+            r"takes uint8 \[3, 120, 160\], not uint8 \[120, 160, 3\]",
+        ),
         ("camera", np.zeros(SHAPE), "not float64"),
         ("sonr", [1, 2], "Did you mean 'sonar'"),
     ],
@@ -123,8 +153,12 @@ def test_a_wrong_array_is_refused(home, sensor, values, message):
         Inlet(load_rig(home / "pushed.toml")).push(sensor, values)
 
 
-def test_a_source_plug_in_feeds_a_run_and_is_started_again_when_it_fails(home, tmp_path, monkeypatch):
-    (tmp_path / "rig.toml").write_text(RIG.replace('"push"\n', '"push"\n' + examples("docs/push.md", "toml")[1]))
+def test_a_source_plug_in_feeds_a_run_and_is_started_again_when_it_fails(
+    home, tmp_path, monkeypatch
+):
+    (tmp_path / "rig.toml").write_text(
+        RIG.replace('"push"\n', '"push"\n' + examples("docs/push.md", "toml")[1])
+    )
     arguments = (
         "run",
         home / "pushed-bundle",
@@ -141,12 +175,19 @@ def test_a_source_plug_in_feeds_a_run_and_is_started_again_when_it_fails(home, t
     (info / "entry_points.txt").write_text("[limphome.sources]\nmy-camera = own_source:frames\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     log = limphome(*arguments).stderr
-    assert "link app is up" in log.partition("the source my-camera has failed: OSError('unplugged')")[2]
-    assert sum(tick["label"] == "blocked" for tick in topics(tmp_path / "drive")["/predictions"]) > 12
+    assert (
+        "link app is up"
+        in log.partition("the source my-camera has failed: OSError('unplugged')")[2]
+    )
+    assert (
+        sum(tick["label"] == "blocked" for tick in topics(tmp_path / "drive")["/predictions"]) > 12
+    )
 
 
 def from_bag(folder, kind, messages, sensor):
-    """Write a ROS 1 bag of messages, each given by its fields after the header, and return the sensor's rows."""
+    """Write a ROS 1 bag of messages, each given by its fields after the header, and return the
+    sensor's rows.
+    """
     from rosbags.rosbag1 import Writer
     from rosbags.typesys import Stores, get_typestore
 
@@ -155,7 +196,9 @@ def from_bag(folder, kind, messages, sensor):
     with Writer(folder / "run.bag") as bag:
         connection = bag.add_connection("/it", f"sensor_msgs/msg/{kind}", typestore=store)
         for t, fields in enumerate(messages, 1):
-            header = store.types["std_msgs/msg/Header"](t, store.types["builtin_interfaces/msg/Time"](0, 0), "")
+            header = store.types["std_msgs/msg/Header"](
+                t, store.types["builtin_interfaces/msg/Time"](0, 0), ""
+            )
             message = store.types[connection.msgtype](header, *fields)
             bag.write(connection, t * 10**8, store.serialize_ros1(message, connection.msgtype))
     links = RIG.partition("[sensors")[0].replace('"push"', '"push"\ntopic = "/it"')
@@ -168,8 +211,12 @@ def test_images_are_read_from_a_bag_with_their_channels_first_or_last(tmp_path):
     colour, depth = np.arange(24, dtype="u1").reshape(2, 4, 3), np.arange(1000, 1008, dtype="u2")
     padded = [(2, 4, "rgb8", 0, 14, np.pad(colour.reshape(2, 12), ((0, 0), (0, 2))).ravel())]
     assert from_bag(tmp_path, "Image", padded, "shape = [2, 4, 3]") == [colour.ravel().tolist()]
-    assert from_bag(tmp_path, "Image", padded, "shape = [3, 2, 4]") == [colour.transpose(2, 0, 1).ravel().tolist()]
-    assert from_bag(tmp_path, "Image", [(2, 4, "16UC1", 0, 8, depth.view("u1"))], "shape = [2, 4]") == [depth.tolist()]
+    assert from_bag(tmp_path, "Image", padded, "shape = [3, 2, 4]") == [
+        colour.transpose(2, 0, 1).ravel().tolist()
+    ]
+    assert from_bag(
+        tmp_path, "Image", [(2, 4, "16UC1", 0, 8, depth.view("u1"))], "shape = [2, 4]"
+    ) == [depth.tolist()]
     with pytest.raises(InputError, match=r"has images of \[2, 4, 3\]"):
         from_bag(tmp_path, "Image", padded, "shape = [4, 2, 3]")
 
@@ -178,7 +225,10 @@ def test_a_scans_empty_beams_are_filled_and_joints_are_taken_by_name(tmp_path):
     scan, none = np.array([1, np.inf, 3], "f4"), np.zeros(0)
     sensor = "shape = [3]\nfield = 'ranges'\nfill = 30"
     assert from_bag(tmp_path, "LaserScan", [(*[0.0] * 7, scan, scan)], sensor) == [[1, 30, 3]]
-    joints = [(names, none, np.array([1.0, 2.0]), none) for names in (["l", "r"], ["pan", "tilt"], ["r", "l"])]
+    joints = [
+        (names, none, np.array([1.0, 2.0]), none)
+        for names in (["l", "r"], ["pan", "tilt"], ["r", "l"])
+    ]
     assert from_bag(tmp_path, "JointState", joints, "signals = ['velocity[l]']") == [[1], [2]]
     with pytest.raises(InputError, match=r"Name one, as in position\[l\]"):
         from_bag(tmp_path, "JointState", joints, "signals = ['velocity[0]']")

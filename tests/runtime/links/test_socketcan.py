@@ -1,4 +1,6 @@
-"""`limphome run` on real SocketCAN: Debian's kernel under QEMU, with this machine's files shared read-only."""
+"""`limphome run` on real SocketCAN: Debian's kernel under QEMU, with this machine's files shared
+read-only.
+"""
 
 import json
 import shlex
@@ -37,7 +39,10 @@ PATH=/bin:/usr/bin /busybox chroot /host {command}
 
 
 def modules_in_order():
-    paths, ordered = {path.name.partition(".")[0].replace("-", "_"): path for path in KERNEL.rglob("*.ko*")}, {}
+    paths, ordered = (
+        {path.name.partition(".")[0].replace("-", "_"): path for path in KERNEL.rglob("*.ko*")},
+        {},
+    )
 
     def add(name):
         if name in paths:  # otherwise it is built in
@@ -52,8 +57,14 @@ def modules_in_order():
 
 
 def boot(need, folder, script, *arguments):
-    """Run a script of tests/support in the machine. Return the folder that it is given last, and its result."""
-    qemu, busybox = (need(shutil.which(name), f"{name} on the PATH") for name in ("qemu-system-x86_64", "busybox"))
+    """Run a script of tests/support in the machine.
+
+    Return the folder that it is given last, and its result.
+    """
+    qemu, busybox = (
+        need(shutil.which(name), f"{name} on the PATH")
+        for name in ("qemu-system-x86_64", "busybox")
+    )
     (root := folder / "root/modules").mkdir(parents=True), (out := folder / "out").mkdir()
     for number, path in enumerate(modules_in_order()):
         shutil.copy(path, root / f"{number:02}-{path.name}")
@@ -61,13 +72,25 @@ def boot(need, folder, script, *arguments):
     command = [sys.executable, "-I", ROOT / "tests/support" / script, *arguments, out]
     (root.parent / "init").write_text(INIT.format(out=out, command=shlex.join(map(str, command))))
     (root.parent / "init").chmod(0o755)
-    subprocess.run("find . | ./busybox cpio -o -H newc > ../initrd", shell=True, cwd=root.parent, check=True)
+    subprocess.run(
+        "find . | ./busybox cpio -o -H newc > ../initrd", shell=True, cwd=root.parent, check=True
+    )
     options = "-accel tcg -cpu max -smp 2 -m 1024 -nic none -nographic -no-reboot"
     options += " -object can-bus,id=wire -device kvaser_pci,canbus=wire"
-    shares = ["local,path=/,mount_tag=host,readonly=on,multidevs=remap", f"local,path={out},mount_tag=out"]
+    shares = [
+        "local,path=/,mount_tag=host,readonly=on,multidevs=remap",
+        f"local,path={out},mount_tag=out",
+    ]
     booted = subprocess.run(
         [
-            *(qemu, *options.split(), "-kernel", next(KERNEL.glob("boot/vmlinuz*")), "-initrd", folder / "initrd"),
+            *(
+                qemu,
+                *options.split(),
+                "-kernel",
+                next(KERNEL.glob("boot/vmlinuz*")),
+                "-initrd",
+                folder / "initrd",
+            ),
             *("-append", "console=ttyS0 quiet panic=-1"),
             *(part for share in shares for part in ("-virtfs", f"{share},security_model=none")),
         ],
@@ -81,20 +104,28 @@ def boot(need, folder, script, *arguments):
 
 
 def test_a_controller_is_opened_only_if_it_is_set_as_the_rig_says(need, tmp_path):
-    _, result = boot(need, tmp_path, "guest_controller.py", need(shutil.which("ip"), "ip on the PATH"))
+    _, result = boot(
+        need, tmp_path, "guest_controller.py", need(shutil.which("ip"), "ip on the PATH")
+    )
     assert [result[name] for name in ("vcan", "active", "mended")] == ["opens"] * 3
-    assert result["unlike"].startswith("card0 runs at 250000 bit/s and has listen-only off, unlike the rig.")
+    assert result["unlike"].startswith(
+        "card0 runs at 250000 bit/s and has listen-only off, unlike the rig."
+    )
     assert result["sending"].startswith("card0 has listen-only on")
     assert result["fd"].startswith("card0 has CAN FD off")
 
 
 @pytest.fixture(scope="module")
 def trial(need, material, masked_bundle, tmp_path_factory):
-    out, result = boot(need, tmp_path_factory.mktemp("socketcan"), "guest.py", masked_bundle, material.rig)
+    out, result = boot(
+        need, tmp_path_factory.mktemp("socketcan"), "guest.py", masked_bundle, material.rig
+    )
     assert result["status"] == 0, (out / "log").read_text()
     zero_ns = Recording(out / "drive").header.start_monotonic_ns
     marks = {name: (t_ns - zero_ns) / 1e9 for name, t_ns in result.pop("marks").items()}
-    return SimpleNamespace(**result, marks=marks, drive=out / "drive", recorded=topics(out / "drive"))
+    return SimpleNamespace(
+        **result, marks=marks, drive=out / "drive", recorded=topics(out / "drive")
+    )
 
 
 def test_it_sends_no_frame(trial):
@@ -102,11 +133,28 @@ def test_it_sends_no_frame(trial):
 
 
 def test_it_answers_through_a_link_that_goes_down_and_a_bus_off(trial, masked_bundle):
-    events = [each for each in trial.recorded["/events"] if each.get("name") == "chassis" and "link" in each["kind"]]
-    assert [event.get("detail") for event in events] == [None, "can0 is down.", None, "can0 is bus-off.", None]
-    assert 0 < events[2]["t_ns"] / 1e9 - trial.marks["up"] < 1.5  # with the emulated `ip` command's own time
-    for after, before, absent in (("first", "down", None), ("down", "up", "link_down"), ("up", "bus-off", None)):
-        last = [tick for tick in trial.recorded["/predictions"] if tick["t"] < trial.marks[before]][-1]
+    events = [
+        each
+        for each in trial.recorded["/events"]
+        if each.get("name") == "chassis" and "link" in each["kind"]
+    ]
+    assert [event.get("detail") for event in events] == [
+        None,
+        "can0 is down.",
+        None,
+        "can0 is bus-off.",
+        None,
+    ]
+    # with the emulated `ip` command's own time
+    assert 0 < events[2]["t_ns"] / 1e9 - trial.marks["up"] < 1.5
+    for after, before, absent in (
+        ("first", "down", None),
+        ("down", "up", "link_down"),
+        ("up", "bus-off", None),
+    ):
+        last = [tick for tick in trial.recorded["/predictions"] if tick["t"] < trial.marks[before]][
+            -1
+        ]
         assert last["t"] > trial.marks[after]
         assert [last["absent"].get(name) for name in ("current", "odometry")] == [absent] * 2
         assert (last["label"] is None) == bool(absent)
@@ -115,7 +163,9 @@ def test_it_answers_through_a_link_that_goes_down_and_a_bus_off(trial, masked_bu
 
 def test_jumps_of_the_wall_clock_change_nothing(trial):
     ticks = [
-        tick for tick in trial.recorded["/predictions"] if trial.marks["clock"] < tick["t"] < trial.marks["stopped"]
+        tick
+        for tick in trial.recorded["/predictions"]
+        if trial.marks["clock"] < tick["t"] < trial.marks["stopped"]
     ]
     assert len(ticks) > 10
     assert all(tick["present"] == ["current", "odometry"] for tick in ticks)
@@ -129,7 +179,10 @@ def test_frames_that_waited_through_a_stall_keep_the_kernels_times(trial):
 
 
 def test_error_frames_and_the_frames_that_the_kernel_dropped_are_counted(trial, material):
-    packets, bus = decode_packets(trial.recorded["/raw/chassis"]), inspect(material.rig, trial.drive).buses["chassis"]
+    packets, bus = (
+        decode_packets(trial.recorded["/raw/chassis"]),
+        inspect(material.rig, trial.drive).buses["chassis"],
+    )
     assert bus.error_frames == 1
     assert 0 <= bus.dropped_frames + (packets.ids == 999).sum() - 15000 < 20 < bus.dropped_frames
     assert any(each["kind"] == "dropped" for each in trial.recorded["/events"])

@@ -1,4 +1,6 @@
-"""Real runs at 100 ticks a second beside a simulated vehicle, through kills, stalls, floods and bad disks."""
+"""Real runs at 100 ticks a second beside a simulated vehicle, through kills, stalls, floods and bad
+disks.
+"""
 
 import contextlib
 import errno
@@ -21,7 +23,17 @@ import numpy as np
 import pyte
 import pytest
 
-from limphome.runtime import CheckError, InputError, check_replay, inspect, load_rig, record, run, status, stream
+from limphome.runtime import (
+    CheckError,
+    InputError,
+    check_replay,
+    inspect,
+    load_rig,
+    record,
+    run,
+    status,
+    stream,
+)
 from limphome.runtime.inference.backends.fallback import Fallback
 from limphome.runtime.live import host, runner
 from limphome.runtime.recording.reader import Recording
@@ -63,7 +75,9 @@ def command(model, vehicle, out, *options):
     )
 
 
-def await_status(out, wanted=lambda found: all(sensor.present for sensor in found.sensors.values())):
+def await_status(
+    out, wanted=lambda found: all(sensor.present for sensor in found.sensors.values())
+):
     give_up = time.monotonic() + 60
     while not (found := [each for each in status(out) if wanted(each)]):
         assert time.monotonic() < give_up
@@ -79,7 +93,7 @@ def stopped(process):
 
 
 def assert_ticks_went_on(times_s, until_s):
-    """A shared machine may hold up a few ticks of its own accord, but not for a third of a second."""
+    """A shared machine may hold up a few ticks, but not for a third of a second."""
     assert np.diff([0, *times_s, until_s]).max() < 0.3
     assert len(times_s) > 0.95 * 100 * until_s
 
@@ -87,7 +101,10 @@ def assert_ticks_went_on(times_s, until_s):
 def test_kills_at_random_moments_lose_under_a_second_and_make_nothing_up(model, tmp_path):
     def trial(seed):
         out = tmp_path / f"out-{seed}"
-        with Vehicle(tmp_path / f"vehicle-{seed}") as vehicle, start(*command(model, vehicle, out)) as process:
+        with (
+            Vehicle(tmp_path / f"vehicle-{seed}") as vehicle,
+            start(*command(model, vehicle, out)) as process,
+        ):
             try:
                 await_status(out, lambda found: found.t > 0.3)
                 time.sleep(random.Random(seed).uniform(0.3, 1.8))
@@ -99,7 +116,11 @@ def test_kills_at_random_moments_lose_under_a_second_and_make_nothing_up(model, 
             packets = blocks[0].packets[name]
             pieces = [data for _, number, data in packets.each() if number == BUSES.get(name)]
             pieces = pieces or packets.data.splitlines(keepends=True)
-            last = int.from_bytes(pieces[-1][:4], "little") if name in BUSES else int(pieces[-1].split(b",")[0])
+            last = (
+                int.from_bytes(pieces[-1][:4], "little")
+                if name in BUSES
+                else int(pieces[-1].split(b",")[0])
+            )
             assert pieces == [message(name, count + 1) for count in range(last - len(pieces), last)]
             losses.append((sent[name] - last) / hz)
         return out, max(losses)
@@ -126,11 +147,17 @@ def test_a_long_run_with_failing_sensors_accounts_for_everything(model, vehicle,
         assert process.wait() == 0
     ticks = [each for each in topics(out)["/ticks"] if each["tick"]]
     skipped = sum(tick["skipped"] for tick in ticks)
-    assert len(ticks) + skipped == ticks[-1]["tick"] == pytest.approx(ticks[-1]["t_ns"] / 1e7, abs=1)
+    assert (
+        len(ticks) + skipped == ticks[-1]["tick"] == pytest.approx(ticks[-1]["t_ns"] / 1e7, abs=1)
+    )
     found, zero_s = inspect(vehicle.rig, out), Recording(out).header.start_monotonic_ns / 1e9
     assert not found.gaps
     for name, kind, began, ended in spells.result():
-        (outage,) = [outage for outage in found.sensors[name].outages if outage.start_s < ended - zero_s < outage.end_s]
+        (outage,) = [
+            outage
+            for outage in found.sensors[name].outages
+            if outage.start_s < ended - zero_s < outage.end_s
+        ]
         assert outage.reason == kind
         assert 0 < outage.start_s - (began - zero_s) < 0.35
         assert outage.end_s - (ended - zero_s) < 1.5
@@ -139,17 +166,27 @@ def test_a_long_run_with_failing_sensors_accounts_for_everything(model, vehicle,
     growth = max(memory[10:]) - memory[10]
     assert growth < 5
     print(
-        f"\n{found.duration_s:.0f} s: {len(ticks)} ticks and {skipped} skipped; {len(spells.result())} faults and "
-        f"{sum(len(sensor.outages) for sensor in found.sensors.values())} outages; {memory[10]:.0f} MB, then {growth:+.1f}"
+        f"\n{found.duration_s:.0f} s: {len(ticks)} ticks and {skipped} skipped; "
+        f"{len(spells.result())} faults and "
+        f"{sum(len(sensor.outages) for sensor in found.sensors.values())} outages; "
+        f"{memory[10]:.0f} MB, then {growth:+.1f}"
     )
 
 
-def test_a_disk_that_stalls_for_five_seconds_costs_no_tick_and_no_data(model, vehicle, out, monkeypatch):
+def test_a_disk_that_stalls_for_five_seconds_costs_no_tick_and_no_data(
+    model, vehicle, out, monkeypatch
+):
     calls, fsync = itertools.count(), os.fsync
-    monkeypatch.setattr(os, "fsync", lambda descriptor: (time.sleep(5 * (next(calls) == 4)), fsync(descriptor)))
+    monkeypatch.setattr(
+        os, "fsync", lambda descriptor: (time.sleep(5 * (next(calls) == 4)), fsync(descriptor))
+    )
     behind = []
     summary = run(
-        model, out, rig=vehicle.rig, duration_s=6, on_status=lambda now: behind.append(now.t - now.disk.synced_s)
+        model,
+        out,
+        rig=vehicle.rig,
+        duration_s=6,
+        on_status=lambda now: behind.append(now.t - now.disk.synced_s),
     )
     assert max(behind) > 4.5
     assert_ticks_went_on([tick["t"] for tick in topics(out)["/predictions"]], 6)
@@ -160,14 +197,18 @@ def test_a_disk_that_stalls_for_five_seconds_costs_no_tick_and_no_data(model, ve
 @pytest.fixture
 def small_disk(tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "disk", disk], capture_output=True).returncode:
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=1m", "disk", disk], capture_output=True
+    ).returncode:
         pytest.skip("needs the right to mount a tmpfs")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_a_real_disk_that_fills_costs_no_tick(model, vehicle, small_disk):
-    with start(*command(model, vehicle, small_disk / "out", "--min-free=0", "--jsonl", "--duration=3")) as process:
+    with start(
+        *command(model, vehicle, small_disk / "out", "--min-free=0", "--jsonl", "--duration=3")
+    ) as process:
         lines = [process.stdout.readline() for _ in range(100)]
         with pytest.raises(OSError, match="No space"):
             (small_disk / "filler").write_bytes(bytes(2**20))
@@ -179,7 +220,9 @@ def test_a_real_disk_that_fills_costs_no_tick(model, vehicle, small_disk):
     print(f"\nOn a full disk: {len(lines)} of 300 ticks")
 
 
-def test_on_a_read_only_disk_a_run_answers_and_a_recorder_is_refused(model, vehicle, out, monkeypatch):
+def test_on_a_read_only_disk_a_run_answers_and_a_recorder_is_refused(
+    model, vehicle, out, monkeypatch
+):
     def read_only(*_, **__):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
@@ -203,7 +246,11 @@ def test_a_stop_of_two_seconds_is_one_stall_and_no_sensors_fault(model, vehicle,
     assert "ticks were skipped" in stopped(process)
     recorded = topics(out)
     events = [each for each in recorded["/events"] if each["t_ns"] > began_s * 1e9]
-    (stall,) = [event for event in events if event["kind"] != "stall" or event["until_ns"] - event["t_ns"] > 1e8]
+    (stall,) = [
+        event
+        for event in events
+        if event["kind"] != "stall" or event["until_ns"] - event["t_ns"] > 1e8
+    ]
     assert stall["until_ns"] - stall["t_ns"] == pytest.approx(2e9, abs=2e8)
     after = [tick for tick in recorded["/predictions"] if tick["t"] > began_s]
     assert not any(tick["absent"] for tick in after)
@@ -259,7 +306,9 @@ def test_a_service_waits_for_its_links_and_another_run_gives_up(model, tmp_path,
     with pytest.raises(InputError, match="no such port"):
         run(model, out, rig=write_rig(tmp_path / "vehicle"))
     assert not out.exists()
-    ticks = stream(model, runner.Storage(out, numbered=True), rig=tmp_path / "vehicle/rig.toml", duration_s=20)
+    ticks = stream(
+        model, runner.Storage(out, numbered=True), rig=tmp_path / "vehicle/rig.toml", duration_s=20
+    )
     assert set(next(tick for tick in ticks if tick.t > 0.6).absent.values()) == {"link_down"}
     with Vehicle(tmp_path / "vehicle"):
         assert next(tick for tick in ticks if not tick.absent).t < 2.5
@@ -268,8 +317,13 @@ def test_a_service_waits_for_its_links_and_another_run_gives_up(model, tmp_path,
 
 
 def test_a_program_that_fails_with_a_stream_open_ends_and_closes_its_recording(model, vehicle, out):
-    script = "import sys, limphome.runtime as r; s = r.stream(*sys.argv[1:3], rig=sys.argv[3]); next(s); 1 / 0"
-    done = subprocess.run([sys.executable, "-c", script, model, out, vehicle.rig], capture_output=True, timeout=60)
+    script = (
+        "import sys, limphome.runtime as r; s = r.stream(*sys.argv[1:3], rig=sys.argv[3]); "
+        "next(s); 1 / 0"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, model, out, vehicle.rig], capture_output=True, timeout=60
+    )
     assert done.stderr.endswith(b"ZeroDivisionError: division by zero\n")
     assert topics(out)["/ticks"][-1]["last"]
 
@@ -294,7 +348,13 @@ def test_a_slow_callback_holds_up_no_tick(model, vehicle, out, monkeypatch, cons
 def test_a_failing_callback_is_told_at_once_and_at_the_end(model, vehicle, out, caplog):
     seen = []
     with pytest.raises(CheckError, match="on_prediction failed: AttributeError"):
-        run(model, out, rig=vehicle.rig, duration_s=1, on_prediction=lambda tick: seen.append(tick.label.upper()))
+        run(
+            model,
+            out,
+            rig=vehicle.rig,
+            duration_s=1,
+            on_prediction=lambda tick: seen.append(tick.label.upper()),
+        )
     assert seen
     assert "on_prediction has failed" in caplog.text
 
@@ -305,7 +365,9 @@ def test_a_reader_of_json_lines_that_sticks_or_leaves_holds_up_no_tick(model, ve
         process.stdout.readline()
         process.stdout.close() if reader == "gone" else None
         assert process.wait(20) == 0
-        assert ("has left" if reader == "gone" else "lost by a slow reader") in process.stderr.read()
+        assert (
+            "has left" if reader == "gone" else "lost by a slow reader"
+        ) in process.stderr.read()
     assert_ticks_went_on([tick["t"] for tick in topics(out)["/predictions"]], 2)
 
 
@@ -322,14 +384,22 @@ def test_predictions_go_onto_the_bus_as_the_generated_dbc_says(model, tmp_path, 
     assert ticks[-1].present == ["imu", "wheels", "motor"]
     for count, (tick, frame) in enumerate(zip(ticks, frames, strict=True)):
         found = dbc.decode_message(0x6A0, frame)
-        assert (found["CLASS"], found["STATUS"]) == (tick.label or "no answer", tick.no_answer or "answered")
+        assert (found["CLASS"], found["STATUS"]) == (
+            tick.label or "no answer",
+            tick.no_answer or "answered",
+        )
         assert 0 <= (tick.confidence or 0) - found["CONFIDENCE"] < 0.004
         assert [name for name in RATES_HZ if found[f"PRESENT_{name}"]] == tick.present
-        assert (found["COUNTER"], found["CHECKSUM"]) == (count % 16, crccheck.crc.Crc8SaeJ1850.calc(frame[:7]))
+        assert (found["COUNTER"], found["CHECKSUM"]) == (
+            count % 16,
+            crccheck.crc.Crc8SaeJ1850.calc(frame[:7]),
+        )
 
 
 def test_an_output_that_could_harm_the_vehicle_is_refused(tmp_path):
-    assert "would take it for MOTOR" in refusal("dbc", write_rig(tmp_path, output={"link": "motor", "id": 257}))
+    assert "would take it for MOTOR" in refusal(
+        "dbc", write_rig(tmp_path, output={"link": "motor", "id": 257})
+    )
     rig = write_rig(tmp_path, output={"link": "motor", "id": 0x18FF0080})
     rig.write_text(rig.read_text().replace('"calm"', '"a\\" ;\\nBO_ 1 X: 8 Y"'))
     (sent,) = cantools.database.load_string(limphome("dbc", rig).stdout, "dbc").messages
@@ -339,12 +409,26 @@ def test_an_output_that_could_harm_the_vehicle_is_refused(tmp_path):
         load_rig(rig)
 
 
-def test_a_jetsons_heat_and_power_mode_are_recorded(model, vehicle, out, tmp_path, monkeypatch, caplog):
+def test_a_jetsons_heat_and_power_mode_are_recorded(
+    model, vehicle, out, tmp_path, monkeypatch, caplog
+):
     files = {
-        **{"sys/class/thermal/thermal_zone0/temp": "61500", "sys/class/thermal/thermal_zone0/type": "cpu-thermal"},
-        **{"sys/class/thermal/thermal_zone1/temp": "99250", "sys/class/thermal/thermal_zone1/type": "gpu-thermal"},
-        **{"sys/class/thermal/thermal_zone2/temp": "-256000", "sys/class/hwmon/hwmon3/oc3_event_cnt": "7"},
-        **{"sys/class/thermal/cooling_device0/cur_state": "3", "sys/class/thermal/cooling_device0/type": "pwm-fan"},
+        **{
+            "sys/class/thermal/thermal_zone0/temp": "61500",
+            "sys/class/thermal/thermal_zone0/type": "cpu-thermal",
+        },
+        **{
+            "sys/class/thermal/thermal_zone1/temp": "99250",
+            "sys/class/thermal/thermal_zone1/type": "gpu-thermal",
+        },
+        **{
+            "sys/class/thermal/thermal_zone2/temp": "-256000",
+            "sys/class/hwmon/hwmon3/oc3_event_cnt": "7",
+        },
+        **{
+            "sys/class/thermal/cooling_device0/cur_state": "3",
+            "sys/class/thermal/cooling_device0/type": "pwm-fan",
+        },
         "sys/class/thermal/cooling_device1/cur_state": "2",
         "sys/class/thermal/cooling_device1/type": "devfreq-17000000.gpu",
         "var/lib/nvpmodel/status": "pmode:0000 fmode:quiet",
@@ -355,7 +439,12 @@ def test_a_jetsons_heat_and_power_mode_are_recorded(model, vehicle, out, tmp_pat
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(host, "ROOT", tmp_path)
     record(vehicle.rig, out, duration_s=0.8)
-    expected = {"temperature_c": 99.25, "zone": "gpu-thermal", "power_mode": "15W", "throttled": True}
+    expected = {
+        "temperature_c": 99.25,
+        "zone": "gpu-thermal",
+        "power_mode": "15W",
+        "throttled": True,
+    }
     assert topics(out)["/host"] == [expected | {"throttled_by": ["devfreq-17000000.gpu"]}]
     assert "host: 99 °C, throttled by devfreq-17000000.gpu, power mode 15W" in caplog.text
     watch = host.HostWatch()
@@ -369,7 +458,9 @@ def test_the_live_view_and_status_show_the_same_run(model, vehicle, out):
     master, slave = os.openpty()
     screen, arguments = pyte.Screen(80, 24), map(str, command(model, vehicle, out))
     feed = pyte.ByteStream(screen).feed
-    process = subprocess.Popen([*COMMAND, *arguments], stderr=slave, env={**os.environ, "TERM": "xterm"})
+    process = subprocess.Popen(
+        [*COMMAND, *arguments], stderr=slave, env={**os.environ, "TERM": "xterm"}
+    )
     os.close(slave)
     await_status(out)
     vehicle.unplug("wheels")
@@ -379,11 +470,13 @@ def test_the_live_view_and_status_show_the_same_run(model, vehicle, out):
         assert re.search(r"imu +present +\d+\.\d +0\.\d\d", text)
         assert re.search(r"answer +(calm|rough) \d+%", text)
         assert [
-            text.count(start) for start in ("\nlatency ", "\ndisk     recording everything", "\nlink     wheels")
+            text.count(start)
+            for start in ("\nlatency ", "\ndisk     recording everything", "\nlink     wheels")
         ] == [1] * 3
     assert json.loads(limphome("status", out.parent, "--json").stdout)[0]["pid"] == process.pid
     process.terminate()
-    with contextlib.suppress(OSError):  # until it has gone: a terminal that is full would keep it waiting
+    with contextlib.suppress(OSError):
+        # until it has gone: a terminal that is full would keep it waiting
         while os.read(master, 2**16):
             pass
     assert process.wait() == 0

@@ -1,4 +1,4 @@
-"""Many drives: in one process, in several, on a real Dask cluster on loopback, and from the cache."""
+"""Many drives: in one process or several, on a Dask cluster on loopback, and from the cache."""
 
 import json
 import os
@@ -43,25 +43,33 @@ def figures(bundle, drives, fleet=None, **options):
 def passes(monkeypatch):
     """The drives that this process has worked on."""
     made, call = [], AuditDrive.__call__
-    monkeypatch.setattr(AuditDrive, "__call__", lambda *given: (made.append(given[2].name), call(*given))[1])
+    monkeypatch.setattr(
+        AuditDrive, "__call__", lambda *given: (made.append(given[2].name), call(*given))[1]
+    )
     monkeypatch.setattr(cache_module, "MIN_FREE_MB", 0)
     return made
 
 
 def test_processes_give_the_same_figures_and_rows_as_one(bundle, drives, tmp_path):
     alone, shared = (
-        figures(bundle, drives, Fleet(count), rows=tmp_path / f"{count}.csv", faults=["imu:drop@5-9"])
+        figures(
+            bundle, drives, Fleet(count), rows=tmp_path / f"{count}.csv", faults=["imu:drop@5-9"]
+        )
         for count in (1, 2)
     )
     assert alone == shared
     assert (tmp_path / "1.csv").read_bytes() == (tmp_path / "2.csv").read_bytes()
     weather = pl.read_csv(tmp_path / "2.csv")["regime.weather"].value_counts()
-    seconds = {each["value"]: each["seconds"] for each in shared["regimes"] if each["regime"] == "weather"}
+    seconds = {
+        each["value"]: each["seconds"] for each in shared["regimes"] if each["regime"] == "weather"
+    }
     assert seconds == pytest.approx({value: count / 10 for value, count in weather.rows()})
     assert set(seconds) == {"wet", "unknown"}
 
 
-def test_adding_a_drive_costs_one_drive_and_any_change_is_noticed(bundle, drives, passes, cache, caplog):
+def test_adding_a_drive_costs_one_drive_and_any_change_is_noticed(
+    bundle, drives, passes, cache, caplog
+):
     (drives[0] / "imu.csv").unlink()
     figures(bundle, drives[:2])
     drives[0] = drives[0].rename(drives[0].with_name("renamed"))
@@ -95,7 +103,11 @@ def write_bag(folder, values):
     with Writer(folder, version=8) as bag:
         connection = bag.add_connection("/all", point.__msgtype__, typestore=typestore)
         for row, value in enumerate(values):
-            bag.write(connection, row * 10**8, typestore.serialize_cdr(point(value, value, value), point.__msgtype__))
+            bag.write(
+                connection,
+                row * 10**8,
+                typestore.serialize_cdr(point(value, value, value), point.__msgtype__),
+            )
 
 
 def test_two_drives_whose_bags_lie_deep_do_not_share_a_key(tmp_path):
@@ -148,11 +160,16 @@ def test_a_bad_drive_is_reported_and_fails_only_a_gate(bundle, drives, tmp_path)
     done = limphome("replay", bundle, *listed, "--jsonl", "--workers=2")
     assert done.stderr.count("Left out: ") == 2
     expected = [
-        {"drive": str(drive), **json.loads(tick.to_json())} for drive in drives[::2] for tick in replay(bundle, drive)
+        {"drive": str(drive), **json.loads(tick.to_json())}
+        for drive in drives[::2]
+        for tick in replay(bundle, drive)
     ]
     assert list(map(json.loads, done.stdout.splitlines())) == expected
     (tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
-    assert "caf? holds no data" in next(replay_drives(bundle, [tmp_path / os.fsdecode(b"caf\xe9")])).error
+    assert (
+        "caf? holds no data"
+        in next(replay_drives(bundle, [tmp_path / os.fsdecode(b"caf\xe9")])).error
+    )
     assert "None of the drives" in refusal("replay", bundle, *drives, "--check")
 
 
@@ -170,14 +187,24 @@ def test_a_drive_that_kills_its_worker_costs_no_other(masked_bundle, drives):
 @pytest.fixture
 def cluster(tmp_path):
     def start(module, *options):
-        command = [sys.executable, "-m", f"distributed.cli.{module}", "--host=127.0.0.1", "--no-dashboard", *options]
+        command = [
+            sys.executable,
+            "-m",
+            f"distributed.cli.{module}",
+            "--host=127.0.0.1",
+            "--no-dashboard",
+            *options,
+        ]
         return subprocess.Popen(
-            [*command, "--dashboard-address=127.0.0.1:0", f"--scheduler-file={card}"], stderr=subprocess.DEVNULL
+            [*command, "--dashboard-address=127.0.0.1:0", f"--scheduler-file={card}"],
+            stderr=subprocess.DEVNULL,
         )
 
     card = tmp_path / "scheduler.json"
     processes = [start("dask_scheduler", "--port=0")]
-    processes += [start("dask_worker", "--nthreads=1", "--no-nanny", f"--name={at}") for at in (1, 2)]
+    processes += [
+        start("dask_worker", "--nthreads=1", "--no-nanny", f"--name={at}") for at in (1, 2)
+    ]
     try:
         with Client(scheduler_file=card, timeout=60) as client:
             client.wait_for_workers(2, timeout=60)
@@ -188,7 +215,9 @@ def cluster(tmp_path):
             process.wait()
 
 
-def test_a_cluster_that_loses_a_worker_gives_the_same_as_one_process(bundle, drives, cluster, passes):
+def test_a_cluster_that_loses_a_worker_gives_the_same_as_one_process(
+    bundle, drives, cluster, passes
+):
     (client, processes), killed, done = cluster, [], threading.Event()
     drives += [shutil.copytree(drives[0], drives[0].with_name("again"))]
 

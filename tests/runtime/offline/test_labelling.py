@@ -27,10 +27,15 @@ def live(material, bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("labelled")
     shutil.copy(material.rig.with_name("vehicle.dbc"), folder)
     (folder / "rig.toml").write_text(material.rig.read_text() + REFERENCE)
-    with start("play", folder / "rig.toml", material.held_out[0]) as player, pytest.MonkeyPatch.context() as patch:
+    with (
+        start("play", folder / "rig.toml", material.held_out[0]) as player,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setenv("TZ", "EST5")
         rig, said = player.stdout.readline().strip(), []
-        with start("run", bundle, "--under", folder / "drives", "--rig", rig, "--duration=4", "--jsonl") as run:
+        with start(
+            "run", bundle, "--under", folder / "drives", "--rig", rig, "--duration=4", "--jsonl"
+        ) as run:
             for name in ("Mud", "gravel"):
                 for _ in range(10):
                     run.stdout.readline()
@@ -45,7 +50,12 @@ def test_a_label_given_during_the_drive_holds_from_that_moment(live):
     first, second = list_labels(drive)
     expected = (np.array(said) - Recording(drive).header.start_monotonic_ns) / 1e9
     assert [first.start_s, second.start_s] == pytest.approx(expected, abs=0.5)
-    assert (first.label, first.end_s, second.end_s, second.tags) == ("mud", second.start_s, None, {"driver": "gravel"})
+    assert (first.label, first.end_s, second.end_s, second.tags) == (
+        "mud",
+        second.start_s,
+        None,
+        {"driver": "gravel"},
+    )
     assert "is not being recorded, so say from when" in refusal("label", drive, "mud")
 
 
@@ -88,17 +98,28 @@ def test_later_labels_correct_earlier_ones_and_never_touch_the_other_files(live,
 
 
 @pytest.mark.parametrize(
-    "spelling", ["{:%Y-%m-%d %H:%M:%S.%f}", "{:%Y/%m/%d %H:%M:%S.%f}", "{:%Y-%m-%dT%H:%M:%S.%f%z}", "utc"]
+    "spelling",
+    ["{:%Y-%m-%d %H:%M:%S.%f}", "{:%Y/%m/%d %H:%M:%S.%f}", "{:%Y-%m-%dT%H:%M:%S.%f%z}", "utc"],
 )
-def test_dates_are_on_the_recordings_wall_clock_and_in_its_zone_unless_they_say(live, copy, spelling):
+def test_dates_are_on_the_recordings_wall_clock_and_in_its_zone_unless_they_say(
+    live, copy, spelling
+):
     (drive := copy(live[0])).joinpath("labels.jsonl").unlink()
     started = Drive(drive, Recording(drive).rig).zero
     assert started.utcoffset() == timedelta(hours=-5)
-    dates = [started + timedelta(seconds=seconds + 5 * 3600 * (spelling == "utc")) for seconds in (1, 2, 3)]
-    texts = [("{:%Y-%m-%dT%H:%M:%S.%f}Z" if spelling == "utc" else spelling).format(date) for date in dates]
+    dates = [
+        started + timedelta(seconds=seconds + 5 * 3600 * (spelling == "utc"))
+        for seconds in (1, 2, 3)
+    ]
+    texts = [
+        ("{:%Y-%m-%dT%H:%M:%S.%f}Z" if spelling == "utc" else spelling).format(date)
+        for date in dates
+    ]
     (drive / "labels.csv").write_text(f"start,end,label\n{texts[0]},{texts[1]},sand\n")
     spans = label(drive, "mud", start=texts[2])
-    assert [spans[0].start_s, spans[0].end_s, spans[1].start_s] == pytest.approx([1, 2, 3], abs=1e-5)
+    assert [spans[0].start_s, spans[0].end_s, spans[1].start_s] == pytest.approx(
+        [1, 2, 3], abs=1e-5
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,7 +159,12 @@ def test_a_drive_of_logs_is_labelled_with_the_rigs_classes(material, copy):
 
 
 def test_a_reference_gives_the_class_of_its_code_and_none_when_that_is_unknown_or_stale():
-    reference = {"link": "bus", "signal": "GEAR.gear", "timeout_s": 0.15, "values": {"q": [1, 2], "p": 7}}
+    reference = {
+        "link": "bus",
+        "signal": "GEAR.gear",
+        "timeout_s": 0.15,
+        "values": {"q": [1, 2], "p": 7},
+    }
     rig = make_rig({"s": {"link": "port", "rate_hz": 100, "signals": ["x"]}}, reference=reference)
     frames = [frame(at * 100 * MS, 258, code) for at, code in enumerate([7, 1, 2, 3, 0, 7])]
     (step,) = run_core(rig, {"bus": frames}, 800 * MS, ticks_ns=range(0, 800 * MS, 100 * MS))

@@ -53,7 +53,9 @@ def simulate(rig, out, ticks):
         for number in range(1, ticks + 1):
             t_ns = number * 10**8
             packets = Packets.of([(t_ns - 1, packet_id("camera"), rng.bytes(1024))])
-            session.add(Tick(number, 0, Block(t_ns, np.array([t_ns]), {"app": packets}), number == ticks))
+            session.add(
+                Tick(number, 0, Block(t_ns, np.array([t_ns]), {"app": packets}), number == ticks)
+            )
     recorder.close()
     session.result()  # which raises if the run counts as failed
     return [event for event in topics(out)["/events"] if event["kind"] == "disk"]
@@ -72,7 +74,9 @@ def test_each_change_is_recorded_and_logged_once(tmp_path, caplog, frames, expec
     caplog.set_level(logging.INFO, "limphome")
     events = simulate(rig_that_keeps(frames, tmp_path), tmp_path / "out", 720)
     assert [event["name"] for event in events] == [name for _, name in expected]
-    assert [event["t_ns"] / 1e9 for event in events] == pytest.approx([t_s for t_s, _ in expected], abs=0.31)
+    assert [event["t_ns"] / 1e9 for event in events] == pytest.approx(
+        [t_s for t_s, _ in expected], abs=0.31
+    )
     assert all(event["detail"] == SPENT for event in events if event["name"] == SOME)
     lines = [line for line in caplog.records if " s  recording " in line.message]
     assert [line.levelname for line in lines] == ["WARNING", "INFO", "INFO"][: len(expected)]
@@ -95,7 +99,9 @@ def test_status_names_the_sensor_and_the_key_and_the_run_is_no_failure(tmp_path)
         inlet.push("camera", np.zeros(1024, np.uint8))
         if status.disk.keeps != "everything" and not stop.is_set():
             try:
-                shown.extend(limphome("status", tmp_path, *options).stdout for options in ([], ["--json"]))
+                shown.extend(
+                    limphome("status", tmp_path, *options).stdout for options in ([], ["--json"])
+                )
             finally:
                 stop.set()
 

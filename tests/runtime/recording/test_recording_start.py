@@ -41,7 +41,9 @@ def other(masked_bundle, tmp_path_factory):
 def release(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
     with tarfile.open(data / "released/deab897.tar.xz") as archive:
-        archive.extractall(folder, [member for member in archive if "/trial/" in member.name], filter="data")
+        archive.extractall(
+            folder, [member for member in archive if "/trial/" in member.name], filter="data"
+        )
     return folder
 
 
@@ -66,7 +68,9 @@ def flipped(content, bit):
 
 
 def bits_to_flip(path):
-    """A sample, and one bit in each byte of the magic, the MCAP header, and each attachment's frame and CRC."""
+    """A sample, and one bit in each byte of the magic, the MCAP header, and each attachment's frame
+    and CRC.
+    """
     if SOAK:
         return range(8 * START_BYTES)
     rng = random.Random(0)
@@ -89,17 +93,23 @@ def assert_a_flip_costs_only_its_chunk(folder):
         path.write_bytes(flipped(content, bit))
         found = Recording(folder)
         assert (found.header, found.rig.files) == (sound.header, sound.rig.files), bit
-        touched = [t_ns for start, end, times in chunks if start <= bit // 8 < end for t_ns in times]
+        touched = [
+            t_ns for start, end, times in chunks if start <= bit // 8 < end for t_ns in times
+        ]
         if touched or bit % 16 == 0:
             assert read(folder) in (whole, [tick for tick in whole if tick[0] not in touched]), bit
 
 
-def test_a_flipped_bit_at_the_start_of_a_lone_segment_costs_no_more_than_a_chunk(drive, copy, quiet):
+def test_a_flipped_bit_at_the_start_of_a_lone_segment_costs_no_more_than_a_chunk(
+    drive, copy, quiet
+):
     assert_a_flip_costs_only_its_chunk(copy(drive))
 
 
 @pytest.mark.parametrize("name", ["vehicle", "camera"])
-def test_the_same_holds_for_released_recordings_which_have_no_second_copy(release, name, copy, quiet):
+def test_the_same_holds_for_released_recordings_which_have_no_second_copy(
+    release, name, copy, quiet
+):
     folder = copy(release / name / "trial")
     assert Recording(folder).header.version == 1
     assert_a_flip_costs_only_its_chunk(folder)
@@ -107,17 +117,24 @@ def test_the_same_holds_for_released_recordings_which_have_no_second_copy(releas
 
 @pytest.mark.parametrize("size", [512, 4096])
 @pytest.mark.parametrize("filling", [bytes, random.Random(0).randbytes], ids=["zeros", "noise"])
-def test_a_lost_first_sector_costs_only_its_chunks(drive, masked_bundle, copy, caplog, size, filling):
+def test_a_lost_first_sector_costs_only_its_chunks(
+    drive, masked_bundle, copy, caplog, size, filling
+):
     (path,) = segments_in(copy(drive))
     lost = [t_ns for start, _, times in chunks_of(path) if start < size for t_ns in times]
     path.write_bytes(filling(size) + path.read_bytes()[size:-100])  # and it was not closed
     assert Recording(path.parent).header == Recording(drive).header
     assert read(path.parent) == [tick for tick in read(drive) if tick[0] not in lost]
-    assert f"{path} is damaged at its start. The header and rig are read from a sound copy" in caplog.text
+    assert (
+        f"{path} is damaged at its start. The header and rig are read from a sound copy"
+        in caplog.text
+    )
     assert check_replay(masked_bundle, path.parent).passed
 
 
-def test_a_released_recording_that_lost_its_header_is_read_and_takes_no_other_runs(release, drive, copy, caplog):
+def test_a_released_recording_that_lost_its_header_is_read_and_takes_no_other_runs(
+    release, drive, copy, caplog
+):
     sound = release / "vehicle/trial"
     (path,) = segments_in(copy(sound))
     stale = segments_in(drive)[0].read_bytes()
@@ -138,7 +155,10 @@ def test_a_rig_that_cannot_be_put_right_is_never_guessed(release, drive, copy):
 
 
 def test_a_segment_that_another_tool_rewrote_is_sound(drive, tmp_path, caplog):
-    with segments_in(drive)[0].open("rb") as source, (tmp_path / "segment-0000.mcap").open("wb") as target:
+    with (
+        segments_in(drive)[0].open("rb") as source,
+        (tmp_path / "segment-0000.mcap").open("wb") as target,
+    ):
         reader = make_reader(source)
         writer = Writer(target)
         writer.start(library="another library, with a longer name")
@@ -153,11 +173,15 @@ def test_a_segment_that_another_tool_rewrote_is_sound(drive, tmp_path, caplog):
     assert "damaged" not in caplog.text
 
 
-@pytest.mark.parametrize("name", ["segment-0000.mcap", "segment-0003.mcap", "segment-0000 (1).mcap"])
+@pytest.mark.parametrize(
+    "name", ["segment-0000.mcap", "segment-0003.mcap", "segment-0000 (1).mcap"]
+)
 def test_segments_of_two_runs_are_refused_by_name(drive, other, copy, name):
     folder = copy(other)
     shutil.copy(segments_in(drive)[0], folder / name)
-    with pytest.raises(InputError, match=r"segments of 2 runs: .* move each run's segments") as refused:
+    with pytest.raises(
+        InputError, match=r"segments of 2 runs: .* move each run's segments"
+    ) as refused:
         Recording(folder)
     assert f" {name} (started 2027-01-04 10:00:00)" in str(refused.value)
     assert "segment-0001.mcap, segment-0002.mcap (started" in str(refused.value)
@@ -169,7 +193,9 @@ def test_a_command_refuses_two_runs(drive, other, copy, masked_bundle):
     assert "holds segments of 2 runs" in refusal("replay", masked_bundle, folder)
 
 
-def test_a_new_segment_that_a_power_cut_filled_with_a_deleted_run_is_no_second_run(drive, other, copy, caplog):
+def test_a_new_segment_that_a_power_cut_filled_with_a_deleted_run_is_no_second_run(
+    drive, other, copy, caplog
+):
     folder = copy(drive)
     deleted = segments_in(other)[0]
     data_at = chunks_of(deleted)[0][0]

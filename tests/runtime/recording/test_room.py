@@ -27,7 +27,9 @@ class Disk:
             for name in ("segment-0000.mcap", "segment-0001.mcap"):
                 (folder / f"{number:05}" / name).write_bytes(bytes(MB))
         self.leave_free(10_000)
-        monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=self.size - self.used()))
+        monkeypatch.setattr(
+            shutil, "disk_usage", lambda _: SimpleNamespace(free=self.size - self.used())
+        )
 
     def used(self):
         return sum(path.stat().st_blocks * 512 for path in self.folder.glob("*/*"))
@@ -37,10 +39,16 @@ class Disk:
 
     def segments_left(self):
         """Of each old drive that is still there."""
-        return {int(drive.name): len(segments_in(drive)) for drive in numbered_in(self.folder) if int(drive.name) <= 10}
+        return {
+            int(drive.name): len(segments_in(drive))
+            for drive in numbered_in(self.folder)
+            if int(drive.name) <= 10
+        }
 
     def run(self, bundle, seconds, each_tick=lambda t_s: None, *, delete_old=True):
-        return simulated_run(bundle, Storage(self.folder, numbered=True, delete_old=delete_old), seconds, each_tick)
+        return simulated_run(
+            bundle, Storage(self.folder, numbered=True, delete_old=delete_old), seconds, each_tick
+        )
 
 
 ALL = dict.fromkeys(range(1, 11), 2)
@@ -60,24 +68,37 @@ def test_nothing_goes_if_there_is_room_or_if_all_of_it_would_not_help(disk, mask
 
 def test_nothing_goes_unless_asked(disk, masked_bundle):
     disk.leave_free(510)
-    assert disk.run(masked_bundle, 1, delete_old=False).problem == "under 512 MB of the disk is free"
+    assert (
+        disk.run(masked_bundle, 1, delete_old=False).problem == "under 512 MB of the disk is free"
+    )
     assert disk.segments_left() == ALL
 
 
-@pytest.mark.parametrize(("free_mb", "problem"), [(509.5, None), (253.5, "under 512 MB of the disk is free")])
-def test_just_enough_of_the_oldest_goes_and_the_run_says_so(disk, masked_bundle, caplog, free_mb, problem):
+@pytest.mark.parametrize(
+    ("free_mb", "problem"), [(509.5, None), (253.5, "under 512 MB of the disk is free")]
+)
+def test_just_enough_of_the_oldest_goes_and_the_run_says_so(
+    disk, masked_bundle, caplog, free_mb, problem
+):
     disk.leave_free(free_mb)
     ran = disk.run(masked_bundle, 2)
     assert disk.segments_left() == {2: 1} | dict.fromkeys(range(3, 11), 2)
     assert (ran.problem, len(gaps_in(ran.folder)[1])) == (problem, 20)
-    deleted = [("drive", f"{disk.folder}/00001"), ("segment", f"{disk.folder}/00002/segment-0000.mcap")]
+    deleted = [
+        ("drive", f"{disk.folder}/00001"),
+        ("segment", f"{disk.folder}/00002/segment-0000.mcap"),
+    ]
     events = topics(ran.folder)["/events"]
-    assert [(event["detail"], event["name"]) for event in events if event["kind"] == "deleted"] == deleted
+    assert [
+        (event["detail"], event["name"]) for event in events if event["kind"] == "deleted"
+    ] == deleted
     for kind, name in deleted:
         assert f"deleted the old {kind} {name}, to make room" in caplog.text
 
 
-def test_drives_that_are_labelled_under_way_or_would_free_nothing_are_spared(disk, masked_bundle, tmp_path):
+def test_drives_that_are_labelled_under_way_or_would_free_nothing_are_spared(
+    disk, masked_bundle, tmp_path
+):
     (disk.folder / "00001/labels.csv").touch()
     (disk.folder / "00002/drive.toml").touch()
     for path in segments_in(disk.folder / "00003"):
@@ -112,7 +133,9 @@ def test_deleting_pauses_when_it_frees_nothing(disk, masked_bundle, monkeypatch)
     assert disk.segments_left() == dict.fromkeys(range(2, 11), 2)
 
 
-def test_a_long_run_frees_its_own_oldest_segments_and_the_rest_reads_right(disk, masked_bundle, tmp_path, monkeypatch):
+def test_a_long_run_frees_its_own_oldest_segments_and_the_rest_reads_right(
+    disk, masked_bundle, tmp_path, monkeypatch
+):
     monkeypatch.setattr(segment, "SEGMENT_NS", 2 * 10**9)
     whole = simulated_run(masked_bundle, tmp_path / "whole", 20).folder
     for drive in numbered_in(disk.folder):
@@ -135,7 +158,9 @@ def test_a_long_run_frees_its_own_oldest_segments_and_the_rest_reads_right(disk,
     assert (last.t, last.probs) == (20, pytest.approx(expected.probs, abs=1e-5))
 
 
-def test_a_segment_that_goes_while_its_drive_is_being_read_is_a_gap(masked_bundle, tmp_path, monkeypatch):
+def test_a_segment_that_goes_while_its_drive_is_being_read_is_a_gap(
+    masked_bundle, tmp_path, monkeypatch
+):
     monkeypatch.setattr(segment, "SEGMENT_NS", 10**9)
     folder = simulated_run(masked_bundle, tmp_path / "drive", 2).folder
     recording = Recording(folder)

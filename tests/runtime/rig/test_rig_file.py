@@ -33,11 +33,23 @@ def test_a_rig_saved_on_windows_is_the_same(rig_file):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("rate_hz = 100", "rate_Hz = 100", "sensors.imu.rate_Hz: unknown key. Did you mean 'rate_hz'?"),
+        (
+            "rate_hz = 100",
+            "rate_Hz = 100",
+            "sensors.imu.rate_Hz: unknown key. Did you mean 'rate_hz'?",
+        ),
         ("[sensors.imu]", "[sensor.imu]", "sensor: unknown key. Did you mean 'sensors'?"),
-        ("MOTORS.curL", "MOTOR.curL", "sensors.current.signals: there is no signal on link chassis named 'MOTOR.curL'"),
+        (
+            "MOTORS.curL",
+            "MOTOR.curL",
+            "sensors.current.signals: there is no signal on link chassis named 'MOTOR.curL'",
+        ),
         ("MOTORS.curL", "curL", "Did you mean 'MOTORS.curL'?"),
-        ('link = "imu"', 'link = "imuu"', "sensors.imu.link: there is no link 'imuu'. Did you mean 'imu'?"),
+        (
+            'link = "imu"',
+            'link = "imuu"',
+            "sensors.imu.link: there is no link 'imuu'. Did you mean 'imu'?",
+        ),
         ('"socketcan"', '"socket"', "links.chassis.interface: there is no interface 'socket'"),
         ('"lines"', '"line"', "Did you mean 'lines'?"),
         ("rate_hz = 100", 'rate_hz = "100"', "sensors.imu.rate_hz: expected a number"),
@@ -74,16 +86,27 @@ protocol = "binary"
 frames.F = {{ sync = "FA", length = 4, {}, fields.x = {{ at = 1, type = "u8" }} }}
 """
 MOTORS = "[links.chassis.messages.MOTORS]\n"
-LOAD = "[regimes.load]\nlink = 'chassis'\nsignal = 'MOTORS.curL'\nedges = [1]\nnames = ['low', 'high']\n"
+LOAD = (
+    "[regimes.load]\nlink = 'chassis'\nsignal = 'MOTORS.curL'\nedges = [1]\nnames = ['low', "
+    "'high']\n"
+)
 EXTRA = "[sensors.extra]\nlink = 'chassis'\nrate_hz = 5\nsignals = ['MOTORS.curL']\n"
-GEAR = "[links.second]\ntype = 'can'\nchannel = 'can1'\ndbc = 'vehicle.dbc'\n[links.second.messages.MOTORS]\n"
+GEAR = (
+    "[links.second]\ntype = 'can'\nchannel = 'can1'\ndbc = 'vehicle.dbc'\n"
+    "[links.second.messages.MOTORS]\n"
+)
 
 
 @pytest.mark.parametrize(
     ("added", "keys"),
     [
         ("", []),
-        (PUSHED.format("source = 'camera'\noptions = { device = 0 }", "shape = [2]\nfield = 'ranges'"), []),
+        (
+            PUSHED.format(
+                "source = 'camera'\noptions = { device = 0 }", "shape = [2]\nfield = 'ranges'"
+            ),
+            [],
+        ),
         (PUSHED.format("options = { device = 0 }", "shape = [2]"), ["links.app.options"]),
         (PUSHED.format("", "signals = ['x']\nfield = 'ranges'"), ["sensors.app.field"]),
         (MOTORS + "rate_hz = 1\nevent = false", []),
@@ -96,17 +119,27 @@ GEAR = "[links.second]\ntype = 'can'\nchannel = 'can1'\ndbc = 'vehicle.dbc'\n[li
         ),
         (LOAD + "rate_hz = 1\ntimeout_s = 2", ["regimes.load.rate_hz"]),
         (EXTRA + "frozen_s = inf\nfrozen_at_zero = false", ["sensors.extra.frozen_at_zero"]),
-        (FRAMED.format("checksum = 'none', checksum_from = 1"), ["links.own.frames.F.checksum_from"]),
-        (FRAMED.format("checksum = 'sum8', checksum_order = 'big'"), ["links.own.frames.F.checksum_order"]),
+        (
+            FRAMED.format("checksum = 'none', checksum_from = 1"),
+            ["links.own.frames.F.checksum_from"],
+        ),
+        (
+            FRAMED.format("checksum = 'sum8', checksum_order = 'big'"),
+            ["links.own.frames.F.checksum_order"],
+        ),
         (FRAMED.format("checksum = 'sum16', checksum_order = 'big', checksum_from = 1"), []),
     ],
     ids=lambda value: str(value)[-25:],
 )
-def test_a_key_with_no_effect_is_named_in_a_file_and_loads_quietly_once_stored(rig_file, caplog, added, keys):
+def test_a_key_with_no_effect_is_named_in_a_file_and_loads_quietly_once_stored(
+    rig_file, caplog, added, keys
+):
     rig_file.write_text(f"{rig_file.read_text()}\n{added}")
     rig = load_rig(rig_file)
     assert stored_rig(rig.files, "copy") == rig
-    assert [line.partition(" has no effect: ")[0] for line in caplog.messages] == [f"{rig_file}: {k}" for k in keys]
+    assert [line.partition(" has no effect: ")[0] for line in caplog.messages] == [
+        f"{rig_file}: {k}" for k in keys
+    ]
 
 
 def test_frozen_at_zero_needs_its_limit(rig_file):

@@ -1,7 +1,7 @@
 """With this folder on PYTHONPATH, the TensorRT double works on a real GPU that has no TensorRT.
 
-Kernels fetch an engine's inputs and deliver its outputs, on the stream that it is given. Between them, in the
-stream's order, ONNX Runtime does the arithmetic on the CPU.
+Kernels fetch an engine's inputs and deliver its outputs, on the stream that it is given. Between
+them, in the stream's order, ONNX Runtime does the arithmetic on the CPU.
 """
 
 import ctypes
@@ -41,7 +41,9 @@ class RealGpu(Gpu):
 
     def _mirror_of(self, address, size):
         if not self._free:
-            kernels.call("cuMemHostAlloc", ctypes.byref(self._free), ctypes.c_size_t(MIRROR_BYTES), MAPPED)
+            kernels.call(
+                "cuMemHostAlloc", ctypes.byref(self._free), ctypes.c_size_t(MIRROR_BYTES), MAPPED
+            )
         if (address, size) not in self._mirrors:
             self._mirrors[address, size] = self._free.value + self._used
             self._used += size
@@ -49,7 +51,9 @@ class RealGpu(Gpu):
         return self._mirrors[address, size]
 
     def at(self, address, size):
-        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._mirrors[address, size]))
+        return np.ctypeslib.as_array(
+            (ctypes.c_uint8 * size).from_address(self._mirrors[address, size])
+        )
 
     def launch(self, stream_handle, job, reads, writes):
         mirrors = {span: self._mirror_of(*span) for span in (*reads, *writes)}

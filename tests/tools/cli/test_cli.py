@@ -8,16 +8,34 @@ from support.commands import COMMAND, contents, limphome, refusal
 
 @pytest.mark.long
 def test_train_export_and_replay_make_a_calibrated_bundle_that_answers(material, tmp_path):
-    options = "--seed=3", "--without=baselines", "--drop-rate=0.2", "--drop-rate=imu=0.3", "--coverage=0.8"
-    trained = limphome("train", material.rig, *material.training[:3], "--out", tmp_path / "model", *options)
+    options = (
+        "--seed=3",
+        "--without=baselines",
+        "--drop-rate=0.2",
+        "--drop-rate=imu=0.3",
+        "--coverage=0.8",
+    )
+    trained = limphome(
+        "train", material.rig, *material.training[:3], "--out", tmp_path / "model", *options
+    )
     assert "temperature" in trained.stdout
-    exported = limphome("export", tmp_path / "model", "--out", tmp_path / "bundle", "--subset", "imu+current")
+    exported = limphome(
+        "export", tmp_path / "model", "--out", tmp_path / "bundle", "--subset", "imu+current"
+    )
     assert "subset-110.onnx" in exported.stdout
     assert json.loads((tmp_path / "bundle/calibration.json").read_text())["coverage"] == 0.8
     arguments = "replay", tmp_path / "bundle", material.held_out[0], "--fault", "imu:drop@10-15"
-    ticks = {tick["t"]: tick for tick in map(json.loads, limphome(*arguments, "--jsonl").stdout.splitlines())}
+    ticks = {
+        tick["t"]: tick
+        for tick in map(json.loads, limphome(*arguments, "--jsonl").stdout.splitlines())
+    }
     assert list(ticks) == [number / 10 for number in range(1, 400)]
-    assert [ticks[t]["absent"] for t in (10.0, 10.1, 15.4, 15.5)] == [{}, {"imu": "timeout"}, {"imu": "refilling"}, {}]
+    assert [ticks[t]["absent"] for t in (10.0, 10.1, 15.4, 15.5)] == [
+        {},
+        {"imu": "timeout"},
+        {"imu": "refilling"},
+        {},
+    ]
     assert ticks[12.0]["label"]
     assert "10.10 to    14.90 s  current+odometry: mostly" in limphome(*arguments).stdout
 
@@ -25,7 +43,10 @@ def test_train_export_and_replay_make_a_calibrated_bundle_that_answers(material,
 def test_a_wrong_rig_gets_one_message(material, tmp_path):
     (tmp_path / "rig.toml").write_text(material.rig.read_text().replace("tick_hz", "tickhz"))
     message = refusal("inspect", tmp_path / "rig.toml", material.training[0])
-    assert message == f"limphome: {tmp_path}/rig.toml: task.tickhz: unknown key. Did you mean 'tick_hz'?"
+    assert (
+        message
+        == f"limphome: {tmp_path}/rig.toml: task.tickhz: unknown key. Did you mean 'tick_hz'?"
+    )
 
 
 @pytest.mark.parametrize("command", ["build", "run", "replay", "audit"])
@@ -57,7 +78,9 @@ def test_things_that_are_not_there_are_named(material, bundle, tmp_path):
     assert "holds no data" in refusal("inspect", material.rig, tmp_path)
     assert "is not a drive" in refusal("replay", bundle, tmp_path / "drive")
     assert "is not a bundle" in refusal("replay", tmp_path, tmp_path)
-    assert "is not the BorealTC data set" in refusal("demo", "--borealtc", tmp_path, "--out", tmp_path / "out")
+    assert "is not the BorealTC data set" in refusal(
+        "demo", "--borealtc", tmp_path, "--out", tmp_path / "out"
+    )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -73,5 +96,12 @@ def test_outputs_go_into_what_the_user_names_without_replacing_it(bundle, materi
     before = tmp_path.stat().st_ino
     limphome("inspect", material.rig, material.held_out[0], "--csv", ".", cwd=tmp_path)
     assert tmp_path.stat().st_ino == before
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["current.csv", "imu.csv", "odometry.csv"]
-    assert '"subsets"' in limphome("audit", bundle, material.held_out[0], "--json", "/dev/stdout").stdout
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "current.csv",
+        "imu.csv",
+        "odometry.csv",
+    ]
+    assert (
+        '"subsets"'
+        in limphome("audit", bundle, material.held_out[0], "--json", "/dev/stdout").stdout
+    )

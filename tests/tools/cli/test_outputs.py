@@ -16,13 +16,25 @@ OUTPUTS = {"--html": "page.html", "--json": "figures.json", "--rows": "rows.csv"
 @pytest.fixture
 def run_audit(masked_bundle, material):
     def run(*options):
-        return main(["audit", *map(str, (masked_bundle, material.held_out[0], "--sweep-windows=0", *options))])
+        return main(
+            [
+                "audit",
+                *map(str, (masked_bundle, material.held_out[0], "--sweep-windows=0", *options)),
+            ]
+        )
 
     return run
 
 
-def test_no_output_replaces_a_file_of_another_kind(run_audit, masked_bundle, material, checkpoint, tmp_path, caplog):
-    precious = [checkpoint, material.rig, material.training[0] / "imu.csv", masked_bundle / "manifest.json"]
+def test_no_output_replaces_a_file_of_another_kind(
+    run_audit, masked_bundle, material, checkpoint, tmp_path, caplog
+):
+    precious = [
+        checkpoint,
+        material.rig,
+        material.training[0] / "imu.csv",
+        masked_bundle / "manifest.json",
+    ]
     for path in precious:
         shutil.copy(path, tmp_path)
     pl.read_csv(tmp_path / "imu.csv").write_parquet(tmp_path / "imu.parquet")
@@ -33,7 +45,11 @@ def test_no_output_replaces_a_file_of_another_kind(run_audit, masked_bundle, mat
         for option in OUTPUTS:
             assert run_audit(option, path) == 2, (option, path)
         assert main(["selftest", str(masked_bundle), "--out", str(path)]) == 2
-    assert run_audit("--html", tmp_path) == run_audit("--html", tmp_path / "both", "--json", tmp_path / "both") == 2
+    assert (
+        run_audit("--html", tmp_path)
+        == run_audit("--html", tmp_path / "both", "--json", tmp_path / "both")
+        == 2
+    )
     assert contents(tmp_path) == before
     assert f"{tmp_path / 'imu.csv'} exists, and is not an audit's rows." in caplog.text
 
@@ -43,7 +59,11 @@ def test_each_output_replaces_an_earlier_one_of_its_own_kind_only(run_audit, tmp
     options = [f"{option}={tmp_path / name}" for option, name in OUTPUTS.items()]
     assert run_audit(*options) == run_audit("--rows", tmp_path / "rows.parquet") == 0
     before = contents(tmp_path)
-    assert run_audit("--html", tmp_path / "figures.json") == run_audit("--json", tmp_path / "page.html") == 2
+    assert (
+        run_audit("--html", tmp_path / "figures.json")
+        == run_audit("--json", tmp_path / "page.html")
+        == 2
+    )
     assert run_audit(*options, "--fault=imu:drop") == 0
     assert run_audit("--rows", tmp_path / "rows.parquet", "--fault=imu:drop") == 0
     after = contents(tmp_path)
@@ -55,7 +75,8 @@ def test_folder_names_need_not_be_utf8(masked_bundle, material, tmp_path):
     top = tmp_path / os.fsdecode(b"donn\xe9es")
     bundle = shutil.copytree(masked_bundle, top / os.fsdecode(b"mod\xe8le"))
     drives = [
-        shutil.copytree(drive, top / os.fsdecode(b"for\xeat-%d" % n)) for n, drive in enumerate(material.held_out)
+        shutil.copytree(drive, top / os.fsdecode(b"for\xeat-%d" % n))
+        for n, drive in enumerate(material.held_out)
     ]
     (drives[0] / "drive.toml").unlink()
     with (drives[0] / "imu.parquet").open("wb") as file:

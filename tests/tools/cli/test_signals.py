@@ -38,7 +38,9 @@ with new_folder(sys.argv[1]) as draft:
 
 
 def python(code, *arguments):
-    return subprocess.Popen([sys.executable, "-c", code, *map(str, arguments)], stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, "-c", code, *map(str, arguments)], stdout=subprocess.PIPE, text=True
+    )
 
 
 def children_of(process):
@@ -46,7 +48,9 @@ def children_of(process):
     return [int(child) for children in listed for child in children.split()]
 
 
-@pytest.mark.parametrize(("command", "number"), [("run", signal.SIGTERM), ("selftest", signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("command", "number"), [("run", signal.SIGTERM), ("selftest", signal.SIGINT)]
+)
 def test_a_signal_ends_a_command_that_is_building_engines(masked_bundle, tmp_path, command, number):
     with python(STUCK_IN_A_BUILD, command, masked_bundle, "--out", tmp_path / "out") as process:
         try:
@@ -68,7 +72,9 @@ def test_a_killed_audit_takes_its_workers_with_it(masked_bundle, material, tmp_p
         (drive / "drive.toml").write_text("[files]\nchassis = 'bus.log'")
         os.mkfifo(drive / "bus.log")  # on which its worker waits for ever
     rows = ["--rows", tmp_path / "rows.csv", "--sweep-windows=0"]
-    with start("audit", masked_bundle, *drives, "--workers=2", *rows, start_new_session=True) as process:
+    with start(
+        "audit", masked_bundle, *drives, "--workers=2", *rows, start_new_session=True
+    ) as process:
         try:
             with (drives[0] / "bus.log").open("w"):  # returns once a worker reads it
                 assert len(children_of(process)) >= 2

@@ -48,7 +48,9 @@ def test_a_healthy_bench_passes_with_its_rates_measured(bench):
 def test_a_wrong_rate_wrong_fields_and_silence_are_each_named(bench):
     rig = Path(bench("odometry:drop"))
     rig.write_text(
-        rig.read_text().replace("rate_hz = 10\n", "rate_hz = 20\n", 1).replace("fields = [", 'fields = ["extra",')
+        rig.read_text()
+        .replace("rate_hz = 10\n", "rate_hz = 20\n", 1)
+        .replace("fields = [", 'fields = ["extra",')
     )
     findings = doctor(rig)
     assert "could not be read: check the baud rate" in failures(findings, "sensor imu")[0]
@@ -60,7 +62,10 @@ def test_a_missing_port_and_interface_fail_the_command(rig, tools):
     tools(ip="exit 1")
     shown = limphome("doctor", rig, status=1).stdout
     assert "there is no port" in shown
-    assert "$ sudo modprobe --use-blacklist mttcan && sudo sh -c 'ip link set dev can7 down && " in shown
+    assert (
+        "$ sudo modprobe --use-blacklist mttcan && sudo sh -c 'ip link set dev can7 down && "
+        in shown
+    )
 
 
 def test_another_reader_and_nvgetty_are_found(rig, tools, tmp_path):
@@ -85,7 +90,9 @@ def test_a_port_that_the_user_may_not_open(rig, tools, tmp_path, monkeypatch):
     tools(ip="exit 1", id="exit 1")
     (tmp_path / "port").touch()
     monkeypatch.setattr(
-        os, "access", lambda path, mode, access=os.access: path != tmp_path / "port" and access(path, mode)
+        os,
+        "access",
+        lambda path, mode, access=os.access: path != tmp_path / "port" and access(path, mode),
     )
     assert "sudo usermod -aG" in failures(doctor(rig), "link imu")[0]
 
@@ -109,17 +116,26 @@ def test_the_state_of_a_can_interface(rig, tools, monkeypatch, change, problem):
         "restart_ms": 100,
         "bittiming": {"bitrate": 500000},
     } | change
-    shown = {"flags": can.pop("flags", ["NOARP", "UP"]), "linkinfo": {"info_kind": "can", "info_data": can}}
+    shown = {
+        "flags": can.pop("flags", ["NOARP", "UP"]),
+        "linkinfo": {"info_kind": "can", "info_data": can},
+    }
     tools(ip=f"echo '{json.dumps([shown])}'")
     monkeypatch.setattr(module, "_rates", lambda rig, links: [])
     found = failures(doctor(rig), "link chassis")
     assert len(found) == bool(problem)
-    assert all(problem in each and "type can bitrate 500000 listen-only on" in each for each in found)
+    assert all(
+        problem in each and "type can bitrate 500000 listen-only on" in each for each in found
+    )
 
 
-@pytest.mark.parametrize(("modes", "data_bitrate", "fails"), [([], 0, 1), (["FD"], 5000000, 1), (["FD"], 2000000, 0)])
+@pytest.mark.parametrize(
+    ("modes", "data_bitrate", "fails"), [([], 0, 1), (["FD"], 5000000, 1), (["FD"], 2000000, 0)]
+)
 def test_the_data_rate_of_a_can_interface(rig, tools, monkeypatch, modes, data_bitrate, fails):
-    rig.write_text(rig.read_text().replace("bitrate = 500000", "bitrate = 500000\ndata_bitrate = 2000000"))
+    rig.write_text(
+        rig.read_text().replace("bitrate = 500000", "bitrate = 500000\ndata_bitrate = 2000000")
+    )
     can = {"ctrlmode": ["LISTEN-ONLY", *modes], "data_bittiming": {"bitrate": data_bitrate}}
     tools(ip=f"echo '{json.dumps([{'flags': ['UP'], 'linkinfo': {'info_data': can}}])}'")
     monkeypatch.setattr(module, "_rates", lambda rig, links: [])
@@ -146,7 +162,9 @@ def test_on_a_jetson_a_missing_gpu_fails_and_the_power_mode_is_shown(tmp_path, m
     assert "Jetson Linux R36.4.3" in findings[0].detail
     assert "--system-site-packages" in failures(findings, "TensorRT")[0]
     assert "pip install pycuda" in failures(findings, "GPU")[0]
-    assert [finding.detail for finding in findings if finding.topic == "power mode"] == ["15W, which limits the clocks"]
+    assert [finding.detail for finding in findings if finding.topic == "power mode"] == [
+        "15W, which limits the clocks"
+    ]
 
 
 def test_a_nearly_full_disk(monkeypatch, tmp_path):
@@ -185,7 +203,9 @@ def test_an_adapter_whose_driver_the_kernel_lacks_gets_the_command_that_builds_i
     (tmp_path / "source").write_text("the driver")
     with tarfile.open(tmp_path / "linux.tar.gz", "w:gz") as archive:
         archive.add(tmp_path / "source", "linux-5.15.148/drivers/net/can/usb/gs_usb.c")
-    log = tools(modinfo="exit 1", wget=f"cat {tmp_path}/linux.tar.gz", make="cat Makefile gs_usb.c", sudo="")
+    log = tools(
+        modinfo="exit 1", wget=f"cat {tmp_path}/linux.tar.gz", make="cat Makefile gs_usb.c", sudo=""
+    )
     plug_in("1-1", "1d50:606f")
     plug_in("1-2", "1d50:606f", driver="gs_usb")
     plug_in("1-3", "046d:c52b")
@@ -193,13 +213,20 @@ def test_an_adapter_whose_driver_the_kernel_lacks_gets_the_command_that_builds_i
     assert (finding.status, finding.topic) == ("fail", "USB 1-1")
     assert "this kernel lacks gs_usb" in finding.detail
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert subprocess.check_output(["bash", "-c", finding.fix], text=True) == "obj-m=gs_usb.o\nthe driver"
+    assert (
+        subprocess.check_output(["bash", "-c", finding.fix], text=True)
+        == "obj-m=gs_usb.o\nthe driver"
+    )
     assert log.read_text().endswith("sudo depmod\nsudo modprobe gs_usb\n")
 
 
 @pytest.mark.parametrize("driver", [None, "usbfs"])
-@pytest.mark.parametrize(("comment", "fix"), [("", "$ sudo apt remove brltty"), ("# ", "$ sudo modprobe ch341")])
-def test_brltty_is_blamed_only_if_its_rule_takes_the_adapter(plug_in, tools, tmp_path, driver, comment, fix):
+@pytest.mark.parametrize(
+    ("comment", "fix"), [("", "$ sudo apt remove brltty"), ("# ", "$ sudo modprobe ch341")]
+)
+def test_brltty_is_blamed_only_if_its_rule_takes_the_adapter(
+    plug_in, tools, tmp_path, driver, comment, fix
+):
     tools(modinfo="")
     plug_in("1-2.4", "1a86:7523", driver)
     rule = 'ENV{PRODUCT}=="1a86/7523/*", ENV{BRLTTY_BRAILLE_DRIVER}="bm", GOTO="brltty_usb_run"'
@@ -208,7 +235,9 @@ def test_brltty_is_blamed_only_if_its_rule_takes_the_adapter(plug_in, tools, tmp
     assert fix in found
 
 
-def test_an_adapter_without_a_driver_fails_only_a_rig_that_lacks_a_link(plug_in, rig, tools, tmp_path, monkeypatch):
+def test_an_adapter_without_a_driver_fails_only_a_rig_that_lacks_a_link(
+    plug_in, rig, tools, tmp_path, monkeypatch
+):
     monkeypatch.setattr(module, "_rates", lambda rig, links: [])
     tools(modinfo="exit 1", id="exit 1", ip="""echo '[{"flags": ["UP"]}]'""")
     plug_in("1-1", "1a86:7523")

@@ -1,6 +1,8 @@
-"""A JetPack 6 kit, installed with no network on aarch64 Python 3.10 under emulation: `make test-kit`.
+"""A JetPack 6 kit, installed with no network on aarch64 Python 3.10 under emulation: `make
+test-kit`.
 
-The installer is the real one. The system's tools for users, udev and systemd are stand-ins that log their calls.
+The installer is the real one. The system's tools for users, udev and systemd are stand-ins that log
+their calls.
 """
 
 import json
@@ -26,7 +28,11 @@ OFFLINE = ["unshare", "--net", "--map-root-user"]
 @pytest.fixture(scope="module")
 def kit(material, bundle, tmp_path_factory):
     rig = material.rig.with_name("device.toml")
-    rig.write_text(material.rig.read_text().replace('"can0"', '"can0"\nbitrate = 500000').replace("ttyUSB0", "ttyTHS1"))
+    rig.write_text(
+        material.rig.read_text()
+        .replace('"can0"', '"can0"\nbitrate = 500000')
+        .replace("ttyUSB0", "ttyTHS1")
+    )
     with rig.open("a") as text:
         text.write('\n[links.front]\ntype = "push"\nsource = "own-camera"\n')
     site = tmp_path_factory.mktemp("site")
@@ -34,7 +40,16 @@ def kit(material, bundle, tmp_path_factory):
     entry_points = "[limphome.sources]\nown-camera = own_camera:frames\n"
     packages.install(site, "own-camera", files=source, needs=["xxhash"], entry_points=entry_points)
     folder = tmp_path_factory.mktemp("packed") / "my kit"
-    limphome("pack", bundle, "--jetpack=6", "--out", folder, "--rig", rig, env={**os.environ, "PYTHONPATH": str(site)})
+    limphome(
+        "pack",
+        bundle,
+        "--jetpack=6",
+        "--out",
+        folder,
+        "--rig",
+        rig,
+        env={**os.environ, "PYTHONPATH": str(site)},
+    )
     return folder
 
 
@@ -45,7 +60,8 @@ def jetson(kit, need, tmp_path_factory):
     # This stands in for Python itself, also through a virtual environment's link to it.
     (python := AARCH64 / "bin/python3").unlink()
     emulator = (
-        f"qemu-aarch64-static -L ${{BOARD:-{AARCH64}/aarch64-conda-linux-gnu/sysroot}} -E LD_LIBRARY_PATH={AARCH64}/lib"
+        f"qemu-aarch64-static -L ${{BOARD:-{AARCH64}/aarch64-conda-linux-gnu/sysroot}} -E "
+        f"LD_LIBRARY_PATH={AARCH64}/lib"
     )
     python.write_text(f'#!/bin/sh\nexec {emulator} -0 "$0" {AARCH64}/bin/python3.10 "$@"\n')
     python.chmod(0o755)
@@ -53,15 +69,23 @@ def jetson(kit, need, tmp_path_factory):
         root / "tools",
         **dict.fromkeys(("useradd", "usermod", "systemctl", "udevadm"), ""),
         id='grep -q ^useradd "$(dirname "$0")/calls"',
-        install='case "$*" in *"-o limphome"*) mkdir -p "$6" ;; *) exec /usr/bin/install "$@" ;; esac',
+        install=(
+            'case "$*" in *"-o limphome"*) mkdir -p "$6" ;; *) exec /usr/bin/install "$@" ;; esac'
+        ),
         runuser='[ -z "$FAIL_SELFTEST" ] && shift 3 && exec "$@"',
         python3=f'exec {python} "$@"',
     )
-    environment = {"PATH": f"{log.parent}:/usr/bin:/bin", "LIMPHOME_ROOT": str(root), "HOME": str(root)}
+    environment = {
+        "PATH": f"{log.parent}:/usr/bin:/bin",
+        "LIMPHOME_ROOT": str(root),
+        "HOME": str(root),
+    }
 
     def install(folder, *options, status=0, **more):
         command = [*OFFLINE, "bash", folder / "install.sh", "--selftest-seconds", "1", *options]
-        done = subprocess.run(command, env=environment | more, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            command, env=environment | more, capture_output=True, text=True, check=False
+        )
         assert done.returncode == status, done.stderr
         return done
 
@@ -71,7 +95,11 @@ def jetson(kit, need, tmp_path_factory):
     install(kit, "--cpu")
     base = root / "opt/limphome"
     return SimpleNamespace(
-        root=root, base=base, log=log, install=install, command=[*OFFLINE, root / "usr/local/bin/limphome"]
+        root=root,
+        base=base,
+        log=log,
+        install=install,
+        command=[*OFFLINE, root / "usr/local/bin/limphome"],
     )
 
 
@@ -82,10 +110,18 @@ def test_the_installer_leaves_a_tested_release_and_a_service(jetson):
         "aarch64",
         "3.10",
     )
-    assert "include-system-site-packages = true" in (jetson.base / "current/venv/pyvenv.cfg").read_text()
+    assert (
+        "include-system-site-packages = true"
+        in (jetson.base / "current/venv/pyvenv.cfg").read_text()
+    )
     assert "User=limphome" in (jetson.root / "etc/systemd/system/limphome.service").read_text()
     calls = jetson.log.read_text()
-    for call in ("useradd --system", "--groups dialout limphome", "disable --now nvgetty", "enable limphome.service"):
+    for call in (
+        "useradd --system",
+        "--groups dialout limphome",
+        "disable --now nvgetty",
+        "enable limphome.service",
+    ):
         assert call in calls
 
 
@@ -97,11 +133,16 @@ def test_a_replay_there_makes_the_same_decisions_as_here(jetson, bundle, materia
         "--fault=odometry:drop@11-15",
         "--jsonl",
     )
-    there = limphome("replay", jetson.base / "current/bundle", *arguments, command=jetson.command).stdout.splitlines()
+    there = limphome(
+        "replay", jetson.base / "current/bundle", *arguments, command=jetson.command
+    ).stdout.splitlines()
     here = limphome("replay", bundle, *arguments).stdout.splitlines()
     assert len({tuple(json.loads(line)["present"]) for line in here}) >= 5
     for theirs, ours in zip(map(json.loads, there), map(json.loads, here), strict=True):
-        assert theirs == {**ours, **{key: pytest.approx(ours[key], abs=1e-5) for key in ("probs", "confidence")}}
+        assert theirs == {
+            **ours,
+            **{key: pytest.approx(ours[key], abs=1e-5) for key in ("probs", "confidence")},
+        }
 
 
 def test_the_rigs_plug_in_runs_there_with_its_compiled_dependency(jetson):
@@ -127,7 +168,11 @@ def test_a_damaged_kit_or_a_machine_without_tensorrt_is_refused(jetson, kit, cop
 
 def test_installing_again_upgrading_and_going_back(jetson, kit, copy):
     def links():
-        return [path.resolve().name for path in (jetson.base / "current", jetson.base / "previous") if path.exists()]
+        return [
+            path.resolve().name
+            for path in (jetson.base / "current", jetson.base / "previous")
+            if path.exists()
+        ]
 
     (first,) = links()
     assert "Making" not in jetson.install(kit, "--cpu").stderr
@@ -138,7 +183,10 @@ def test_installing_again_upgrading_and_going_back(jetson, kit, copy):
     (newer := copy(kit)).joinpath("rig/note").write_text("")
     with (newer / "SHA256SUMS").open("a") as sums:
         sums.write(f"{sha256(b'')}  rig/note\n")
-    assert "the service is as it was" in jetson.install(newer, "--cpu", status=1, FAIL_SELFTEST="1").stderr
+    assert (
+        "the service is as it was"
+        in jetson.install(newer, "--cpu", status=1, FAIL_SELFTEST="1").stderr
+    )
     assert links() == [first]
     assert jetson.log.read_text().endswith("systemctl start --no-block limphome.service\n")
     jetson.install(newer, "--cpu")
@@ -149,8 +197,12 @@ def test_installing_again_upgrading_and_going_back(jetson, kit, copy):
     assert not (jetson.base / "current/rig/note").exists()
 
 
-def test_cores_that_a_power_mode_took_offline_get_a_message_and_the_units_remedy_works(jetson, material, tmp_path):
-    """QEMU looks for each file under its prefix first, so that can hold a sysfs with 8 of 12 cores online."""
+def test_cores_that_a_power_mode_took_offline_get_a_message_and_the_units_remedy_works(
+    jetson, material, tmp_path
+):
+    """QEMU looks for each file under its prefix first, so that can hold a sysfs with 8 of 12 cores
+    online.
+    """
     for entry in (AARCH64 / "aarch64-conda-linux-gnu/sysroot").iterdir():
         (tmp_path / entry.name).symlink_to(entry)
     cpus = tmp_path / "sys/devices/system/cpu"
@@ -158,13 +210,19 @@ def test_cores_that_a_power_mode_took_offline_get_a_message_and_the_units_remedy
         (cpus / f"cpu{number}/cpufreq").mkdir(parents=True)
         (cpus / f"cpu{number}/cpufreq/cpuinfo_max_freq").write_text("2201600\n")
     (tmp_path / "proc").mkdir()
-    core = "CPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd42\nCPU revision\t: 1\n"
+    core = (
+        "CPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd42\nCPU "
+        "revision\t: 1\n"
+    )
     (tmp_path / "proc/cpuinfo").write_text(
         "".join(f"processor\t: {n}\nFeatures\t: fp asimd\n{core}\n" for n in range(8))
     )
     options = {"command": jetson.command, "env": {**os.environ, "BOARD": str(tmp_path)}}
-    for present, status in (("0-11", 2), ("0-7", 0)):  # the second is what the service's bind mount shows
+    for present, status in (("0-11", 2), ("0-7", 0)):
+        # the second is what the service's bind mount shows
         for name, cores in (("possible", "0-11"), ("online", "0-7"), ("present", present)):
             (cpus / name).write_text(f"{cores}\n")
-        done = limphome("replay", jetson.base / "current/bundle", material.held_out[0], status=status, **options)
+        done = limphome(
+            "replay", jetson.base / "current/bundle", material.held_out[0], status=status, **options
+        )
         assert ("only cores 0-7 of 0-11 are online" in done.stderr) == bool(status)

@@ -17,14 +17,24 @@ from support.system import fake_tools
 
 def with_buses(material, *buses):
     rig = load_rig(material.rig)
-    links = {f"bus{n}": dataclasses.replace(rig.links["chassis"], **changes) for n, changes in enumerate(buses)}
+    links = {
+        f"bus{n}": dataclasses.replace(rig.links["chassis"], **changes)
+        for n, changes in enumerate(buses)
+    }
     return dataclasses.replace(rig, links=links)
 
 
 @pytest.fixture
 def kit(material, tmp_path):
-    second = {"channel": "can1", "bitrate": 500_000, "data_bitrate": 2_000_000, "listen_only": False}
-    for name, content in setup_files(with_buses(material, {"bitrate": 250_000}, second), JETPACKS[6]).items():
+    second = {
+        "channel": "can1",
+        "bitrate": 500_000,
+        "data_bitrate": 2_000_000,
+        "listen_only": False,
+    }
+    for name, content in setup_files(
+        with_buses(material, {"bitrate": 250_000}, second), JETPACKS[6]
+    ).items():
         (tmp_path / "kit" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "kit" / name).write_bytes(content)
     return tmp_path / "kit"
@@ -42,23 +52,34 @@ def test_the_units_pass_systemds_own_check(need, kit):
     units = sorted(kit.glob("system/*.service"))
     for unit in units:  # it wants the programs to exist
         unit.write_text(unit.read_text().replace("/opt/limphome", str(kit)))
-    done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        ["systemd-analyze", "verify", *units], capture_output=True, text=True, check=False
+    )
     assert (len(units), done.returncode, done.stdout + done.stderr) == (2, 0, "")
 
 
 def test_each_bus_is_brought_up_even_if_another_is_missing_or_cannot_restart(kit, tmp_path):
-    log = fake_tools(tmp_path / "bin", modprobe="exit 1", ip='case "$*" in *"$REFUSED"*) exit 1 ;; esac')
+    log = fake_tools(
+        tmp_path / "bin", modprobe="exit 1", ip='case "$*" in *"$REFUSED"*) exit 1 ;; esac'
+    )
 
     def bring_up(*arguments, refused="nothing"):
         log.write_text("")
         environment = {"PATH": f"{log.parent}:{os.environ['PATH']}", "REFUSED": refused}
-        status = subprocess.run(["sh", kit / "system/can-up.sh", *arguments], env=environment, check=False).returncode
+        status = subprocess.run(
+            ["sh", kit / "system/can-up.sh", *arguments], env=environment, check=False
+        ).returncode
         return status, [
-            line.removeprefix("ip link set dev ") for line in log.read_text().splitlines() if line[:2] == "ip"
+            line.removeprefix("ip link set dev ")
+            for line in log.read_text().splitlines()
+            if line[:2] == "ip"
         ]
 
     first, second = (
-        [f"{name} {change}" for change in ("down", f"type can {settings}", "type can restart-ms 100", "up")]
+        [
+            f"{name} {change}"
+            for change in ("down", f"type can {settings}", "type can restart-ms 100", "up")
+        ]
         for name, settings in (
             ("can0", "bitrate 250000 listen-only on"),
             ("can1", "bitrate 500000 dbitrate 2000000 fd on listen-only off"),
@@ -70,20 +91,34 @@ def test_each_bus_is_brought_up_even_if_another_is_missing_or_cannot_restart(kit
     assert bring_up("can9") == (0, [])
 
 
-@pytest.mark.parametrize(("setting", "loaded"), [("", ["can_raw", "mttcan"]), ("blacklist mttcan", ["can_raw"])])
+@pytest.mark.parametrize(
+    ("setting", "loaded"), [("", ["can_raw", "mttcan"]), ("blacklist mttcan", ["can_raw"])]
+)
 def test_a_blacklisted_module_is_not_loaded(need, kit, tmp_path, setting, loaded):
     """The real modprobe, with settings under which to load a module is to print its name."""
     modprobe = need(shutil.which("modprobe", path="/usr/sbin:/sbin"), "kmod")
     settings = tmp_path / "modprobe.conf"
     settings.write_text(f"install can_raw echo can_raw\ninstall mttcan echo mttcan\n{setting}\n")
-    log = fake_tools(tmp_path / "bin", ip="", modprobe=f'exec {modprobe} -d {tmp_path} -C {settings} "$@"')
+    log = fake_tools(
+        tmp_path / "bin", ip="", modprobe=f'exec {modprobe} -d {tmp_path} -C {settings} "$@"'
+    )
     environment = {"PATH": f"{log.parent}:{os.environ['PATH']}"}
-    assert subprocess.check_output(["sh", kit / "system/can-up.sh"], env=environment, text=True).split() == loaded
+    assert (
+        subprocess.check_output(
+            ["sh", kit / "system/can-up.sh"], env=environment, text=True
+        ).split()
+        == loaded
+    )
 
 
 def test_the_service_starts_after_the_gpu(kit):
     lines = (kit / "system/limphome.service").read_text().splitlines()
-    after = {unit for line in lines if line.startswith("After=") for unit in line.removeprefix("After=").split()}
+    after = {
+        unit
+        for line in lines
+        if line.startswith("After=")
+        for unit in line.removeprefix("After=").split()
+    }
     assert after >= {"nv-load-gpu-libs.service", "nv-load-display-modules.service"}
     assert "ExecStartPre=-+/bin/sh /opt/limphome/current/system/wait-for-gpu.sh" in lines
 
@@ -98,12 +133,15 @@ def test_the_service_starts_after_the_gpu(kit):
         ("onnxruntime", 10, 30, 10),
     ],
 )
-def test_the_service_waits_for_cuda_only_at_boot_and_not_for_ever(kit, tmp_path, backend, started_s, gpu_up_s, ended_s):
+def test_the_service_waits_for_cuda_only_at_boot_and_not_for_ever(
+    kit, tmp_path, backend, started_s, gpu_up_s, ended_s
+):
     """The uptime is a file, each sleep adds 10 s to it, and libcuda is a stand-in."""
     uptime = tmp_path / "uptime"
     uptime.write_text(str(started_s))
     source = (
-        f'int system(const char *); int cuInit(int flags) {{ return system("[ $(cat {uptime}) -ge {gpu_up_s} ]"); }}'
+        f'int system(const char *); int cuInit(int flags) {{ return system("[ $(cat {uptime}) -ge '
+        f'{gpu_up_s} ]"); }}'
     )
     compile_it = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(compile_it, input=source, text=True, check=True)
@@ -113,7 +151,11 @@ def test_the_service_waits_for_cuda_only_at_boot_and_not_for_ever(kit, tmp_path,
         sleep=f"now=$(cat {uptime}); echo $((now + 10)) >{uptime}",
         python3=f'exec {sys.executable} "$@"',
     )
-    environment = {"PATH": f"{log.parent}:{os.environ['PATH']}", "LD_LIBRARY_PATH": str(tmp_path), "BACKEND": backend}
+    environment = {
+        "PATH": f"{log.parent}:{os.environ['PATH']}",
+        "LD_LIBRARY_PATH": str(tmp_path),
+        "BACKEND": backend,
+    }
     subprocess.run(["sh", kit / "system/wait-for-gpu.sh"], env=environment, check=True)
     assert int(uptime.read_text()) == ended_s
 
@@ -125,5 +167,7 @@ def test_a_channel_cannot_become_a_command(material, channel):
 
 
 def test_a_bus_with_no_bit_rate_is_refused(bundle, tmp_path):
-    assert "links.chassis.bitrate is needed" in refusal("pack", bundle, "--jetpack=6", "--out", tmp_path / "kit")
+    assert "links.chassis.bitrate is needed" in refusal(
+        "pack", bundle, "--jetpack=6", "--out", tmp_path / "kit"
+    )
     assert list(tmp_path.iterdir()) == []

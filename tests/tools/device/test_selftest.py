@@ -18,12 +18,16 @@ def no_waiting(monkeypatch):
     """Skip the time between ticks, and note how long it would have been."""
     waits = []
     monkeypatch.setattr(
-        module, "time", type("Clock", (), {"sleep": waits.append, "perf_counter_ns": time.perf_counter_ns})
+        module,
+        "time",
+        type("Clock", (), {"sleep": waits.append, "perf_counter_ns": time.perf_counter_ns}),
     )
     return waits
 
 
-def test_every_path_and_switch_is_timed_at_the_tick_rate_beside_the_plain_loop(bundle, copy, double, no_waiting):
+def test_every_path_and_switch_is_timed_at_the_tick_rate_beside_the_plain_loop(
+    bundle, copy, double, no_waiting
+):
     double.integrated = False
     result = selftest(copy(bundle), duration_s=30)
     assert (result.passed, result.cuda_graphs, result.memory) == (True, True, {})
@@ -43,7 +47,9 @@ def test_the_plain_loop_does_the_same_work(mixed_bundle, copy, double, windows):
         plain.close()
 
 
-@pytest.mark.parametrize(("times_ms", "mapped"), [((1.0, 0.5), True), ((1.0, 2.0), False), ((1.0, 0.99), False)])
+@pytest.mark.parametrize(
+    ("times_ms", "mapped"), [((1.0, 0.5), True), ((1.0, 2.0), False), ((1.0, 0.99), False)]
+)
 def test_mapped_memory_is_kept_for_runs_only_where_it_measures_faster(
     masked_bundle, copy, double, monkeypatch, times_ms, mapped
 ):
@@ -77,7 +83,9 @@ def test_a_path_slower_than_a_tick_fails_the_test(masked_bundle, monkeypatch):
 
 
 def test_the_command_writes_a_result_that_can_be_sent(masked_bundle, tmp_path):
-    shown = limphome("selftest", masked_bundle, "--duration=0.5", "--backend=onnxruntime", cwd=tmp_path).stdout
+    shown = limphome(
+        "selftest", masked_bundle, "--duration=0.5", "--backend=onnxruntime", cwd=tmp_path
+    ).stdout
     assert "No GPU was used" in shown
     text = (tmp_path / "selftest.json").read_text()
     assert json.loads(text)["passed"]
@@ -91,13 +99,17 @@ def test_on_a_real_gpu(bundle, copy):
     assert result.passed, result.problem
 
 
-def test_a_service_numbers_its_drives_and_feeds_the_watchdog_while_it_ticks(bundle, bench, tmp_path, monkeypatch):
+def test_a_service_numbers_its_drives_and_feeds_the_watchdog_while_it_ticks(
+    bundle, bench, tmp_path, monkeypatch
+):
     (tmp_path / "drives/00007").mkdir(parents=True)
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
         systemd.bind(address := f"\0limphome-test-{os.getpid()}")
         systemd.settimeout(30)
         monkeypatch.setenv("NOTIFY_SOCKET", address.replace("\0", "@"))
-        with start("run", bundle, "--rig", bench(), "--under", tmp_path / "drives", "--duration=2.5") as process:
+        with start(
+            "run", bundle, "--rig", bench(), "--under", tmp_path / "drives", "--duration=2.5"
+        ) as process:
             assert [systemd.recv(100), systemd.recv(100)] == [b"READY=1\nWATCHDOG=1"] * 2
     assert process.returncode == 0
     assert (tmp_path / "drives/00008/segment-0000.mcap").is_file()

@@ -1,4 +1,6 @@
-"""What `candump` writes: `(1436509052.249713) can0 0AA#1A6F` in a log, and `can0 0AA [2] 1A 6F` on the screen."""
+"""What `candump` writes: `(1436509052.249713) can0 0AA#1A6F` in a log, and `can0 0AA [2] 1A 6F` on
+the screen.
+"""
 
 import re
 from collections.abc import Collection, Iterator
@@ -11,7 +13,13 @@ from numpy.typing import NDArray
 from limphome.runtime.blocks import ERROR_FLAG, EXTENDED_FLAG, REMOTE_FLAG
 from limphome.runtime.common.types import Ints
 from limphome.runtime.decoders.can.dbc import Message
-from limphome.runtime.drives.formats.can_logs.frames import Frames, account_for, lines_of, needed, whole_pieces
+from limphome.runtime.drives.formats.can_logs.frames import (
+    Frames,
+    account_for,
+    lines_of,
+    needed,
+    whole_pieces,
+)
 from limphome.runtime.drives.formats.dates import epoch_us
 from limphome.runtime.errors import InputError
 
@@ -20,23 +28,30 @@ Codes = NDArray[np.uint8]
 _ID = r"(?P<id>[0-9A-Fa-f]{3}|[0-9A-Fa-f]{8})"
 FRAME = re.compile(
     (
-        rf"[ \t]*\((?P<whole>0*[0-3]?[0-9]{{1,9}})\.(?P<fraction>[0-9]{{1,9}})\)[ \t]+(?P<channel>[!-~]+)[ \t]+{_ID}#"
+        rf"[ \t]*\((?P<whole>0*[0-3]?[0-9]{{1,9}})\.(?P<fraction>[0-9]{{1,9}})\)[ "
+        rf"\t]+(?P<channel>[!-~]+)[ \t]+{_ID}#"
         r"(?:(?P<remote>[Rr])[0-9]?|(?:#[0-9A-Fa-f])?(?P<data>(?:[0-9A-Fa-f]{2}){0,64}))"
         r"(?:_[0-9A-Fa-f])?(?:[ \t]+[RT])?[ \t]*"
     ).encode()
 )
 SCREEN = (
-    rf"^\s*(?:\((?<time>[0-9 :.-]+)\)\s+)?(?<channel>[!-~]+)\s+(?:[RT]X \S \S\s+)?{_ID}\s+[\[{{](?<length>[0-9]+)[\]}}]"
-    r"\s*(?:(?<remote>remote request)|(?<data>(?: ?[0-9A-Fa-f]{2}\b)*))(?:\s+(?:'.*'|ERRORFRAME))?\s*$"
+    r"^\s*(?:\((?<time>[0-9 :.-]+)\)\s+)?(?<channel>[!-~]+)\s+(?:[RT]X \S "
+    rf"\S\s+)?{_ID}\s+[\[{{](?<length>[0-9]+)[\]}}]"
+    r"\s*(?:(?<remote>remote request)|(?<data>(?: "
+    r"?[0-9A-Fa-f]{2}\b)*))(?:\s+(?:'.*'|ERRORFRAME))?\s*$"
 )
 EXAMPLE = "as `candump -l` writes it, such as '(1436509052.249713) can0 0AA#1A6F1A6F'"
 MAX_FRAME_CHARS = 400
 MAX_LAYOUTS = 256  # of the lines of one length
 
-# A digit's code has its kind in the high half and its value in the low. Other characters stand as they are.
+# A digit's code has its kind in the high half and its value in the low. Other characters stand as
+# they are.
 _HEX = 0x80
 _DECIMAL = 0xC0
-_DIGITS = {ord(digit): int(digit, 16) | (_DECIMAL if digit.isdigit() else _HEX) for digit in "0123456789abcdefABCDEF"}
+_DIGITS = {
+    ord(digit): int(digit, 16) | (_DECIMAL if digit.isdigit() else _HEX)
+    for digit in "0123456789abcdefABCDEF"
+}
 _CODES = bytes(_DIGITS.get(byte, byte if byte < _HEX else 0) for byte in range(256))
 
 
@@ -47,8 +62,15 @@ def read_candump(path: Path, wanted: Collection[Message] | None) -> Iterator[Fra
             screen = _from_screen(lines_of(text, first_line), path)
             anew = dict(screen.iter_rows())
             numbers = range(first_line, max(anew, default=0) + 1)
-            piece = _Piece(path, "\n".join(anew.get(number, "") for number in numbers), first_line, wanted)
-        account_for(path, pl.DataFrame(sorted(piece.unread), ["line", "text"], orient="row"), piece.count, EXAMPLE)
+            piece = _Piece(
+                path, "\n".join(anew.get(number, "") for number in numbers), first_line, wanted
+            )
+        account_for(
+            path,
+            pl.DataFrame(sorted(piece.unread), ["line", "text"], orient="row"),
+            piece.count,
+            EXAMPLE,
+        )
         if piece.parts:
             frames = Frames.join(piece.parts)
             yield frames[frames.lines.argsort(kind="stable")]
@@ -57,7 +79,8 @@ def read_candump(path: Path, wanted: Collection[Message] | None) -> Iterator[Fra
 def _is_whole(line: str, earlier: str) -> bool:
     """A log's line does not say how long its frame is, but most IDs have one length throughout."""
     match = FRAME.fullmatch(line.encode())
-    if match is None:  # the screen format gives the length, so there only an empty frame may have lost its end
+    if match is None:
+        # the screen format gives the length, so there only an empty frame may have lost its end
         return not re.search(r"[\[{]0+[\]}]\s*$", line)
     if match["remote"] or match.end("data") < match.end():
         return True
@@ -74,9 +97,14 @@ def _is_whole(line: str, earlier: str) -> bool:
 
 
 class _Piece:
-    """A log's lines come in a few layouts. The pattern reads one line of each, and the rest are held against that."""
+    """A log's lines come in a few layouts.
 
-    def __init__(self, path: Path, text: str, first_line: int, wanted: Collection[Message] | None) -> None:
+    The pattern reads one line of each, and the rest are held against that.
+    """
+
+    def __init__(
+        self, path: Path, text: str, first_line: int, wanted: Collection[Message] | None
+    ) -> None:
         self._path = path
         self._first_line = first_line
         self._wanted = wanted
@@ -95,10 +123,16 @@ class _Piece:
                 if size == 0 or not len(lines := self._take_a_layout(lines)):
                     break
             else:
-                raise InputError(f"{path}, line {first_line + lines[0]}: it has over {MAX_LAYOUTS} buses or layouts.")
+                raise InputError(
+                    f"{path}, line {first_line + lines[0]}: it has over {MAX_LAYOUTS} buses or "
+                    "layouts."
+                )
 
     def _take_a_layout(self, lines: Ints) -> Ints:
-        """Read the first of these lines that is a frame, and all that are like it. Return the others after it."""
+        """Read the first of these lines that is a frame, and all that are like it.
+
+        Return the others after it.
+        """
         for skipped, line in enumerate(lines):
             text = self._text[(start := self._starts[line]) : start + self._sizes[line]]
             if len(text) <= MAX_FRAME_CHARS and (match := FRAME.fullmatch(text)):
@@ -111,9 +145,13 @@ class _Piece:
         width = -(-match.end() // 8) * 8
         point = match.end("whole")
         mask = np.where(np.arange(width) < match.end(), 0xFF, 0).astype(np.uint8)
-        mask[max(match.start("whole"), point - 9) : point] = mask[slice(*match.span("fraction"))] = _DECIMAL
+        mask[max(match.start("whole"), point - 9) : point] = mask[
+            slice(*match.span("fraction"))
+        ] = _DECIMAL
         mask[slice(*match.span("id"))] = mask[slice(*match.span("data"))] = _HEX
-        rows = np.ndarray(len(self._codes) - width + 1, f"V{width}", self._codes, strides=(1,))[self._starts[lines]]
+        rows = np.ndarray(len(self._codes) - width + 1, f"V{width}", self._codes, strides=(1,))[
+            self._starts[lines]
+        ]
         words = rows.view(np.uint64).reshape(len(lines), -1)
         differing = np.zeros(len(lines), np.uint64)
         for column, bits in zip(words.T, mask.view(np.uint64), strict=True):
@@ -141,7 +179,11 @@ class _Piece:
         channels = np.zeros_like(kept)
         lengths = np.full_like(kept, payloads.shape[1])
         names = [match["channel"].decode()]
-        self.parts.append(Frames(self._first_line + lines[kept], t_ns, channels, ids[kept], lengths, payloads, names))
+        self.parts.append(
+            Frames(
+                self._first_line + lines[kept], t_ns, channels, ids[kept], lengths, payloads, names
+            )
+        )
 
 
 def _number(codes: Codes, span: tuple[int, int], base: int) -> Ints:
@@ -158,15 +200,21 @@ def _from_screen(lines: pl.DataFrame, path: Path) -> pl.DataFrame:
     untimed = parts.filter(pl.col("id").is_not_null() & pl.col("time").is_null())
     if len(untimed):
         raise InputError(
-            f"{path}, line {untimed['line'][0]}: its frames have no times, so it cannot be a drive. "
-            "Capture with `candump -l` or `candump -ta`."
+            f"{path}, line {untimed['line'][0]}: its frames have no times, so it cannot be a "
+            "drive. Capture with `candump -l` or `candump -ta`."
         )
     date_us = epoch_us(pl.col("time"))
-    dated = pl.format("{}.{}", date_us // 10**6, (date_us % 10**6).cast(pl.String).str.pad_start(6, "0"))
+    dated = pl.format(
+        "{}.{}", date_us // 10**6, (date_us % 10**6).cast(pl.String).str.pad_start(6, "0")
+    )
     data = pl.col("data").str.replace_all(" ", "")
     remote = pl.col("remote").is_not_null()
     whole = remote | (data.str.len_bytes() == 2 * pl.col("length").str.to_integer(strict=False))
     anew = pl.format(
-        "({}) {} {}#{}", pl.coalesce(dated, "time"), "channel", "id", pl.when(remote).then(pl.lit("R")).otherwise(data)
+        "({}) {} {}#{}",
+        pl.coalesce(dated, "time"),
+        "channel",
+        "id",
+        pl.when(remote).then(pl.lit("R")).otherwise(data),
     )
     return parts.select("line", text=pl.when(whole).then(anew).otherwise("text"))

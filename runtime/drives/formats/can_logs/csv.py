@@ -9,7 +9,12 @@ import polars as pl
 from limphome.runtime.blocks import ID_MASK
 from limphome.runtime.decoders.can.dbc import Message
 from limphome.runtime.drives.drive_toml import LogFile
-from limphome.runtime.drives.formats.can_logs.frames import Frames, account_for, flagged, warn_of_cut_line
+from limphome.runtime.drives.formats.can_logs.frames import (
+    Frames,
+    account_for,
+    flagged,
+    warn_of_cut_line,
+)
 from limphome.runtime.drives.formats.csv import Cells, Sheet
 from limphome.runtime.errors import InputError
 
@@ -40,7 +45,10 @@ CANEDGE = Layout("TimestampEpoch", "s", "IDE", "BusChannel", "DataLength", "Data
 
 @dataclass(frozen=True)
 class _FrameSheet(Sheet):
-    """A frame's row gives its length. So a last row with no line break is in doubt less often than a table's."""
+    """A frame's row gives its length.
+
+    So a last row with no line break is in doubt less often than a table's.
+    """
 
     columns: dict[str, int]
     data_columns: list[int]
@@ -70,9 +78,14 @@ def open_frames(path: Path) -> tuple[Sheet, Layout] | None:
 
 
 def read_sheet(
-    path: Path, wanted: Collection[Message] | None, time: str | None = None, time_unit: str | None = None
+    path: Path,
+    wanted: Collection[Message] | None,
+    time: str | None = None,
+    time_unit: str | None = None,
 ) -> Iterator[Frames]:
-    """`time` and `time_unit` name the time column and its unit, where they are not the program's own."""
+    """`time` and `time_unit` name the time column and its unit, where they are not the program's
+    own.
+    """
     found = open_frames(path)
     assert found is not None
     sheet, layout = found
@@ -88,12 +101,16 @@ def read_sheet(
     columns = {key: sheet.need(name) for key, name in names.items()}
     data_columns = [sheet.need(layout.data)]
     if layout is SAVVYCAN:  # its header names eight bytes, however many a frame has
-        data_columns = [at for number in range(1, MAX_BYTES + 1) if (at := sheet.find(f"D{number}")) is not None]
+        data_columns = [
+            at for number in range(1, MAX_BYTES + 1) if (at := sheet.find(f"D{number}")) is not None
+        ]
         first_unnamed = 1 + max(at for at, name in enumerate(sheet.names) if name.strip())
         width = first_unnamed + MAX_BYTES - len(data_columns)
         data_columns += range(first_unnamed, width)
         sheet = sheet.widened(width)
-    sheet = _FrameSheet(sheet.path, sheet.separator, sheet.names, sheet.header_line, columns, data_columns)
+    sheet = _FrameSheet(
+        sheet.path, sheet.separator, sheet.names, sheet.header_line, columns, data_columns
+    )
     for cells in sheet.cells([*columns.values(), *data_columns], forgiving=True):
         if time_unit and cells.has_dates(columns["time"]):
             LogFile(path, time_unit=time_unit).allow_keys("a table whose times are dates")
@@ -101,19 +118,26 @@ def read_sheet(
         yield Frames.of(_frames(cells, columns, data_columns, unit))
 
 
-def _frames(cells: Cells, columns: dict[str, int], data_columns: list[int], time_unit: str) -> pl.DataFrame:
+def _frames(
+    cells: Cells, columns: dict[str, int], data_columns: list[int], time_unit: str
+) -> pl.DataFrame:
     t_ns, timed = cells.times(columns["time"], unit=time_unit)
     texts = {"remote": pl.lit("0")} | {name: cells.text(at) for name, at in columns.items()}
     table = pl.DataFrame({"line": cells.lines, "t_ns": t_ns, "timed": timed}).with_columns(**texts)
     length = pl.col("length").str.to_integer(strict=False)
     remote = pl.col("remote").str.to_lowercase().is_in(TRUE)
     if len(data_columns) > 1:
-        filled = [at for at in data_columns if cells.frame[str(at)].null_count() < len(table)] or data_columns[:1]
+        filled = [
+            at for at in data_columns if cells.frame[str(at)].null_count() < len(table)
+        ] or data_columns[:1]
         data = pl.concat_str([_byte(cells.text(at)) for at in filled]).str.head(2 * length)
     else:
         data = pl.lit(cells.text(data_columns[0]))
     table = table.with_columns(
-        number=pl.col("id").str.to_lowercase().str.strip_prefix("0x").str.to_integer(base=16, strict=False),
+        number=pl.col("id")
+        .str.to_lowercase()
+        .str.strip_prefix("0x")
+        .str.to_integer(base=16, strict=False),
         data=pl.when(remote).then(pl.lit("")).otherwise(data),
     ).filter((pl.col("time") != "") | (pl.col("id") != ""))
     sound = pl.all_horizontal(
@@ -125,12 +149,22 @@ def _frames(cells: Cells, columns: dict[str, int], data_columns: list[int], time
     ).fill_null(False)
     frames = table.filter(sound)
     unread = table.filter(~sound).select("line", text=pl.concat_str(list(columns), separator=","))
-    account_for(cells.sheet.path, unread, len(frames), "with a time, an ID, and as many bytes as its length says")
+    account_for(
+        cells.sheet.path,
+        unread,
+        len(frames),
+        "with a time, an ID, and as many bytes as its length says",
+    )
     extended = pl.col("extended").str.to_lowercase().is_in(TRUE)
-    return frames.select("line", "t_ns", "channel", id=flagged(pl.col("number"), extended, remote), data="data")
+    return frames.select(
+        "line", "t_ns", "channel", id=flagged(pl.col("number"), extended, remote), data="data"
+    )
 
 
 def _byte(cells: pl.Series) -> pl.Expr:
-    """Return two digits for each cell, or "??" for one that is no byte. A spreadsheet drops a leading zero."""
+    """Return two digits for each cell, or "??" for one that is no byte.
+
+    A spreadsheet drops a leading zero.
+    """
     is_byte = cells.str.len_bytes().is_between(1, 2)
     return pl.when(is_byte).then(cells.str.pad_start(2, "0")).otherwise(pl.lit("??"))

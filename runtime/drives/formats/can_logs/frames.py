@@ -55,10 +55,20 @@ class Frames:
         return cls(
             np.concatenate([part.lines for part in parts]),
             np.concatenate([part.t_ns for part in parts]),
-            np.concatenate([np.array(list(map(names.index, part.names)), np.int64)[part.channels] for part in parts]),
+            np.concatenate(
+                [
+                    np.array(list(map(names.index, part.names)), np.int64)[part.channels]
+                    for part in parts
+                ]
+            ),
             np.concatenate([part.ids for part in parts]),
             np.concatenate([part.lengths for part in parts]),
-            np.concatenate([np.pad(part.payloads, ((0, 0), (0, width - part.payloads.shape[1]))) for part in parts]),
+            np.concatenate(
+                [
+                    np.pad(part.payloads, ((0, 0), (0, width - part.payloads.shape[1])))
+                    for part in parts
+                ]
+            ),
             names,
         )
 
@@ -68,7 +78,9 @@ class Frames:
     def __getitem__(self, which: Ints) -> "Frames":
         columns = self.lines, self.t_ns, self.channels, self.ids, self.lengths
         lines, t_ns, channels, ids, lengths = (column.take(which) for column in columns)
-        return Frames(lines, t_ns, channels, ids, lengths, self.payloads.take(which, axis=0), self.names)
+        return Frames(
+            lines, t_ns, channels, ids, lengths, self.payloads.take(which, axis=0), self.names
+        )
 
     def packets(self) -> Packets:
         width = self.payloads.shape[1]
@@ -98,7 +110,9 @@ def needed(ids: Ints, wanted: Collection[Message] | None) -> Ints:
     return np.flatnonzero(kept)
 
 
-def flagged(number: pl.Expr, extended: pl.Expr, remote: pl.Expr | bool, error: pl.Expr | bool = False) -> pl.Expr:
+def flagged(
+    number: pl.Expr, extended: pl.Expr, remote: pl.Expr | bool, error: pl.Expr | bool = False
+) -> pl.Expr:
     extended = extended | (number > MAX_STANDARD_ID)  # some programs leave the flag off
     for condition, flag in ((extended, EXTENDED_FLAG), (remote, REMOTE_FLAG), (error, ERROR_FLAG)):
         number = number | pl.when(condition).then(flag).otherwise(0).cast(pl.Int64)
@@ -111,7 +125,10 @@ def nanoseconds(whole: pl.Expr, fraction: pl.Expr) -> pl.Expr:
 
 @contextlib.contextmanager
 def open_binary(path: Path) -> Iterator[BinaryIO]:
-    """Open a log to seek in. One that is gzipped is unpacked into a temporary file, up to any damage."""
+    """Open a log to seek in.
+
+    One that is gzipped is unpacked into a temporary file, up to any damage.
+    """
     with path.open("rb") as file:
         if path.suffix.lower() != ".gz":
             yield file
@@ -126,7 +143,8 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
 
 
 def whole_pieces(path: Path, is_whole: Callable[[str, str], bool]) -> Iterator[tuple[int, str]]:
-    """Yield a log's pieces, without a last line that lacks its newline and could be taken for another frame.
+    """Yield a log's pieces, without a last line that lacks its newline and could be taken for
+    another frame.
 
     `is_whole` judges such a line, and is also given some of the text before it.
     """
@@ -137,7 +155,9 @@ def whole_pieces(path: Path, is_whole: Callable[[str, str], bool]) -> Iterator[t
         if last.strip() and not is_whole(last, previous + text[:end]):
             number = first_line + text.count("\n")
             if number == 1:
-                raise InputError(f"{path} is no CAN log, or has been cut short inside its first line.")
+                raise InputError(
+                    f"{path} is no CAN log, or has been cut short inside its first line."
+                )
             warn_of_cut_line(path, number)
             last = ""
         previous = text[:end] + last
@@ -146,15 +166,25 @@ def whole_pieces(path: Path, is_whole: Callable[[str, str], bool]) -> Iterator[t
 
 
 def warn_of_cut_line(path: Path, number: int) -> None:
-    warn_once(path, f"{path} may have been cut short inside line {number}, its last, which is left out.")
+    warn_once(
+        path, f"{path} may have been cut short inside line {number}, its last, which is left out."
+    )
 
 
 def lines_of(text: str, first_line: int) -> pl.DataFrame:
     """Return the columns `line` and `text`."""
     lines = pl.read_csv(
-        b"text\n" + text.encode(), separator="\x1f", quote_char=None, infer_schema=False, truncate_ragged_lines=True
+        b"text\n" + text.encode(),
+        separator="\x1f",
+        quote_char=None,
+        infer_schema=False,
+        truncate_ragged_lines=True,
     )
-    return lines.with_row_index("line", first_line).with_columns(pl.col("line").cast(pl.Int64)).drop_nulls()
+    return (
+        lines.with_row_index("line", first_line)
+        .with_columns(pl.col("line").cast(pl.Int64))
+        .drop_nulls()
+    )
 
 
 def account_for(path: Path, unread: pl.DataFrame, frames: int, example: str) -> None:
@@ -162,9 +192,13 @@ def account_for(path: Path, unread: pl.DataFrame, frames: int, example: str) -> 
     if len(unread) > frames + 1 or (len(unread) and not frames and unread["line"][0] < 100):
         hint = " If it is the last, the file has been cut short." if len(unread) == 1 else ""
         raise InputError(
-            f"{path}, line {unread['line'][0]}: {unread['text'][0][:80]!r} is not a frame {example}.{hint}"
+            f"{path}, line {unread['line'][0]}: {unread['text'][0][:80]!r} is not a frame "
+            f"{example}.{hint}"
         )
     if len(unread):
         log.warning(
-            "%s: %d lines that are not frames are left out, the first on line %d.", path, len(unread), unread["line"][0]
+            "%s: %d lines that are not frames are left out, the first on line %d.",
+            path,
+            len(unread),
+            unread["line"][0],
         )

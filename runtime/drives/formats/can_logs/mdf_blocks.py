@@ -14,9 +14,11 @@ import numpy as np
 
 CHUNK_BYTES = 4 * 2**20
 
-IDENTIFICATION = struct.Struct("<8s20xH30xH2x")  # signature, version, and what finalising has yet to update
+# signature, version, and what finalising has yet to update
+IDENTIFICATION = struct.Struct("<8s20xH30xH2x")
 BLOCK_HEADER = struct.Struct("<2s2s4xQQ")  # "##", kind, length, number of links
-ZIPPED_HEADER = struct.Struct("<2xBxIQQ")  # method, columns if transposed, length unpacked, length packed
+# method, columns if transposed, length unpacked, length packed
+ZIPPED_HEADER = struct.Struct("<2xBxIQQ")
 
 UNFINISHED_LENGTH = 0x04  # that of each data group's last block
 UNFINISHED_LIST = 0x10  # each data group's last list of blocks
@@ -34,7 +36,10 @@ class Block:
 
 
 class Blocks:
-    """Raises ValueError for a file that is not MDF 4. `damaged` tells whether anything has been found missing."""
+    """Raises ValueError for a file that is not MDF 4.
+
+    `damaged` tells whether anything has been found missing.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self.damaged = False
@@ -69,7 +74,10 @@ class Blocks:
                 waiting += block.links
 
     def _parse(self, address: int) -> Block | None:
-        """Return None for a block that is lost. Only one that holds data is of use without its end."""
+        """Return None for a block that is lost.
+
+        Only one that holds data is of use without its end.
+        """
         links_start = address + BLOCK_HEADER.size
         if links_start > self._size:
             return None
@@ -101,15 +109,23 @@ class Blocks:
 
     def text(self, address: int) -> str:
         block = self.at(address)
-        return self._read(block.start, block.end).partition(b"\0")[0].decode(errors="replace") if block else ""
+        return (
+            self._read(block.start, block.end).partition(b"\0")[0].decode(errors="replace")
+            if block
+            else ""
+        )
 
     def conversion(self, address: int) -> Any:
         from asammdf.blocks.v4_blocks import ChannelConversion
 
-        return ChannelConversion(address=address, stream=self._file, mapped=False, file_limit=self._size)
+        return ChannelConversion(
+            address=address, stream=self._file, mapped=False, file_limit=self._size
+        )
 
     def data(self, address: int) -> Iterator[bytes]:
-        """Yield the contents of a data block, or of a list of them, up to the first byte that is missing."""
+        """Yield the contents of a data block, or of a list of them, up to the first byte that is
+        missing.
+        """
         addresses = self._listed(address)
         for listed in addresses:
             block = self.at(listed) or self._parse(listed)
@@ -120,8 +136,14 @@ class Blocks:
                 yield chunk
             else:
                 end = block.end
-                if block.kind == b"DT" and self.unfinished & UNFINISHED_LENGTH and listed == addresses[-1]:
-                    end = min((other for other in self._blocks if other > listed), default=self._size)
+                if (
+                    block.kind == b"DT"
+                    and self.unfinished & UNFINISHED_LENGTH
+                    and listed == addresses[-1]
+                ):
+                    end = min(
+                        (other for other in self._blocks if other > listed), default=self._size
+                    )
                 whole = end <= self._size
                 for start in range(block.start, min(end, self._size), CHUNK_BYTES):
                     yield self._read(start, min(start + CHUNK_BYTES, end))
@@ -143,13 +165,19 @@ class Blocks:
             _, count = self.fields(data_list, "<II")
             addresses += filter(None, data_list.links[1 : 1 + count])
         if self.unfinished & UNFINISHED_LIST:
-            addresses += self._unlisted_after(self._blocks.get(max(addresses, default=0), lists[-1]))
+            addresses += self._unlisted_after(
+                self._blocks.get(max(addresses, default=0), lists[-1])
+            )
         return addresses
 
     def _unlisted_after(self, block: Block) -> Iterator[int]:
-        """Yield the data blocks that a logger wrote next, and had not entered in their list when it stopped."""
+        """Yield the data blocks that a logger wrote next, and had not entered in their list when it
+        stopped.
+        """
         following = self._parse(block.end + -block.end % 8)
-        while following and following.kind in (b"DT", b"DZ") and following.address not in self._blocks:
+        while (
+            following and following.kind in (b"DT", b"DZ") and following.address not in self._blocks
+        ):
             yield following.address
             following = self._parse(following.end + -following.end % 8)
 
@@ -172,5 +200,8 @@ class Blocks:
             return b"", False
         if method % 2:
             length = len(data) // columns * columns
-            data = np.frombuffer(data, np.uint8, length).reshape(columns, -1).T.tobytes() + data[length:]
+            data = (
+                np.frombuffer(data, np.uint8, length).reshape(columns, -1).T.tobytes()
+                + data[length:]
+            )
         return data, True

@@ -49,7 +49,8 @@ class Group:
     record_id: int
     record_bytes: int | None  # None if each record gives its own length
     record_count: int
-    channels: tuple[Channel, ...]  # with the members of structures; none if a part of their description is lost
+    # with the members of structures; none if a part of their description is lost
+    channels: tuple[Channel, ...]
 
 
 def read_group(blocks: Blocks, block: Block) -> Group:
@@ -59,7 +60,9 @@ def read_group(blocks: Blocks, block: Block) -> Group:
     waiting = [block.links[1]]
     for address in filter(None, waiting):
         channel = blocks.at(address)
-        if channel is None or not blocks.are_whole(channel.links[1], channel.links[2], channel.links[4]):
+        if channel is None or not blocks.are_whole(
+            channel.links[1], channel.links[2], channel.links[4]
+        ):
             return Group(block.address, record_id, record_bytes, count, ())
         channels.append(_read_channel(blocks, channel, data_bytes))
         member = blocks.at(channel.links[1])
@@ -69,7 +72,9 @@ def read_group(blocks: Blocks, block: Block) -> Group:
 
 
 def _read_channel(blocks: Blocks, block: Block, data_bytes: int) -> Channel:
-    kind, data_type, bit_offset, byte_offset, bits, flags, invalidation = blocks.fields(block, "<BxBBIIII")
+    kind, data_type, bit_offset, byte_offset, bits, flags, invalidation = blocks.fields(
+        block, "<BxBBIIII"
+    )
     array = blocks.at(block.links[1])
     if array and array.kind == b"CA":
         (elements,) = blocks.fields(array, "<16xQ")
@@ -104,7 +109,9 @@ class Records:
 
     def _column(self, dtype: str, byte_offset: int) -> NDArray[Any]:
         count = (len(self.data) - 8) // self.record_bytes
-        column: NDArray[Any] = np.ndarray(count, dtype, self.data, byte_offset, (self.record_bytes,))
+        column: NDArray[Any] = np.ndarray(
+            count, dtype, self.data, byte_offset, (self.record_bytes,)
+        )
         return column if len(self.places) == count else column[self.places]
 
     def raw(self, channel: Channel) -> NDArray[Any]:
@@ -126,7 +133,7 @@ class Records:
         return numbers.view(np.int64)
 
     def bytes_of(self, channel: Channel, width: int) -> NDArray[np.uint8]:
-        """Return the first `width` bytes of each record's sample, of which there is at least one."""
+        """Return the first `width` bytes of each record's sample. There must be a record."""
         samples = np.ascontiguousarray(self._column(f"V{width}", channel.byte_offset))
         return samples.view(np.uint8).reshape(len(self), width)
 
@@ -139,7 +146,10 @@ class Records:
 
 
 class DataGroup:
-    """Channel groups that share their data blocks. Where their records are mixed, they are sorted into files."""
+    """Channel groups that share their data blocks.
+
+    Where their records are mixed, they are sorted into files.
+    """
 
     def __init__(self, blocks: Blocks, block: Block, files: contextlib.ExitStack) -> None:
         self.groups = [read_group(blocks, group) for group in blocks.chain(block.links[1])]
@@ -164,10 +174,14 @@ class DataGroup:
             if count:
                 yield Records(data, size, first, np.arange(count))
             first += count
-        self._blocks.damaged |= any(rest) or (not self._blocks.unfinished and first < group.record_count)
+        self._blocks.damaged |= any(rest) or (
+            not self._blocks.unfinished and first < group.record_count
+        )
 
     def samples(self, channel: Channel) -> NDArray[np.uint8]:
-        """Return the samples of a channel whose length varies, each after its length, and mapped from a file."""
+        """Return the samples of a channel whose length varies, each after its length, and mapped
+        from a file.
+        """
         if any(group.address == channel.data_address for group in self.groups):
             file = self._sorted_files().get(channel.data_address)
         else:
@@ -209,7 +223,11 @@ class DataGroup:
             for record_id in np.unique(record_ids).tolist():
                 own = record_ids == record_id
                 size = sizes[record_id]
-                records = _gather(data, starts[own], size) if size else _spans(data, starts[own], bounds[1:][own])
+                records = (
+                    _gather(data, starts[own], size)
+                    if size
+                    else _spans(data, starts[own], bounds[1:][own])
+                )
                 yield groups[record_id], records.tobytes()
             rest = data[bounds[-1] :]
             if derailed:
@@ -217,8 +235,12 @@ class DataGroup:
         self._blocks.damaged |= any(rest) or len(rest) >= BLOCK_ALIGNMENT
 
 
-def _record_bounds(data: bytes, id_bytes: int, sizes: Mapping[int, int | None]) -> tuple[Ints, bool]:
-    """Return where each whole record starts and the last one ends, and whether something else follows them."""
+def _record_bounds(
+    data: bytes, id_bytes: int, sizes: Mapping[int, int | None]
+) -> tuple[Ints, bool]:
+    """Return where each whole record starts and the last one ends, and whether something else
+    follows them.
+    """
     steps = {record_id: 0 if size is None else id_bytes + size for record_id, size in sizes.items()}
     length_at = LENGTH.unpack_from
     prefix_bytes = id_bytes + LENGTH.size
@@ -229,20 +251,25 @@ def _record_bounds(data: bytes, id_bytes: int, sizes: Mapping[int, int | None]) 
     try:
         while at <= end:
             bounds.append(at)
-            record_id = data[at] if id_bytes == 1 else int.from_bytes(data[at : at + id_bytes], "little")
+            record_id = (
+                data[at] if id_bytes == 1 else int.from_bytes(data[at : at + id_bytes], "little")
+            )
             at += steps[record_id] or prefix_bytes + length_at(data, at + id_bytes)[0]
     except KeyError:
         derailed = end - at >= BLOCK_ALIGNMENT
     except (IndexError, struct.error):  # the data ends here, or inside this record's length
         pass
-    if derailed and len(bounds) > 1:  # what a power cut left unwritten may have begun inside the last record
+    if derailed and len(bounds) > 1:
+        # what a power cut left unwritten may have begun inside the last record
         bounds.pop()
     return np.array(bounds), derailed
 
 
 def _gather(data: bytes, starts: Ints, size: int) -> NDArray[Any]:
     """Return the `size` bytes at each start, as one element each."""
-    everywhere: NDArray[Any] = np.ndarray(max(0, len(data) - size + 1), f"V{size}", data, strides=(1,))
+    everywhere: NDArray[Any] = np.ndarray(
+        max(0, len(data) - size + 1), f"V{size}", data, strides=(1,)
+    )
     gathered: NDArray[Any] = everywhere[starts]
     return gathered
 

@@ -15,7 +15,12 @@ from limphome.runtime.blocks import EXTENDED_FLAG, FRAME_LENGTHS, ID_MASK
 from limphome.runtime.common.extras import needing_extra
 from limphome.runtime.common.types import Bools, Ints
 from limphome.runtime.decoders.can.dbc import Message
-from limphome.runtime.drives.formats.can_logs.frames import MAX_STANDARD_ID, Frames, needed, open_binary
+from limphome.runtime.drives.formats.can_logs.frames import (
+    MAX_STANDARD_ID,
+    Frames,
+    needed,
+    open_binary,
+)
 from limphome.runtime.drives.formats.can_logs.mdf_blocks import UNFINISHED_OFFSETS, Blocks
 from limphome.runtime.drives.formats.can_logs.mdf_records import (
     LENGTH,
@@ -40,7 +45,9 @@ def read_mf4(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]
     logging.getLogger("asammdf").setLevel(logging.CRITICAL)
     with failing_as(path, "MF4"), open_binary(path) as file, contextlib.ExitStack() as files:
         blocks = Blocks(file)
-        data_groups = [DataGroup(blocks, block, files) for block in blocks.chain(blocks.header.links[0])]
+        data_groups = [
+            DataGroup(blocks, block, files) for block in blocks.chain(blocks.header.links[0])
+        ]
         streams = [
             _FrameGroup(blocks, data_group, group).frames(wanted)
             for data_group in data_groups
@@ -54,7 +61,8 @@ def read_mf4(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]
     if blocks.damaged and not found:
         raise InputError(
             f"{path} has been cut short or damaged, and no CAN frame is left whole. "
-            "The blocks that describe the frames, or that hold their bytes, may have been at its end."
+            "The blocks that describe the frames, or that hold their bytes, may have been at its "
+            "end."
         )
     if not found:
         raise InputError(f"{path} holds no CAN frames. Export its decoded signals as a table.")
@@ -71,7 +79,10 @@ def _start_us(blocks: Blocks) -> int:
 
 
 class _FrameGroup:
-    """A channel group whose records are frames. A logger may have one for each bus, direction and kind of ID."""
+    """A channel group whose records are frames.
+
+    A logger may have one for each bus, direction and kind of ID.
+    """
 
     def __init__(self, blocks: Blocks, data_group: DataGroup, group: Group) -> None:
         self._blocks = blocks
@@ -83,10 +94,13 @@ class _FrameGroup:
         }
         self._conversions: dict[str, Any] = {}
         self._samples: NDArray[np.uint8] | None = None
-        self._offsets: Ints | None = None  # of the samples, where the records' own are not to be believed
+        # of the samples, where the records' own are not to be believed
+        self._offsets: Ints | None = None
 
     def frames(self, wanted: Collection[Message] | None) -> Iterator[Frames]:
-        essential = [self._channels[name] for name in ("CAN_DataFrame", "ID") if name in self._channels]
+        essential = [
+            self._channels[name] for name in ("CAN_DataFrame", "ID") if name in self._channels
+        ]
         for chunk in self._data_group.records(self._group):
             records = chunk.valid(essential)
             numbers = self._integers(records, "ID")
@@ -102,7 +116,9 @@ class _FrameGroup:
                 yield self._frames(records[kept], ids[kept])
 
     def _frames(self, records: Records, ids: Ints) -> Frames:
-        t_us = _start_us(self._blocks) + np.rint(self._values(records, "time") * 1e6).astype(np.int64)
+        t_us = _start_us(self._blocks) + np.rint(self._values(records, "time") * 1e6).astype(
+            np.int64
+        )
         buses = self._integers(records, "BusChannel", default=1)
         names = np.unique(buses[np.flatnonzero(np.diff(buses, prepend=-1))])
         lengths = self._lengths(records)
@@ -122,7 +138,10 @@ class _FrameGroup:
         return self._channels[name]
 
     def _values(self, records: Records, name: str) -> NDArray[Any]:
-        """Return a channel's numbers after their conversion. One that only gives them names is passed over."""
+        """Return a channel's numbers after their conversion.
+
+        One that only gives them names is passed over.
+        """
         channel = self._channel(name)
         raw = records.raw(channel)
         if not channel.conversion_address or not len(raw):
@@ -140,7 +159,9 @@ class _FrameGroup:
         if default is not None and name not in self._channels:
             return np.full(len(records), default)
         values = self._values(records, name)
-        return (np.rint(values) if values.dtype.kind == "f" else values).astype(np.int64, copy=False)
+        return (np.rint(values) if values.dtype.kind == "f" else values).astype(
+            np.int64, copy=False
+        )
 
     def _lengths(self, records: Records) -> Ints:
         if "DataLength" in self._channels:
@@ -164,7 +185,7 @@ class _FrameGroup:
         return whole
 
     def _samples_of(self, records: Records) -> tuple[NDArray[np.uint8], Ints]:
-        """Return the group's payloads, each after its length, and where those of these records are."""
+        """Return the group's length-prefixed payloads, and where these records' payloads lie."""
         channel = self._channels["DataBytes"]
         if self._samples is None:
             self._samples = self._data_group.samples(channel)

@@ -37,11 +37,18 @@ READERS: dict[str, Reader] = {
 
 def reader_for(path: Path) -> Reader | None:
     """Return None for a file that holds no raw frames."""
-    return read_sheet if suffix_of(path) in (".csv", ".tsv") and open_frames(path) else READERS.get(suffix_of(path))
+    return (
+        read_sheet
+        if suffix_of(path) in (".csv", ".tsv") and open_frames(path)
+        else READERS.get(suffix_of(path))
+    )
 
 
 def _reader_with_keys(file: LogFile) -> Reader:
-    """Return the file's reader, set up by its keys in drive.toml. A key that would have no effect is refused."""
+    """Return the file's reader, set up by its keys in drive.toml.
+
+    A key that would have no effect is refused.
+    """
     reader = reader_for(file.path) or read_candump
     if reader is read_sheet:
         file.allow_keys("a table of CAN frames", "time", "time_unit")
@@ -69,7 +76,10 @@ def read_can_logs(
 
 
 class _Channels:
-    """Picks one bus from a log. The same ID may mean something else on another, so none is guessed."""
+    """Picks one bus from a log.
+
+    The same ID may mean something else on another, so none is guessed.
+    """
 
     def __init__(self, path: Path, link: CanLink, messages: Collection[Message]) -> None:
         self._path = path
@@ -86,7 +96,9 @@ class _Channels:
                 frames = without_stray_buses(self._path, frames, among(frames.ids, self._messages))
             self._seen.update(
                 frames.names[at]
-                for at in np.flatnonzero(np.bincount(frames.channels[among(frames.ids, self._messages)])).tolist()
+                for at in np.flatnonzero(
+                    np.bincount(frames.channels[among(frames.ids, self._messages)])
+                ).tolist()
             )
         chosen = sorted(filter(self._is_chosen, self._seen))
         if len(chosen) > 1:
@@ -97,7 +109,8 @@ class _Channels:
         if chosen or self._link.log_channel:
             kept = np.array([name in chosen for name in frames.names], bool)
             return frames if kept.all() else frames[np.flatnonzero(kept[frames.channels])]
-        return frames[np.flatnonzero(frames.ids & ERROR_FLAG == 0)]  # of a bus that is not known yet
+        # of a bus that is not known yet
+        return frames[np.flatnonzero(frames.ids & ERROR_FLAG == 0)]
 
     def finish(self) -> None:
         if self._messages and not self._seen:
@@ -108,4 +121,7 @@ class _Channels:
             )
         if self._link.log_channel and self._seen and not any(map(self._is_chosen, self._seen)):
             hint = suggest(self._link.log_channel, sorted(self._seen))
-            raise InputError(f"{self._path} has none of the rig's frames on bus {self._link.log_channel!r}. {hint}")
+            raise InputError(
+                f"{self._path} has none of the rig's frames on bus {self._link.log_channel!r}. "
+                f"{hint}"
+            )

@@ -1,4 +1,4 @@
-"""Lines that were garbled and still read as frames, but with a time or a bus that gives them away."""
+"""Garbled lines that still read as frames, and are given away by their time or bus."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,16 +13,23 @@ from limphome.runtime.drives.formats.reading import MAX_SILENCE_NS, MAX_STEP_BAC
 
 
 def without_stray_times(path: Path, pieces: Iterable[Frames]) -> Iterator[Frames]:
-    """Leave out the rare frame whose time is far from those on both sides of it. No piece may be empty."""
+    """Leave out the rare frame whose time is far from those on both sides of it.
+
+    No piece may be empty.
+    """
     before = NO_TIMES
     count = 0
     for frames, following in itertools.pairwise(itertools.chain(pieces, [None])):
         assert frames is not None
         count += len(frames)
         after = following.t_ns[:NEIGHBOURS] if following else NO_TIMES
-        stray = _stray_times(np.concatenate((before, frames.t_ns, after)), count)[len(before) :][: len(frames)]
+        stray = _stray_times(np.concatenate((before, frames.t_ns, after)), count)[len(before) :][
+            : len(frames)
+        ]
         if stray.any():
-            frames = _without(path, frames, stray, "whose time is far from that of their neighbours")
+            frames = _without(
+                path, frames, stray, "whose time is far from that of their neighbours"
+            )
         before = np.concatenate((before, frames.t_ns[-NEIGHBOURS:]))[-NEIGHBOURS:]
         if len(frames):
             yield frames
@@ -37,7 +44,9 @@ def _stray_times(t_ns: Ints, count: int) -> Bools:
 
 
 def without_stray_buses(path: Path, frames: Frames, relevant: Bools) -> Frames:
-    """Leave out a `relevant` frame that is the only one on its bus, while its ID comes often on another."""
+    """Leave out a `relevant` frame that is the only one on its bus, while its ID comes often on
+    another.
+    """
     stray = np.zeros(len(frames), bool)
     for channel in np.flatnonzero(np.bincount(frames.channels[relevant]) == 1):
         at = (relevant & (frames.channels == channel)).argmax()
@@ -47,5 +56,7 @@ def without_stray_buses(path: Path, frames: Frames, relevant: Bools) -> Frames:
 
 def _without(path: Path, frames: Frames, stray: Bools, cause: str) -> Frames:
     lines = frames.lines[stray]
-    warn_once(path, f"{path}: {len(lines)} frames {cause} are left out, the first on line {lines[0]}.")
+    warn_once(
+        path, f"{path}: {len(lines)} frames {cause} are left out, the first on line {lines[0]}."
+    )
     return frames[np.flatnonzero(~stray)]

@@ -39,11 +39,16 @@ def _is_bag_file(path: Path) -> bool:
 
 
 def _by_number(paths: Iterable[Path]) -> list[Path]:
-    return sorted(paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))
+    return sorted(
+        paths, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path))
+    )
 
 
 def _parts(folder: Path) -> list[Path]:
-    """Return the bag files in a folder. A compressed one may be unfinished while its original is still there."""
+    """Return the bag files in a folder.
+
+    A compressed one may be unfinished while its original is still there.
+    """
     files = set(filter(_is_bag_file, folder.iterdir())) if folder.is_dir() else set()
     return _by_number(path for path in files if path.with_suffix("") not in files)
 
@@ -58,7 +63,9 @@ def _is_finished_folder(path: Path) -> bool:
 
 
 def _is_unfinished_folder(path: Path) -> bool:
-    """The recorder writes the metadata last, so without it only the files' names tell that they belong together."""
+    """The recorder writes the metadata last, so without it only the files' names tell that they
+    belong together.
+    """
     matches = [_PART.fullmatch(part.name) for part in _parts(path)]
     return all(matches) and len({match[1] for match in matches if match}) == 1
 
@@ -68,14 +75,18 @@ def is_bag(path: Path) -> bool:
 
 
 def _formats(bag: Path) -> set[str]:
-    """A folder with no metadata may be an unfinished bag among others, or just a place for some files."""
+    """A folder with no metadata may be an unfinished bag among others, or just a place for some
+    files.
+    """
     if bag.is_file():
         return {_format_of(bag)}
     return {"folder"} if _is_finished_folder(bag) else {"folder", *map(_format_of, _parts(bag))}
 
 
 def bags_in(folder: Path) -> list[Path]:
-    """Return the folder if it is a ROS 2 bag, and otherwise the bags in it, in the order of their numbers."""
+    """Return the folder if it is a ROS 2 bag, and otherwise the bags in it, in the order of their
+    numbers.
+    """
     if _is_finished_folder(folder):
         return [folder]
     inside: list[Path] = []
@@ -83,18 +94,24 @@ def bags_in(folder: Path) -> list[Path]:
         inside += path.iterdir() if path.is_dir() and not is_bag(path) else [path]
     found = list(filter(is_bag, inside))
     if found and not set.intersection(*map(_formats, found)):
-        raise InputError(f"{folder} has bags of several formats. Choose under [files] in drive.toml.")
+        raise InputError(
+            f"{folder} has bags of several formats. Choose under [files] in drive.toml."
+        )
     return _by_number(found)
 
 
 @contextlib.contextmanager
 def open_bag(path: Path) -> Iterator[Any]:
-    """Yield rosbags' AnyReader for a file or folder. What is cut short is read up to the cut, with a warning."""
+    """Yield rosbags' AnyReader for a file or folder.
+
+    What is cut short is read up to the cut, with a warning.
+    """
     with needing_extra(f"Reading {path}", "ros"):
         from rosbags.highlevel import AnyReader
         from rosbags.typesys import Stores, get_typestore
 
-    # A bag from before ROS 2 Iron holds no definitions of its types, and only the standard ones can be read.
+    # A bag from before ROS 2 Iron holds no definitions of its types, and only the standard ones can
+    # be read.
     standard_types = get_typestore(Stores.LATEST)
     with failing_as(path, "a ROS bag"), contextlib.ExitStack() as stack:
         bag = None
@@ -103,7 +120,8 @@ def open_bag(path: Path) -> Iterator[Any]:
                 bag = stack.enter_context(AnyReader([path], default_typestore=standard_types))
         if bag is None:
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            # AnyReader takes only paths, and tells ROS 1 from ROS 2 by their suffix. Then it gets readers of ours.
+            # AnyReader takes only paths, and tells ROS 1 from ROS 2 by their suffix. Then it gets
+            # readers of ours.
             stand_in = scratch / ("stand-in.bag" if _format_of(path) == ".bag" else "stand-in.mcap")
             stand_in.touch()
             bag = AnyReader([stand_in], default_typestore=standard_types)
@@ -115,7 +133,10 @@ def open_bag(path: Path) -> Iterator[Any]:
 
 
 def _unpacking(deserialize: Callable[[bytes, str], Any], raw: bytes, type_name: str) -> Any:
-    """The ROS 2 recorder may compress each message, which only the metadata says. CDR never starts like zstd."""
+    """The ROS 2 recorder may compress each message, which only the metadata says.
+
+    CDR never starts like zstd.
+    """
     if raw[: len(ZSTD_MAGIC)] == ZSTD_MAGIC:
         raw = zstandard.ZstdDecompressor().decompressobj().decompress(raw)
     return deserialize(raw, type_name)
@@ -135,7 +156,9 @@ def _unlisted(folder: Path, parts: Iterable[Path]) -> list[Path]:
 
 
 def _readers(path: Path, scratch: Path) -> list[Any]:
-    """Return a reader for each of a bag's files that holds messages: that of rosbags, if it can open the file."""
+    """Return a reader for each of a bag's files that holds messages: that of rosbags, if it can
+    open the file.
+    """
     from rosbags import rosbag1, rosbag2
 
     parts = _parts(path) if path.is_dir() else [path]
@@ -154,14 +177,21 @@ def _readers(path: Path, scratch: Path) -> list[Any]:
             if cut.message_count:
                 readers.append(cut)
                 problems[part] = (
-                    f"{part} is cut short or damaged ({problem}). Its first {cut.message_count:,} messages are read."
+                    f"{part} is cut short or damaged ({problem}). Its first {cut.message_count:,} "
+                    "messages are read."
                 )
             else:
-                problems[part] = f"{part} has been cut short before any whole message, or is no ROS bag ({problem})."
+                problems[part] = (
+                    f"{part} has been cut short before any whole message, or is no ROS bag "
+                    f"({problem})."
+                )
     if not readers:
         raise EmptyBagError(next(iter(problems.values()), f"{path} holds no ROS bag."))
     if path.is_dir() and not problems:
-        problems[path] = f"{path} has a missing, cut or outdated {METADATA_FILE}. The files that it holds are read."
+        problems[path] = (
+            f"{path} has a missing, cut or outdated {METADATA_FILE}. The files that it holds are "
+            "read."
+        )
     for part, message in problems.items():
         warn_once(part, message)
     return readers
@@ -185,7 +215,9 @@ class _CutReader(contextlib.nullcontext[None]):
                 self.start_time = min(self.start_time, record.t_ns)
                 self.end_time = max(self.end_time, record.t_ns + 1)
         self.message_count = counts.total()
-        self.connections = [self._connection(topic, counts[number]) for number, topic in topics.items()]
+        self.connections = [
+            self._connection(topic, counts[number]) for number, topic in topics.items()
+        ]
 
     def _connection(self, topic: cut_bags.Topic, count: int) -> Any:
         from rosbags.interfaces import Connection, MessageDefinition, MessageDefinitionFormat
@@ -200,12 +232,16 @@ class _CutReader(contextlib.nullcontext[None]):
 
         found = {}
         for first in self.connections:
-            same = [connection for connection in self.connections if connection.topic == first.topic]
+            same = [
+                connection for connection in self.connections if connection.topic == first.topic
+            ]
             count = sum(connection.msgcount for connection in same)
             found[first.topic] = TopicInfo(first.msgtype, first.msgdef, count, same)
         return found
 
-    def messages(self, connections: Collection[Any] = (), **_: None) -> Iterator[tuple[Any, int, bytes]]:
+    def messages(
+        self, connections: Collection[Any] = (), **_: None
+    ) -> Iterator[tuple[Any, int, bytes]]:
         wanted = {connection.id: connection for connection in connections or self.connections}
         for record in cut_bags.records_in(self._path):
             if isinstance(record, cut_bags.Message) and record.topic in wanted:

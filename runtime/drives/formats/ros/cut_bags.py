@@ -34,7 +34,9 @@ LZ4_BLOCK_BYTES = 4 * 2**20  # at most
 
 
 def _unpack_lz4(data: bytes) -> bytes:
-    """Given a frame with no end, the library holds back some of its last block until it is asked again."""
+    """Given a frame with no end, the library holds back some of its last block until it is asked
+    again.
+    """
     unpacker = lz4.frame.LZ4FrameDecompressor()
     start: bytes = unpacker.decompress(data)
     rest: bytes = b"" if unpacker.eof else unpacker.decompress(b"", LZ4_BLOCK_BYTES)
@@ -136,7 +138,8 @@ def _ros1_records(source: _Bytes) -> Records:
         size = source.number(4)
         number = int.from_bytes(header.get(b"conn", b""), "little")
         if header[b"op"] == ROS1_CHUNK:
-            # The records of a plain chunk simply follow. The chunk that was being written has no size yet.
+            # The records of a plain chunk simply follow. The chunk that was being written has no
+            # size yet.
             if header[b"compression"] != b"none":
                 yield from _ros1_records(source.chunk(size or source.left, header[b"compression"]))
         elif header[b"op"] == ROS1_MESSAGE:
@@ -145,7 +148,13 @@ def _ros1_records(source: _Bytes) -> Records:
         elif header[b"op"] == ROS1_CONNECTION:
             about = _ros1_fields(source.read(size))
             type_name = about[b"type"].decode().replace("/", "/msg/")
-            yield Topic(number, header[b"topic"].decode(), type_name, "ros1msg", about[b"message_definition"].decode())
+            yield Topic(
+                number,
+                header[b"topic"].decode(),
+                type_name,
+                "ros1msg",
+                about[b"message_definition"].decode(),
+            )
         else:
             source.read(size)
 
@@ -182,20 +191,30 @@ def _mcap_chunk(source: _Bytes) -> _Bytes:
 
 
 def _sqlite_records(path: Path) -> Records:
-    with contextlib.closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as database:
-        database.execute("PRAGMA writable_schema = ON")  # or SQLite refuses a file that is shorter than it says
+    with contextlib.closing(
+        sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)
+    ) as database:
+        # or SQLite refuses a file that is shorter than it says
+        database.execute("PRAGMA writable_schema = ON")
         definitions = {}
         with contextlib.suppress(sqlite3.OperationalError):  # there are none before ROS 2 Iron
-            query = "SELECT topic_type, encoding, encoded_message_definition FROM message_definitions"
+            query = (
+                "SELECT topic_type, encoding, encoded_message_definition FROM message_definitions"
+            )
             definitions = {row[0]: row[1:] for row in database.execute(query)}
         query = "SELECT id, name, type FROM topics WHERE serialization_format = 'cdr'"
         for number, name, type_name in database.execute(query).fetchall():
             yield Topic(number, name, type_name, *definitions.get(type_name, ("", "")))
-        yield from map(Message._make, database.execute("SELECT topic_id, timestamp, data FROM messages ORDER BY id"))
+        yield from map(
+            Message._make,
+            database.execute("SELECT topic_id, timestamp, data FROM messages ORDER BY id"),
+        )
 
 
 def journal_of(path: Path) -> Path | None:
-    """Return the file with a database's newest messages, which SQLite merges when the recorder ends."""
+    """Return the file with a database's newest messages, which SQLite merges when the recorder
+    ends.
+    """
     journal = path.with_name(f"{path.name}-wal")
     return journal if journal.is_file() and journal.stat().st_size else None
 
@@ -216,11 +235,17 @@ def is_unfinished_database(path: Path) -> bool:
 
 
 def unpacked(path: Path, scratch: Path) -> Path:
-    """Return the file or, if the recorder compressed it as a whole, a copy with as much as can be unpacked."""
+    """Return the file or, if the recorder compressed it as a whole, a copy with as much as can be
+    unpacked.
+    """
     if path.suffix.lower() != ".zstd":
         return path
     copy = scratch / path.stem
-    with path.open("rb") as packed, copy.open("wb") as file, contextlib.suppress(zstandard.ZstdError):
+    with (
+        path.open("rb") as packed,
+        copy.open("wb") as file,
+        contextlib.suppress(zstandard.ZstdError),
+    ):
         zstandard.ZstdDecompressor().copy_stream(packed, file)
     return copy
 
@@ -235,7 +260,10 @@ def mended(path: Path, scratch: Path) -> Path:
     journal = journal_of(path)
     if journal:
         shutil.copyfile(journal, f"{copy}-wal")
-        with contextlib.closing(sqlite3.connect(copy)) as database, contextlib.suppress(sqlite3.DatabaseError):
+        with (
+            contextlib.closing(sqlite3.connect(copy)) as database,
+            contextlib.suppress(sqlite3.DatabaseError),
+        ):
             database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
             return copy
     with copy.open("r+b") as file:

@@ -1,4 +1,6 @@
-"""TensorRT through pycuda: one stream, one set of buffers and one scratch block, shared by all paths."""
+"""TensorRT through pycuda: one stream, one set of buffers and one scratch block, shared by all
+paths.
+"""
 
 import contextlib
 import logging
@@ -18,7 +20,13 @@ from limphome.runtime.inference.backends.tensorrt.buffers import Buffers
 from limphome.runtime.inference.backends.tensorrt.cuda_context import CudaContext, primary_context
 from limphome.runtime.inference.backends.tensorrt.cuda_graphs import CudaGraph, find_graph_driver
 from limphome.runtime.inference.backends.tensorrt.engines import Engines
-from limphome.runtime.inference.bundle import LOGITS_OUTPUT, PRESENT_INPUT, Bundle, ModelPath, input_name
+from limphome.runtime.inference.bundle import (
+    LOGITS_OUTPUT,
+    PRESENT_INPUT,
+    Bundle,
+    ModelPath,
+    input_name,
+)
 from limphome.runtime.subsets import mask_of
 
 log = logging.getLogger(__name__)
@@ -38,7 +46,10 @@ def tensor_names(engine: Any) -> list[str]:
 
 
 class _Resources:
-    """What a back end has on the GPU. It stands apart so that it can be released once that is gone."""
+    """What a back end has on the GPU.
+
+    It stands apart so that it can be released once that is gone.
+    """
 
     buffers: Buffers
 
@@ -55,7 +66,8 @@ class _Resources:
         """Free each thing before what it rests on."""
         with self.lock, self._context:
             if self.stream is not None:
-                with contextlib.suppress(self._cuda.Error):  # a failed tick may have left work queued
+                with contextlib.suppress(self._cuda.Error):
+                    # a failed tick may have left work queued
                     self.stream.synchronize()
             for graph in filter(None, [path.graph for path in self.paths.values()]):
                 graph.close()
@@ -67,13 +79,17 @@ class _Resources:
 
 
 class TensorRtBackend(Backend):
-    """Leaves no CUDA context current between calls. If nobody closes it, it closes when dropped or at exit."""
+    """Leaves no CUDA context current between calls.
+
+    If nobody closes it, it closes when dropped or at exit.
+    """
 
     name = "tensorrt"
 
     def __init__(self, bundle: Bundle, *, mapped: bool | None = None) -> None:
         super().__init__(bundle)
-        self.cuda, device = discovery.find_gpu()  # first: loading an engine with no driver can crash
+        # first: loading an engine with no driver can crash
+        self.cuda, device = discovery.find_gpu()
         self._trt = discovery.find_tensorrt()
         self.description = f"{discovery.title_of(self._trt)} on {device.name()}"
         self.integrated = bool(device.get_attribute(self.cuda.device_attribute.INTEGRATED))
@@ -115,21 +131,32 @@ class TensorRtBackend(Backend):
             log.warning("TensorRT refuses %s, so it is built again.", self.cache.file_of(path))
             engine = self._gpu.runtime.deserialize_cuda_engine(self.cache.build(path))
             if engine is None:
-                raise CheckError(f"{self.description} cannot load {self.cache.file_of(path)}, freshly built.")
+                raise CheckError(
+                    f"{self.description} cannot load {self.cache.file_of(path)}, freshly built."
+                )
         return engine
 
     def _make_paths(self) -> None:
         scratch_size = max(1, *(engine.device_memory_size_v2 for engine in self.engines.values()))
         scratch = self._gpu.buffers.allocate(scratch_size)
         for graph, engine in self.engines.items():
-            context = engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            context = engine.create_execution_context(
+                self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
+            )
             if context is None:
                 raise ExecutionError(f"there is no context for {graph}")
             context.set_device_memory(scratch, scratch_size)
             names = tensor_names(engine)
-            if not all(context.set_tensor_address(name, self._gpu.buffers.addresses[name]) for name in names):
+            if not all(
+                context.set_tensor_address(name, self._gpu.buffers.addresses[name])
+                for name in names
+            ):
                 raise ExecutionError(f"an address for {graph} was refused")
-            sensors = [index for index, sensor in enumerate(self.bundle.rig.sensors) if input_name(sensor) in names]
+            sensors = [
+                index
+                for index, sensor in enumerate(self.bundle.rig.sensors)
+                if input_name(sensor) in names
+            ]
             self._gpu.paths[graph] = _Path(
                 context, sensors, PRESENT_INPUT in names, self._gpu.buffers.upload_for(names)
             )
@@ -142,9 +169,13 @@ class TensorRtBackend(Backend):
             self._enqueue(path)
             self._gpu.stream.synchronize()
             try:
-                path.graph = CudaGraph(driver, self._gpu.stream.handle, partial(self._enqueue, path))
+                path.graph = CudaGraph(
+                    driver, self._gpu.stream.handle, partial(self._enqueue, path)
+                )
             except (self.cuda.Error, ExecutionError, RuntimeError) as error:
-                log.warning("%s runs without a CUDA graph, since its capture failed: %s.", name, str(error))
+                log.warning(
+                    "%s runs without a CUDA graph, since its capture failed: %s.", name, str(error)
+                )
 
     def _enqueue(self, path: _Path) -> None:
         buffers = self._gpu.buffers

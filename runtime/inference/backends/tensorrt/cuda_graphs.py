@@ -1,4 +1,6 @@
-"""CUDA graphs, which launch a whole tick in one call. pycuda has none, so they need `cuda-bindings`."""
+"""CUDA graphs, which launch a whole tick in one call. pycuda has none, so they need
+`cuda-bindings`.
+"""
 
 import importlib
 from collections.abc import Callable
@@ -21,7 +23,10 @@ def _checked(call: str, status: Any, *values: Any) -> Any:
 
 
 class CudaGraph:
-    """What `enqueue` puts on the stream. It must have run once before: TensorRT does deferred work then."""
+    """What `enqueue` puts on the stream.
+
+    It must have run once before: TensorRT does deferred work then.
+    """
 
     def __init__(self, driver: Any, stream_handle: int, enqueue: Callable[[], None]) -> None:
         self._driver = driver
@@ -32,7 +37,8 @@ class CudaGraph:
         try:
             try:
                 enqueue()
-            finally:  # or the stream would stay in capture, and be of no use to the path without a graph
+            finally:
+                # or the stream would stay in capture, and be of no use to the path without a graph
                 graph = _checked("cuStreamEndCapture", *driver.cuStreamEndCapture(self._stream))
             self._executable = _checked("cuGraphInstantiate", *driver.cuGraphInstantiate(graph, 0))
         finally:

@@ -27,10 +27,13 @@ def find_tensorrt() -> Any:
                 continue
             raise UnavailableError(f"{name} is installed, but does not load: {error}") from error
         if not is_rtx(trt) and tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST_TENSORRT:
-            raise UnavailableError(f"TensorRT {trt.__version__} is too old: 10.3 (JetPack 6.1) or later is needed")
+            raise UnavailableError(
+                f"TensorRT {trt.__version__} is too old: 10.3 (JetPack 6.1) or later is needed"
+            )
         return trt
     raise UnavailableError(
-        "TensorRT is not installed (on a Jetson, make the virtual environment with --system-site-packages)"
+        "TensorRT is not installed (on a Jetson, make the virtual environment with "
+        "--system-site-packages)"
     )
 
 
@@ -39,7 +42,9 @@ def find_gpu() -> tuple[Any, Any]:
     try:
         cuda = importlib.import_module("pycuda.driver")
     except ImportError as error:
-        raise UnavailableError(f"pycuda, from the `jetson` extra, does not load ({error})") from error
+        raise UnavailableError(
+            f"pycuda, from the `jetson` extra, does not load ({error})"
+        ) from error
     try:
         cuda.init()
         return cuda, cuda.Device(0)

@@ -32,7 +32,11 @@ def _read_sealed(path: Path) -> bytes | None:
     """Return the file if it is as it was written. TensorRT may crash on one that is not."""
     try:
         content = path.read_bytes()
-        return content if sha256(content).encode() == path.with_suffix(".sha256").read_bytes() else None
+        return (
+            content
+            if sha256(content).encode() == path.with_suffix(".sha256").read_bytes()
+            else None
+        )
     except OSError:
         return None
 
@@ -43,7 +47,11 @@ class Engines:
     def __init__(self, bundle: Bundle, trt: Any, device: Any | None) -> None:
         self._bundle = bundle
         self._trt = trt
-        gpu = "no GPU" if device is None else "{} sm{}{}".format(device.name(), *device.compute_capability())
+        gpu = (
+            "no GPU"
+            if device is None
+            else "{} sm{}{}".format(device.name(), *device.compute_capability())
+        )
         self._facts = {
             "GPU": f"{gpu} {platform.machine()}",
             "compiler": discovery.title_of(trt),
@@ -81,14 +89,20 @@ class Engines:
     def _why(self, lacking: list[ModelPath]) -> str:
         if self._folder.exists():
             files = map(self.file_of, lacking)
-            return ", ".join(f"{file.name} is {'damaged' if file.exists() else 'missing'}" for file in files)
-        for file in sorted(self._folder.parent.glob(f"*/{FACTS_FILE}"), key=lambda file: -file.stat().st_mtime):
+            return ", ".join(
+                f"{file.name} is {'damaged' if file.exists() else 'missing'}" for file in files
+            )
+        for file in sorted(
+            self._folder.parent.glob(f"*/{FACTS_FILE}"), key=lambda file: -file.stat().st_mtime
+        ):
             try:
                 old = msgspec.json.decode(file.read_bytes(), type=dict[str, str])
             except msgspec.DecodeError:
                 continue
             changes = [
-                f"{key} was {old.get(key)} and is {now}" for key, now in self._facts.items() if old.get(key) != now
+                f"{key} was {old.get(key)} and is {now}"
+                for key, now in self._facts.items()
+                if old.get(key) != now
             ]
             return f"those in the bundle are stale ({'; '.join(changes)})"
         return "the bundle has none yet"
@@ -105,7 +119,9 @@ class Engines:
         # The parser also "succeeds" on a file that holds no graph.
         if not parsed or not network.num_layers:
             problems = "; ".join(str(parser.get_error(index)) for index in range(parser.num_errors))
-            raise CheckError(f"{discovery.title_of(trt)} cannot read {graph}: {problems or 'it has no layers'}")
+            raise CheckError(
+                f"{discovery.title_of(trt)} cannot read {graph}: {problems or 'it has no layers'}"
+            )
         config = builder.create_builder_config()
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, WORKSPACE_BYTES)
         config.clear_flag(trt.BuilderFlag.TF32)  # on by default, with a 10-bit mantissa

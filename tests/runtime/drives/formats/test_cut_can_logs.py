@@ -16,7 +16,11 @@ from support.rigs import make_rig
 FRAMES = traffic(42)
 DATA_FRAMES = traffic(42, remote=False)
 CLASSIC = [frame for frame in FRAMES if len(frame[2]) <= 8]
-SHORT = [frame for frame in traffic(120, remote=False) if len(frame[2]) <= 8 and not frame[1] & EXTENDED_FLAG]
+SHORT = [
+    frame
+    for frame in traffic(120, remote=False)
+    if len(frame[2]) <= 8 and not frame[1] & EXTENDED_FLAG
+]
 
 # By name: the frames, and what writes them, given a path that it may use.
 LOGS = {
@@ -31,14 +35,22 @@ LOGS = {
     "canedge.csv": (FRAMES, lambda _, frames: can_logs.canedge_csv(frames)),
     "plain.blf": (
         FRAMES,
-        lambda path, frames: by_python_can(path, frames, compression_level=0, max_container_size=500),
+        lambda path, frames: by_python_can(
+            path, frames, compression_level=0, max_container_size=500
+        ),
     ),
-    "packed.blf": (FRAMES, lambda path, frames: by_python_can(path, frames, max_container_size=500)),
+    "packed.blf": (
+        FRAMES,
+        lambda path, frames: by_python_can(path, frames, max_container_size=500),
+    ),
     "canedge.mf4": (DATA_FRAMES, lambda _, frames: can_logs.canedge_mf4(frames)),
     "plain.mf4": (SHORT, lambda _, frames: can_logs.sorted_mf4(frames, "plain")),
     "packed.mf4": (SHORT, lambda _, frames: can_logs.sorted_mf4(frames, "deflate")),
     "transposed.mf4": (SHORT, lambda _, frames: can_logs.sorted_mf4(frames, "transposed")),
-    "unlisted.mf4": (SHORT, lambda _, frames: can_logs.sorted_mf4(frames, "deflate", unfinished_list=True)),
+    "unlisted.mf4": (
+        SHORT,
+        lambda _, frames: can_logs.sorted_mf4(frames, "deflate", unfinished_list=True),
+    ),
     "python-can.mf4": (DATA_FRAMES, by_python_can),
 }
 TEXT_LOGS = [name for name in LOGS if not name.endswith(("blf", "mf4"))]
@@ -65,7 +77,9 @@ def frames_or_refusal(path):
 
 @pytest.mark.parametrize("gzipped", [False, True])
 @pytest.mark.parametrize("name", LOGS)
-def test_a_log_cut_at_any_byte_gives_its_first_frames_or_says_why_not(tmp_path, caplog, name, gzipped):
+def test_a_log_cut_at_any_byte_gives_its_first_frames_or_says_why_not(
+    tmp_path, caplog, name, gzipped
+):
     content = content_of(name, tmp_path)
     content = gzip.compress(content, mtime=0) if gzipped else content
     path = tmp_path / f"{name}{'.gz' * gzipped}"
@@ -77,7 +91,8 @@ def test_a_log_cut_at_any_byte_gives_its_first_frames_or_says_why_not(tmp_path, 
     for size in sorted(random.Random(name).sample(range(1, len(content)), 4 if gzipped else 16)):
         caplog.clear()
         path.write_bytes(content[:size])
-        if name.endswith("csv") and not can_logs.reader_for(path):  # too little of its header is left
+        if name.endswith("csv") and not can_logs.reader_for(path):
+            # too little of its header is left
             assert not counts
             continue
         found, refusal = frames_or_refusal(path)
@@ -86,7 +101,9 @@ def test_a_log_cut_at_any_byte_gives_its_first_frames_or_says_why_not(tmp_path, 
             assert not any(counts), size
             continue
         assert found == whole[: len(found)], size
-        assert caplog.text or not (gzipped or name.startswith(("plain", "packed", "transposed"))), size
+        assert caplog.text or not (gzipped or name.startswith(("plain", "packed", "transposed"))), (
+            size
+        )
         counts.append(len(found))
     assert counts == sorted(counts)
     if name != "python-can.mf4":  # it describes its records only after the last of them
@@ -102,19 +119,24 @@ def test_a_line_cut_in_its_last_fields_is_never_taken_for_another_frame(tmp_path
         content = write(path, frames[:count])
         for lost in (2, 3, 9 if "candump" in name else 13):
             caplog.clear()
-            found = read(path, content[:-lost] + bytes(lost % 2 * 100))  # what was not written may read as zeros
-            assert found == whole[:count] or (found == whole[: count - 1] and "left out" in caplog.text), content[
-                :-lost
-            ]
+            # what was not written may read as zeros
+            found = read(path, content[:-lost] + bytes(lost % 2 * 100))
+            assert found == whole[:count] or (
+                found == whole[: count - 1] and "left out" in caplog.text
+            ), content[:-lost]
 
 
 @pytest.mark.parametrize("name", TEXT_LOGS)
-def test_a_whole_log_without_its_final_newline_keeps_its_last_frame(tmp_path, caplog, monkeypatch, name):
+def test_a_whole_log_without_its_final_newline_keeps_its_last_frame(
+    tmp_path, caplog, monkeypatch, name
+):
     frames, write = LOGS[name]
     frames = [*frames[:14], (frames[14][0], 0x0AA, b"\x1a\x6f\x1a\x6f")]
     path = tmp_path / name
     content = write(path, frames).rstrip()
-    monkeypatch.setattr(reading, "PIECE_CHARS", content.rfind(b"\n") - 30 * (name == "python-can.asc"))
+    monkeypatch.setattr(
+        reading, "PIECE_CHARS", content.rfind(b"\n") - 30 * (name == "python-can.asc")
+    )
     assert [frame[1:] for frame in read(path, content)] == [frame[1:] for frame in frames]
     assert not caplog.text
 
@@ -132,21 +154,29 @@ def test_a_whole_log_without_its_final_newline_keeps_its_last_frame(tmp_path, ca
         (["can0 0BB#00"], "0AA#1A6F R", True),
     ],
 )
-def test_candumps_last_frame_is_judged_by_the_length_that_its_id_has_had(tmp_path, caplog, earlier, last, whole):
+def test_candumps_last_frame_is_judged_by_the_length_that_its_id_has_had(
+    tmp_path, caplog, earlier, last, whole
+):
     content = "\n".join(f"(1.0) {line}" for line in [*earlier, f"can0 {last}"])
     assert len(read(tmp_path / "bus.log", content.encode())) == len(earlier) + whole
     assert ("cut short" in caplog.text) != whole
 
 
 @pytest.mark.parametrize(("length", "frames"), [("1", 2), ("01", 1)])
-def test_a_trc_that_ends_in_a_length_of_0_is_whole_only_if_its_lengths_are_not_padded(tmp_path, length, frames):
-    content = f";$FILEVERSION=2.1\n;$COLUMNS=N,O,T,B,I,d,L,D\n1 1.0 DT 1 0100 Rx {length} 07\n2 2.0 DT 1 0100 Rx 0"
+def test_a_trc_that_ends_in_a_length_of_0_is_whole_only_if_its_lengths_are_not_padded(
+    tmp_path, length, frames
+):
+    content = (
+        f";$FILEVERSION=2.1\n;$COLUMNS=N,O,T,B,I,d,L,D\n1 1.0 DT 1 0100 Rx {length} 07\n2 2.0 DT "
+        "1 0100 Rx 0"
+    )
     assert len(read(tmp_path / "bus.trc", content.encode())) == frames
 
 
 @pytest.mark.parametrize("zeros", [0, 4096])
 def test_a_canedges_mf4_loses_only_the_frame_that_was_being_written(tmp_path, caplog, zeros):
-    whole = can_logs.canedge_mf4(DATA_FRAMES[:12])  # the last one's bytes have a record of their own
+    # the last one's bytes have a record of their own
+    whole = can_logs.canedge_mf4(DATA_FRAMES[:12])
     start = len(can_logs.canedge_mf4(DATA_FRAMES[:11]))
     for size in range(start + 1, len(whole), 3):
         caplog.clear()
@@ -166,7 +196,10 @@ def test_a_blf_that_was_never_closed_or_ends_in_zeros_is_read_with_a_warning(tmp
     assert "cut short" in caplog.text
 
 
-STEADY = [(1_700_000_001 * 10**9 + number * 10**7, 0x100, bytes([number, 0, 0, 0])) for number in range(40)]
+STEADY = [
+    (1_700_000_001 * 10**9 + number * 10**7, 0x100, bytes([number, 0, 0, 0]))
+    for number in range(40)
+]
 
 
 @pytest.mark.parametrize("name", [name for name in TEXT_LOGS if name != "python-can.asc"])
@@ -196,7 +229,9 @@ def test_a_cut_line_that_the_next_one_runs_into_gives_no_false_frame(tmp_path, c
     assert "left out" in caplog.text
 
 
-def test_a_garbled_bus_name_costs_its_line_but_a_second_bus_or_clock_is_still_refused(tmp_path, caplog):
+def test_a_garbled_bus_name_costs_its_line_but_a_second_bus_or_clock_is_still_refused(
+    tmp_path, caplog
+):
     content = can_logs.candump(STEADY)
     (tmp_path / "bus.log").write_bytes(content.replace(b"can0", b"cqn0", 1))
     assert inspect(RIG, tmp_path).sensors["s"].rows == 39

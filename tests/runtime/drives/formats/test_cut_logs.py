@@ -1,4 +1,6 @@
-"""What a power cut leaves of a table, an array or a bag: the start of its rows, or a message that names the cause."""
+"""What a power cut leaves of a table, an array or a bag: the start of its rows, or a message that
+names the cause.
+"""
 
 import gzip
 import io
@@ -20,7 +22,9 @@ ROWS = random_rows(300)
 
 
 def parquet(folder):
-    pl.DataFrame(ROWS, ["time", "x", "y"], orient="row").write_parquet(folder / "whole", row_group_size=50)
+    pl.DataFrame(ROWS, ["time", "x", "y"], orient="row").write_parquet(
+        folder / "whole", row_group_size=50
+    )
     return (folder / "whole").read_bytes()
 
 
@@ -36,7 +40,9 @@ def mcap_of(rows, compression="NONE", **options):
     schema = writer.register_schema(VECTOR, "ros2msg", b"float64 x\nfloat64 y\nfloat64 z\n")
     channel = writer.register_channel("/v", "cdr", schema)
     for t, message in vectors(rows):
-        writer.add_message(channel, round(t * 1e6) * 1000, bytes(TYPES.serialize_cdr(message, VECTOR)), 0)
+        writer.add_message(
+            channel, round(t * 1e6) * 1000, bytes(TYPES.serialize_cdr(message, VECTOR)), 0
+        )
     writer.finish()
     return file.getvalue()
 
@@ -46,7 +52,9 @@ def ros1(folder, compression=None):
 
 
 def db3(folder):
-    return next(write_bag(folder / "whole", vectors(ROWS), storage="SQLITE3").glob("*.db3")).read_bytes()
+    return next(
+        write_bag(folder / "whole", vectors(ROWS), storage="SQLITE3").glob("*.db3")
+    ).read_bytes()
 
 
 FORMATS = {
@@ -78,7 +86,9 @@ def test_a_file_cut_anywhere_gives_the_start_of_its_rows_or_names_the_cause(tmp_
     assert read_rows(path.parent) == ROWS
     assert not caplog.text
     counts = []
-    for trial, size in enumerate([*np.random.default_rng(1).integers(40, len(data), 10).tolist(), len(data) - 9]):
+    for trial, size in enumerate(
+        [*np.random.default_rng(1).integers(40, len(data), 10).tolist(), len(data) - 9]
+    ):
         caplog.clear()
         path.write_bytes(data[:size] + bytes(trial % 2 * 300))  # some file systems leave zeros
         try:
@@ -88,7 +98,11 @@ def test_a_file_cut_anywhere_gives_the_start_of_its_rows_or_names_the_cause(tmp_
             caplog.handler.stream.write(str(error))
         assert found == ROWS[: len(found)]
         between_lines = name == "s.csv" and b"\n" in data[size - 1 : size + 2]
-        assert between_lines or found == ROWS or re.search("cut|damaged", caplog.text.replace(str(tmp_path), ""))
+        assert (
+            between_lines
+            or found == ROWS
+            or re.search("cut|damaged", caplog.text.replace(str(tmp_path), ""))
+        )
         counts.append(len(found))
     if kind not in ("parquet", "npz"):
         assert len(set(counts)) > 2
@@ -110,7 +124,8 @@ def test_a_last_line_with_no_break_is_kept_if_it_is_known_to_be_whole(
     tmp_path, caplog, monkeypatch, form, header, kept, piece_chars
 ):
     content = table_text(ROWS, form, header).rstrip()
-    monkeypatch.setattr(reading, "PIECE_CHARS", max(piece_chars, content.rindex("\n") - 1))  # it may be a piece alone
+    # it may be a piece alone
+    monkeypatch.setattr(reading, "PIECE_CHARS", max(piece_chars, content.rindex("\n") - 1))
     (tmp_path / "s.csv").write_text(content)
     assert read_rows(tmp_path) == (ROWS if kept else ROWS[:-1])
     assert ("line 301 is left out: it ends the file with no line break" in caplog.text) != kept

@@ -47,14 +47,18 @@ def test_a_garbled_line_costs_that_line_wherever_it_is(tmp_path, caplog, monkeyp
         monkeypatch.setattr(reading, "PIECE_CHARS", len("\n".join(first_piece)))
         (tmp_path / "s.csv").write_bytes(content)
         assert read_rows(tmp_path) == ROWS[:place] + ROWS[place + 1 :]
-        assert f"line {place + 2}" in caplog.text or inspect(RIG, tmp_path).sensors["s"].rejected == 1
+        assert (
+            f"line {place + 2}" in caplog.text or inspect(RIG, tmp_path).sensors["s"].rejected == 1
+        )
 
 
 def test_random_bytes_in_a_line_cost_no_other(tmp_path):
     rng = np.random.default_rng(0)
     alphabet = np.frombuffer(b'""",,,\0\xff\x81.:-e% 19', np.uint8)
     for place in rng.integers(len(ROWS), size=25).tolist():
-        (tmp_path / "s.csv").write_bytes(with_line(place, b"TIME,?" + rng.choice(alphabet, 8).tobytes()))
+        (tmp_path / "s.csv").write_bytes(
+            with_line(place, b"TIME,?" + rng.choice(alphabet, 8).tobytes())
+        )
         assert read_rows(tmp_path) == ROWS[:place] + ROWS[place + 1 :]
 
 
@@ -78,7 +82,11 @@ def test_a_stray_quote_leaves_a_note_of_two_lines_alone(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "message"),
-    [(b'TIME,"1,234.5",2', "not a plain number"), (b'TIME,"1,2', "stray quote"), (b"5000,1,2", "time jumps")],
+    [
+        (b'TIME,"1,234.5",2', "not a plain number"),
+        (b'TIME,"1,2', "stray quote"),
+        (b"5000,1,2", "time jumps"),
+    ],
 )
 def test_a_fault_in_every_tenth_line_is_refused(tmp_path, line, message):
     content = table_text(ROWS)

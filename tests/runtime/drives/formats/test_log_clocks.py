@@ -77,7 +77,12 @@ def test_no_more_than_a_second_of_times_is_kept(tmp_path):
 def test_times_packed_as_hhmmss_are_refused(tmp_path, piece_size, start_s, count):
     minutes, seconds = np.divmod(start_s + np.arange(count) / 10, 60)
     with pytest.raises(InputError, match="packed as HHMMSS"):
-        times_read(tmp_path, "csv", minutes // 60 * 10_000 + minutes % 60 * 100 + seconds, push_rig(rate_hz=10))
+        times_read(
+            tmp_path,
+            "csv",
+            minutes // 60 * 10_000 + minutes % 60 * 100 + seconds,
+            push_rig(rate_hz=10),
+        )
 
 
 @pytest.mark.parametrize(
