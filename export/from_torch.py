@@ -1,15 +1,13 @@
-"""From a model to a bundle, which appears only once it has passed every check."""
+"""Exporting a checkpoint, or any PyTorch module."""
 
 import dataclasses
 import logging
-import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import get_args
 
 import numpy as np
 import torch
-from onnx import ModelProto
 from torch import nn
 
 from limphome.calibration.fit import (
@@ -19,8 +17,16 @@ from limphome.calibration.fit import (
     fit_calibration,
     require_windows,
 )
-from limphome.export.graphs import subgraphs
-from limphome.export.graphs.contract import (
+from limphome.export.graphs.evidence import HeldOut
+from limphome.export.graphs.from_trace import Trace, bundle_from_trace
+from limphome.export.graphs.layouts import (
+    LAYOUTS,
+    checked_subsets,
+    own_subsets,
+)
+from limphome.export.reference.checkpoint import Checkpoint, load_checkpoint
+from limphome.export.torch_models import tracing
+from limphome.export.torch_models.contract import (
     Framed,
     Guarded,
     check_contract,
@@ -29,41 +35,20 @@ from limphome.export.graphs.contract import (
     known_windows,
     logits_of,
 )
-from limphome.export.graphs.tensorrt_checks import check_graph
-from limphome.export.graphs.write_bundle import (
-    BundleDraft,
-    lowered,
-    verify_against_pytorch,
-    verify_baselines,
-)
-from limphome.export.reference.checkpoint import Checkpoint, HeldOut, load_checkpoint
-from limphome.runtime.common.files import new_folder, require_unused
-from limphome.runtime.common.terminal import progress_bar
+from limphome.runtime.common.files import require_unused
 from limphome.runtime.common.types import PathLike
 from limphome.runtime.errors import InputError, suggest
-from limphome.runtime.inference.backends.onnx_runtime import OnnxRuntimeBackend
-from limphome.runtime.inference.backends.selection import build_engines
-from limphome.runtime.inference.backends.tensorrt import discovery
 from limphome.runtime.inference.bundle import (
-    BASELINES_GRAPH,
-    ENCODERS_GRAPH,
-    HEAD_GRAPH,
     Bundle,
     KnownOutputs,
     Precision,
-    load_bundle,
 )
-from limphome.runtime.inference.confidence import named, warn_of_weak_subsets
+from limphome.runtime.inference.confidence import named
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.rig.parse import as_rig
 from limphome.runtime.rig.spec import Rig
-from limphome.runtime.subsets import MAX_SENSORS_FOR_ALL_SUBSETS, key_subsets, ordered, subset_of
 
 log = logging.getLogger(__name__)
-
-LAYOUTS = ("per-subset", "masked")
-MAX_SENSORS_PER_SUBSET = 4
-MAX_PER_SUBSET_BYTES = 128 * 2**20
 
 
 def export(
@@ -81,7 +66,7 @@ def export(
     """
     _check_request(out, layout, precision)
     loaded = load_checkpoint(checkpoint)
-    bundle = _export(loaded, Path(out), _own_subsets(loaded.rig, layout, subsets), precision)
+    bundle = _export(loaded, Path(out), own_subsets(loaded.rig, layout, subsets), precision)
     if loaded.version == 1 and precision == "fp32":  # a lower precision is fitted anew
         _warn_of_old_fits(loaded)
     return bundle
@@ -107,7 +92,7 @@ def export_model(
     _check_request(out, layout, precision)
     check_coverage(coverage)
     rig = as_rig(rig)
-    own = _own_subsets(rig, layout, subsets)
+    own = own_subsets(rig, layout, subsets)
     if isinstance(training_groups, Dataset):
         training = training_groups
         names = training_groups.groups_used()
@@ -117,7 +102,7 @@ def export_model(
             {training_groups} if isinstance(training_groups, str) else set(training_groups)
         )
     drives = list(training.drives if training else ())
-    checked = _checked(rig, own)
+    checked = checked_subsets(rig, own)
     dataset = calibration_windows(rig, calibration_drives, names, drives, checked)
     require_windows(dataset, checked)
     limits = (sensor.frozen_limit for sensor in (training or dataset).rig.sensors)
@@ -128,7 +113,7 @@ def export_model(
         held_out = HeldOut(dataset, checked, dataset_logits(framed, dataset, checked))
         calibration = fit_calibration(dataset, checked, held_out.logits_of, coverage)
         checkpoint = Checkpoint(
-            framed, calibration, held_out, names, drives, (training or dataset).profiles
+            calibration, held_out, names, drives, (training or dataset).profiles, framed
         )
         return _export(checkpoint, Path(out), own, precision)
 
@@ -162,87 +147,18 @@ def _check_request(out: PathLike, layout: str | None, precision: str) -> None:
         )
 
 
-def _own_subsets(
-    rig: Rig, layout: str | None, subsets: Iterable[Sequence[str]]
-) -> list[int] | None:
-    """Return the subsets that get their own graph, or None to decide by size."""
-    listed = ordered(subset_of(names, rig.sensor_names) for names in subsets)
-    if 0 in listed:
-        raise InputError("A subset needs at least one sensor.")
-    if listed or layout == "masked":
-        return listed
-    if layout is None:
-        return None if len(rig.sensors) <= MAX_SENSORS_PER_SUBSET else []
-    if len(rig.sensors) > MAX_SENSORS_FOR_ALL_SUBSETS:
-        raise InputError(
-            f"{len(rig.sensors)} sensors have too many subsets for a graph each; the limit is "
-            f"{MAX_SENSORS_FOR_ALL_SUBSETS} sensors. List the subsets that should have their own."
-        )
-    return key_subsets(len(rig.sensors))
-
-
-def _checked(rig: Rig, own: list[int] | None) -> list[int]:
-    return ordered([*key_subsets(len(rig.sensors)), *(own or ())])
-
-
-def _tick_graphs(
-    masked: ModelProto, rig: Rig, own: list[int] | None
-) -> dict[int | None, ModelProto]:
-    """Return the graph of each path, with the masked one under None."""
-    found: dict[int | None, ModelProto] = {}
-    subsets = key_subsets(len(rig.sensors)) if own is None else own
-    for subset in progress_bar("Folding", "graph", subsets):
-        found[subset] = subgraphs.subset_graph(masked, rig, subset)
-        if own is None and sum(graph.ByteSize() for graph in found.values()) > MAX_PER_SUBSET_BYTES:
-            log.info(
-                "A graph for each subset would take over %d MB, so the layout is masked.",
-                MAX_PER_SUBSET_BYTES >> 20,
-            )
-            found = {}
-            break
-    if len(found) < 2 ** len(rig.sensors) - 1:
-        found[None] = masked
-    return found
-
-
 def _export(
     checkpoint: Checkpoint, out: Path, own: list[int] | None, precision: Precision
 ) -> Bundle:
     rig = checkpoint.rig
     windows = known_windows(checkpoint.held_out.dataset)
-    checked = _checked(checkpoint.rig, own)
-    traced = subgraphs.trace(Guarded(checkpoint.model, windows).eval(), rig, windows)
-    masked = subgraphs.masked_graph(traced)
-    check_graph(masked)
-    # The expected outputs come from the bare module on real windows, so they hold the guard to
-    # account too.
-    known = KnownOutputs(
-        windows,
-        np.array(checked),
-        np.stack([logits_of(checkpoint.model, windows, subset) for subset in checked]),
-    )
-    batched = dict(
-        zip((ENCODERS_GRAPH, HEAD_GRAPH), subgraphs.split_at_presence(traced), strict=True)
-    )
+    checked = checked_subsets(rig, own)
+    graph = tracing.trace(Guarded(checkpoint.model, windows).eval(), rig, windows)
+    # These come from the bare module on real windows, so they also check the guard.
+    logits = np.stack([logits_of(checkpoint.model, windows, subset) for subset in checked])
+    known = KnownOutputs(windows, np.array(checked), logits)
+    baselines = None
     if checkpoint.baselines:
-        batched[BASELINES_GRAPH] = subgraphs.trace_baselines(checkpoint.baselines, rig, windows)
-    contents = BundleDraft(checkpoint, known, _tick_graphs(masked, rig, own), batched)
-    with tempfile.TemporaryDirectory() as scratch:
-        exact = contents.write(Path(scratch, "exact"))
-        verify_against_pytorch(exact)
-        if checkpoint.baselines:
-            verify_baselines(
-                exact, checkpoint.baselines(*map(torch.tensor, windows)).detach().numpy()
-            )
-        if precision != "fp32":
-            contents = lowered(contents, exact, precision, Path(scratch, "lowered"))
-    with new_folder(out) as draft:
-        OnnxRuntimeBackend(contents.write(draft)).checked().close()
-        try:
-            build_engines(draft)
-        except discovery.UnavailableError as reason:
-            log.info(
-                "No engines were built: %s. `limphome build` makes them on the device.", reason
-            )
-    warn_of_weak_subsets(contents.checkpoint.calibration, rig.accuracy_floor)
-    return load_bundle(out)
+        baseline_logits = checkpoint.baselines(*map(torch.tensor, windows)).detach().numpy()
+        baselines = tracing.trace_baselines(checkpoint.baselines, rig, windows), baseline_logits
+    return bundle_from_trace(Trace(graph, known, baselines), checkpoint, out, own, precision)

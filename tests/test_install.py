@@ -16,6 +16,7 @@ from support.commands import limphome
 pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[1]
+DEVICE_PYTHON = ROOT / "build/python3.10/bin/python"  # as on JetPack 6
 
 
 def environment(folder, *requirements, python=sys.executable):
@@ -76,15 +77,15 @@ def test_the_demo_runs_from_a_git_url(tmp_path):
     )
 
 
-def jetpack_6_environment(folder, *requirements):
-    return environment(
-        folder, *requirements, "numpy==1.26.*", python=ROOT / "build/python3.10/bin/python"
-    )
-
-
 def test_adapters_and_readers_work_with_the_older_libraries_of_jetpack_6(wheel, tmp_path):
-    jetpack_6_environment(
-        tmp_path, f"{wheel}[mf4,ros]", "cantools", "hypothesis", "pytest", "pytest-xdist"
+    environment(
+        tmp_path,
+        f"{wheel}[mf4,ros]",
+        "cantools",
+        "hypothesis",
+        "pytest",
+        "pytest-xdist",
+        python=DEVICE_PYTHON,
     )
     files = ["tests/runtime/links/test_adapters.py", "tests/runtime/drives/formats"]
     done = subprocess.run(
@@ -94,7 +95,7 @@ def test_adapters_and_readers_work_with_the_older_libraries_of_jetpack_6(wheel, 
 
 
 def test_a_copied_bundle_works_with_no_extras(wheel, demo, tmp_path):
-    device = jetpack_6_environment(tmp_path, wheel)
+    device = environment(tmp_path, wheel, "numpy==1.26.*", python=DEVICE_PYTHON)
     assert not list(tmp_path.glob("lib/python*/site-packages/torch*"))
     made = demo[0] / "limphome-demo"
     shutil.copytree(made / "bundle", tmp_path / "bundle")

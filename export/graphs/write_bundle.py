@@ -11,9 +11,9 @@ import numpy as np
 from onnx import ModelProto
 
 from limphome.calibration.fit import fit_calibration
+from limphome.export.graphs.evidence import Evidence
 from limphome.export.graphs.precision import count_lowered, lower
 from limphome.export.graphs.tensorrt_checks import check_graph
-from limphome.export.reference.checkpoint import Checkpoint
 from limphome.runtime.common.files import json_file
 from limphome.runtime.common.terminal import progress_bar, tabulate
 from limphome.runtime.common.types import Floats, Ints
@@ -44,22 +44,22 @@ RANGE_WINDOWS = 512  # for each graph, to find the ranges of its layers
 
 @dataclass(frozen=True)
 class BundleDraft:
-    checkpoint: Checkpoint
+    evidence: Evidence
     known: KnownOutputs
     tick_graphs: Mapping[int | None, ModelProto]  # by subset, with the masked one under None
     batched_graphs: Mapping[str, ModelProto]  # by file
     precision: Precision = "fp32"
 
     def write(self, folder: Path) -> Bundle:
-        checkpoint = self.checkpoint
-        rig = self.checkpoint.rig
+        evidence = self.evidence
+        rig = self.evidence.rig
         paths = []
-        seen = SeenDrives(checkpoint.training_drives, list(checkpoint.held_out.dataset.drives))
+        seen = SeenDrives(evidence.training_drives, list(evidence.held_out.dataset.drives))
         files = {
             **rig.files,
-            formats.CALIBRATION_FILE: json_file(checkpoint.calibration),
+            formats.CALIBRATION_FILE: json_file(evidence.calibration),
             formats.seen_file(formats.CALIBRATION_FILE): json_file(seen),
-            formats.PROFILES_FILE: json_file(checkpoint.profiles),
+            formats.PROFILES_FILE: json_file(evidence.profiles),
             formats.KNOWN_FILE: self.known.encode(rig),
             **{name: graph.SerializeToString() for name, graph in self.batched_graphs.items()},
         }
@@ -73,9 +73,9 @@ class BundleDraft:
                     ModelPath(f"graphs/subset-{digits}.onnx", names_of(subset, rig.sensor_names))
                 )
             files[paths[-1].graph] = graph.SerializeToString()
-        groups = checkpoint.training_groups
+        groups = evidence.training_groups
         calibrations = [formats.CALIBRATION_FILE]
-        version = formats.version_for([checkpoint.calibration])
+        version = formats.version_for([evidence.calibration])
         manifest = Manifest(version, self.precision, paths, groups, calibrations, files={})
         formats.write_bundle_files(folder, manifest, files)
         return load_bundle(folder)
@@ -95,7 +95,7 @@ def _known_logits(backend: Backend, known: KnownOutputs) -> Floats:
     )
 
 
-def verify_against_pytorch(bundle: Bundle) -> None:
+def verify_known_outputs(bundle: Bundle) -> None:
     """Compare every path of an FP32 bundle, and its batched graphs, with the known outputs."""
     known = bundle.known
     choices = np.repeat(known.subsets[:, None], len(known.windows[0]), axis=1)
@@ -131,7 +131,7 @@ def lowered(
 
     Refuses a precision that costs a subset too much accuracy against the FP32 bundle `exact`.
     """
-    held_out = contents.checkpoint.held_out
+    held_out = contents.evidence.held_out
     dataset = held_out.dataset
     subsets = contents.known.subsets.tolist()
     graphs = {}
@@ -151,7 +151,7 @@ def lowered(
     contents = dataclasses.replace(
         contents, tick_graphs=graphs, batched_graphs=baselines, precision=precision
     )
-    confidence = Confidence(contents.checkpoint.calibration, dataset.rig.sensor_names)
+    confidence = Confidence(contents.evidence.calibration, dataset.rig.sensor_names)
     accuracies: dict[int, list[float]] = {}
     with OnnxRuntimeBackend(exact) as before, OnnxRuntimeBackend(contents.write(scratch)) as after:
 
@@ -173,12 +173,12 @@ def lowered(
             return rounded
 
         calibration = fit_calibration(
-            dataset, held_out.subsets, logits_of, contents.checkpoint.calibration.coverage
+            dataset, held_out.subsets, logits_of, contents.evidence.calibration.coverage
         )
         known = dataclasses.replace(contents.known, logits=_known_logits(after, contents.known))
     _judge(accuracies, precision, dataset.rig.sensor_names)
-    checkpoint = dataclasses.replace(contents.checkpoint, calibration=calibration)
-    return dataclasses.replace(contents, checkpoint=checkpoint, known=known)
+    evidence = dataclasses.replace(contents.evidence, calibration=calibration)
+    return dataclasses.replace(contents, evidence=evidence, known=known)
 
 
 def _feeds(dataset: Dataset, subsets: Sequence[int]) -> Iterator[dict[str, Floats]]:

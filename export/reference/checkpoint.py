@@ -14,10 +14,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from limphome.export.graphs.evidence import Evidence, HeldOut
 from limphome.export.reference.model import FusionModel
 from limphome.export.reference.recipe import Design
 from limphome.runtime.common.files import write_whole
-from limphome.runtime.common.types import Floats, Ints, PathLike
+from limphome.runtime.common.types import PathLike
 from limphome.runtime.common.versions import Versioned, decode_versioned, sha256
 from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.core.windows import Windows
@@ -66,35 +67,11 @@ class Baselines(nn.Module):
 
 
 @dataclass(frozen=True)
-class HeldOut:
-    """The windows that confidence is fitted on, and their logits from a model that never saw their
-    group.
-    """
-
-    dataset: Dataset
-    subsets: Sequence[int]
-    logits: Floats  # [subsets, examples, classes]
-
-    def logits_of(self, subset: int, examples: Ints) -> Floats:
-        logits: Floats = self.logits[self.subsets.index(subset), examples]
-        return logits
-
-
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Evidence):
     model: nn.Module
-    calibration: Calibration
-    held_out: HeldOut
-    training_groups: list[str]
-    training_drives: list[DriveFingerprint]
-    profiles: list[SensorProfile]
     baselines: Baselines | None = None
     design: Design | None = None  # None for a user's own model
     version: int = CHECKPOINT_VERSION  # of the file that it was read from
-
-    @property
-    def rig(self) -> Rig:
-        return self.held_out.dataset.rig
 
 
 class _Metadata(Versioned, frozen=True):
@@ -188,12 +165,12 @@ def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) 
     present, labels, groups = (arrays[f"held_out.{name}"] for name in EXAMPLE_ARRAYS)
     dataset = Dataset(rig, windows, present, labels, groups, metadata.group_names)
     return Checkpoint(
-        model,
         metadata.calibration,
         HeldOut(dataset, metadata.subsets, arrays["held_out.logits"]),
         metadata.training_groups,
         metadata.training_drives,
         metadata.profiles,
+        model,
         baselines,
         design,
         metadata.version,

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from limphome.calibration.fit import MIN_WINDOWS, fit_calibration, windows_to_fit
+from limphome.export.graphs.evidence import HeldOut
 from limphome.export.parts.dropout import SubsetSampler
-from limphome.export.reference.checkpoint import Baselines, Checkpoint, HeldOut, save_checkpoint
+from limphome.export.reference.checkpoint import Baselines, Checkpoint, save_checkpoint
 from limphome.export.reference.features import Statistics
 from limphome.export.reference.folds import NO_FOLD, deal_folds
 from limphome.export.reference.model import FusionModel, Learner
@@ -116,12 +117,12 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
     groups = dataset.groups_used()
     drives = list(dataset.drives)
     return Checkpoint(
-        fused.model.eval(),
         calibration,
         held_out,
         groups,
         drives,
         profiles,
+        fused.model.eval(),
         baselines,
         recipe.design,
     )

@@ -18,6 +18,7 @@ class ConsumerQueue(Generic[T]):
     """
 
     def __init__(self, name: str, consume: Callable[[T], object], room: int) -> None:
+        self.name = name
         self._consume = consume
         self._waiting: deque[T] = deque(maxlen=room)
         self._wake = threading.Event()

@@ -3,9 +3,8 @@
 import contextlib
 import os
 from collections.abc import Callable
-from copy import copy
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,15 +17,19 @@ from limphome.runtime.inference.backends.fallback import Fallback
 from limphome.runtime.inference.predictor import Prediction, Predictor
 from limphome.runtime.live.consumer_queue import ConsumerQueue
 from limphome.runtime.live.host import HostWatch
+from limphome.runtime.live.journal import Journal
 from limphome.runtime.live.monitor import Monitor, RunSummary, Status
-from limphome.runtime.live.sinks.can import encode_output
-from limphome.runtime.live.sinks.log import Journal
+from limphome.runtime.live.sinks.base import Sink
+from limphome.runtime.live.sinks.callback import CallbackSink
+from limphome.runtime.live.sinks.can import CanSink
 from limphome.runtime.live.status_socket import StatusServer
 from limphome.runtime.recording import records
 from limphome.runtime.recording.records import Event, HostState, encode_prediction, events_of
 from limphome.runtime.recording.writer import Recorder
 from limphome.runtime.rig.spec import CanLink, Rig
 from limphome.runtime.subsets import subset_of
+
+T = TypeVar("T")
 
 STATUS_NS = 200 * MILLISECOND
 HOST_NS = 5 * SECOND
@@ -68,22 +71,29 @@ class Session(contextlib.ExitStack):
         self._host = HostWatch()
         self._journal = self.enter_context(contextlib.closing(Journal()))
         self._server = self.enter_context(contextlib.closing(StatusServer()))
-        consumers: dict[str, tuple[Callable[[Any], object] | None, int]] = {
-            "on_prediction": (
-                hooks.on_prediction,
-                max(MIN_WAITING, round(CONSUMER_LAG_S * rig.tick_hz)),
-            ),
-            "on_status": (hooks.on_status, 1),
-            "the watch on the host": (HostWatch.look, 1),
-        }
-        self._outlets = {
-            name: self.enter_context(contextlib.closing(ConsumerQueue(name, consume, room)))
-            for name, (consume, room) in consumers.items()
-            if consume
-        }
+        self._queues: list[ConsumerQueue[Any]] = []
+        self._sinks = self._open_sinks()
+        self._status_queue = self._queue("on_status", hooks.on_status) if hooks.on_status else None
+        self._host_queue = self._queue("the watch on the host", HostWatch.look)
         self._status_due_ns = self._host_due_ns = 0
         self._recorded_host = self._host.state
         self._told = set[str]()
+
+    def _queue(self, name: str, consume: Callable[[T], object], room: int = 1) -> ConsumerQueue[T]:
+        queue = self.enter_context(contextlib.closing(ConsumerQueue(name, consume, room)))
+        self._queues.append(queue)
+        return queue
+
+    def _open_sinks(self) -> list[Sink]:
+        """The vehicle's bus comes first, since each sink delays those after it."""
+        sinks: list[Sink] = []
+        if self._model and self._rig.output:
+            sinks.append(CanSink(self._rig, self._rig.output, self._model.send))
+        if self._hooks.on_prediction:
+            room = max(MIN_WAITING, round(CONSUMER_LAG_S * self._rig.tick_hz))
+            queue = self._queue("on_prediction", self._hooks.on_prediction, room)
+            sinks.append(CallbackSink(queue))
+        return sinks
 
     def _note_failure(self, t_ns: int, problem: str) -> None:
         self._failures.append(Event(t_ns, "problem", detail=problem))
@@ -103,8 +113,6 @@ class Session(contextlib.ExitStack):
             messages += self._report(t_ns, events)
         self._journal.add(tick, events, prediction)
         self._recorder.add(tick, events, messages)
-        if prediction and self._hooks.on_prediction:
-            self._outlets["on_prediction"].put(copy(prediction))
         if self._hooks.heartbeat and tick.number is not None:
             self._hooks.heartbeat()
 
@@ -115,10 +123,8 @@ class Session(contextlib.ExitStack):
         (prediction,) = self._predictor.predict(step)
         t_ns = step.block.until_ns
         prediction.latency_ms = round((model.now_ns() - t_ns) / MILLISECOND, 3)
-        output = self._rig.output
-        if output:
-            frame = encode_output(self._rig, prediction, self.summary.ticks)
-            self.summary.unsent += not model.send(output.link, output.frame_id, frame)
+        for sink in self._sinks:
+            sink.put(prediction)
         failure = model.backend.take_failure()
         if failure:
             events.append(Event(t_ns, "backend", model.backend.description, failure))
@@ -133,11 +139,11 @@ class Session(contextlib.ExitStack):
         status = self._status(t_ns)
         self._server.publish(status)
         self._journal.add_status(status)
-        if self._hooks.on_status:
-            self._outlets["on_status"].put(status)
+        if self._status_queue:
+            self._status_queue.put(status)
         if t_ns >= self._host_due_ns:
             self._host_due_ns = t_ns + HOST_NS
-            self._outlets["the watch on the host"].put(self._host)
+            self._host_queue.put(self._host)
         messages = [(records.HEALTH_TOPIC, msgspec.json.encode(status.sensors))]
         if status.host is not self._recorded_host and status.host != HostState():
             self._recorded_host = status.host
@@ -145,19 +151,9 @@ class Session(contextlib.ExitStack):
         return messages
 
     def _problems(self) -> list[str]:
-        found = [
-            f"{name} has failed: {outlet.failure!r}."
-            for name, outlet in self._outlets.items()
-            if outlet.failure
-        ]
-        if self._hooks.on_prediction and self._outlets["on_prediction"].lost:
-            found.append("The consumer of the predictions is too slow, and loses the oldest.")
-        if self._rig.output and self.summary.unsent:
-            found.append(
-                f"Link {self._rig.output.link} has not taken every prediction: it is down, or its "
-                "queue is full."
-            )
-        return found
+        failed = [queue for queue in self._queues if queue.failure]
+        problems = [f"{queue.name} has failed: {queue.failure!r}." for queue in failed]
+        return problems + [problem for sink in self._sinks for problem in sink.problems()]
 
     def _status(self, t_ns: int) -> Status:
         monitor = self._monitor
@@ -190,16 +186,14 @@ class Session(contextlib.ExitStack):
         Raises CheckError if the recording has a gap, or a thread has failed.
         """
         self.summary.folder = self._recorder.folder
-        self.summary.undelivered = (
-            self._outlets["on_prediction"].lost if self._hooks.on_prediction else 0
-        )
+        for sink in self._sinks:
+            sink.count_losses(self.summary)
         if self._recorder.problem:
             raise CheckError(
                 f"The recording {self._recorder.folder} is incomplete: {self._recorder.problem}."
             )
-        for name, outlet in self._outlets.items():
-            if outlet.failure:
-                raise CheckError(
-                    f"During the run, {name} failed: {outlet.failure!r}."
-                ) from outlet.failure
+        for queue in self._queues:
+            if queue.failure:
+                problem = f"During the run, {queue.name} failed: {queue.failure!r}."
+                raise CheckError(problem) from queue.failure
         return self.summary

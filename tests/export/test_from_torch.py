@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from limphome.calibration import audit
-from limphome.export import Recipe, export, export_model, from_torch, train
-from limphome.export.graphs import subgraphs
+from limphome.export import Recipe, export, export_model, train
+from limphome.export.graphs import layouts, subgraphs
 from limphome.runtime import CheckError, InputError, load_bundle, load_dataset, replay
 
 
@@ -55,7 +55,7 @@ def test_listed_subsets_get_their_own_graph_and_the_masked_one_serves_the_rest(
 
 
 def test_large_graphs_make_the_default_masked(bare_checkpoint, tmp_path, monkeypatch):
-    monkeypatch.setattr(from_torch, "MAX_PER_SUBSET_BYTES", 500_000)
+    monkeypatch.setattr(layouts, "MAX_PER_SUBSET_BYTES", 500_000)
     assert list(export(bare_checkpoint, tmp_path / "out").paths) == [None]
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from limphome.runtime import Status
 from limphome.runtime.common.terminal import tabulate
-from limphome.runtime.live.sinks.log import answer_line, host_line
+from limphome.runtime.live.journal import answer_line, host_line
 from limphome.runtime.recording.array_budget import BUDGET_KEY, SOME_ARRAYS
 from limphome.runtime.recording.backlog import EVERYTHING
 from limphome.runtime.subsets import text_of

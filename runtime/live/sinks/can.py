@@ -2,15 +2,14 @@
 
 import re
 import struct
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
 
 from limphome.runtime.decoders.checksums import CHECKSUMS
-from limphome.runtime.rig.spec import NO_CLASS, OUTPUT_MESSAGE, Rig
+from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.live.monitor import RunSummary
+from limphome.runtime.live.sinks.base import Sink
+from limphome.runtime.rig.spec import NO_CLASS, OUTPUT_MESSAGE, Output, Rig
 from limphome.runtime.subsets import subset_of
-
-if TYPE_CHECKING:
-    from limphome.runtime.inference.predictor import Prediction
 
 CONFIDENCE_STEP = 0.004
 STATUSES = (None, "no_sensors", "below_floor", "non_finite_output")
@@ -18,7 +17,33 @@ STATUSES = (None, "no_sensors", "below_floor", "non_finite_output")
 _BODY = struct.Struct("<BBIB")
 
 
-def encode_output(rig: Rig, prediction: "Prediction", count: int) -> bytes:
+class CanSink(Sink):
+    """Sends each prediction at once, or counts it as unsent if the link will not take it."""
+
+    def __init__(self, rig: Rig, output: Output, send: Callable[[str, int, bytes], bool]) -> None:
+        self._rig = rig
+        self._output = output
+        self._send = send
+        self._frames = 0
+        self._unsent = 0
+
+    def put(self, prediction: Prediction) -> None:
+        payload = encode_output(self._rig, prediction, self._frames)
+        self._frames += 1
+        if not self._send(self._output.link, self._output.frame_id, payload):
+            self._unsent += 1
+
+    def problems(self) -> list[str]:
+        if not self._unsent:
+            return []
+        link = self._output.link
+        return [f"Link {link} has not taken every prediction: it is down, or its queue is full."]
+
+    def count_losses(self, summary: RunSummary) -> None:
+        summary.unsent = self._unsent
+
+
+def encode_output(rig: Rig, prediction: Prediction, count: int) -> bytes:
     """Confidence is rounded down, so the frame never claims more than the model does."""
     body = _BODY.pack(
         NO_CLASS if prediction.label is None else rig.classes.index(prediction.label),

@@ -6,10 +6,10 @@ import torch
 
 from limphome.calibration import audit
 from limphome.export import Recipe, train
-from limphome.export.graphs.contract import logits_of
 from limphome.export.reference import training
 from limphome.export.reference.checkpoint import load_checkpoint
 from limphome.export.reference.folds import NO_FOLD, deal_folds
+from limphome.export.torch_models.contract import logits_of
 from limphome.runtime import Dataset, InputError, load_dataset
 from limphome.runtime.core.windows import Windows
 from support.commands import refusal

@@ -6,8 +6,8 @@ TensorRT runs over the test double, and on a GPU if there is one.
 import numpy as np
 import pytest
 
-from limphome.export.graphs.contract import logits_of
 from limphome.export.reference.checkpoint import load_checkpoint
+from limphome.export.torch_models.contract import logits_of
 from limphome.runtime import CheckError, load_bundle
 from limphome.runtime.core.windows import Windows
 from limphome.runtime.inference.backends.base import TOLERANCES, hide_absent, logit_error

@@ -12,7 +12,7 @@ from limphome.runtime.common.types import SECOND
 from limphome.runtime.inference.predictor import Prediction
 from limphome.runtime.live.consumer_queue import ConsumerQueue
 from limphome.runtime.live.monitor import Status
-from limphome.runtime.live.sinks.scoreboard import Scoreboard
+from limphome.runtime.live.scoreboard import Scoreboard
 from limphome.runtime.recording.array_budget import SOME_ARRAYS
 from limphome.runtime.recording.backlog import EVERYTHING
 from limphome.runtime.recording.records import Event, HostState
