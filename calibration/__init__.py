@@ -1,6 +1,4 @@
-"""Fitting calibrations, and auditing how good the answers are. docs/api.md describes the names
-below.
-"""
+"""Fitting calibrations, and auditing the answers. docs/api.md describes the names below."""
 
 from limphome.calibration.auditing.report.render import report_html
 from limphome.calibration.auditing.run import Audit, Limits, audit

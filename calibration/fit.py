@@ -20,7 +20,7 @@ from limphome.runtime.subsets import names_of, text_of
 
 COVERAGE = 0.9
 MIN_WINDOWS = 20
-# fitted on, spread evenly over the drives; more would not move the fit
+# Fitted on, spread evenly over the drives; more would not move the fit.
 WINDOW_RANGE = (2000, 20_000)
 MAX_LOGITS = 8_000_000  # of all subsets together
 
@@ -34,9 +34,7 @@ def fit_subset(
 
 
 def measured(fit: SubsetFit, logits: Floats, labels: Ints, coverage: float) -> SubsetFit:
-    """Return the fit with the threshold and the accuracy that its probabilities have on these
-    windows.
-    """
+    """Return the fit with its threshold and accuracy as measured on these windows."""
     probs = fit.probs(logits)
     truth = np.sort(probs[np.arange(len(labels)), labels])
     # Split conformal prediction: the truth may fall below the threshold in this many windows.

@@ -1,6 +1,4 @@
-"""Finding how a subset's logits become probabilities, whatever their scale and however little they
-know.
-"""
+"""Fitting how a subset's logits become probabilities, at any scale of logits."""
 
 import math
 from dataclasses import dataclass
@@ -22,7 +20,7 @@ WILD_SPREAD = 10  # times the usual one
 # Knowledge is measured as the part of the cross-entropy of the classes' shares that the logits
 # save.
 EVIDENT_KNOWLEDGE = 0.05  # this much needs no further test
-# a temperature serves alone if it gives this part of what it would with biases
+# A temperature serves alone if it gives this part of what it would with biases.
 KEPT_KNOWLEDGE = 0.5
 BLOCKS = 20
 STANDARD_ERRORS = 2.5
@@ -133,9 +131,7 @@ def _tamed(logits: Floats | Doubles) -> tuple[Doubles, float]:
 
 
 def _fit_slope_and_biases(logits: Doubles, labels: Ints, shares: Doubles) -> tuple[float, Doubles]:
-    """Minimise the cross-entropy of `slope * logits + biases` by Newton's method, starting from the
-    shares.
-    """
+    """Minimise the cross-entropy of `slope * logits + biases`, by Newton's method."""
     targets = _targets(labels, len(shares))
 
     def probs_of(parameters: Doubles) -> Doubles:

@@ -84,8 +84,7 @@ def export_model(
     subsets: Iterable[Sequence[str]] = (),
     precision: Precision = "fp32",
 ) -> Bundle:
-    """Export any module that meets the contract, and calibrate it on drives from groups that it
-    never saw.
+    """Export any module that meets the contract, calibrated on groups that it never saw.
 
     `training_groups` is the dataset that it was trained on, or the names of those groups.
     """

@@ -19,7 +19,7 @@ EXTENDED_FLAG = 0x80000000
 REMOTE_FLAG = 0x40000000
 ERROR_FLAG = 0x20000000
 ID_MASK = 0x1FFFFFFF
-# no frame, but a count of those that the kernel had no room for
+# No frame, but a count of those that the kernel had no room for.
 DROPPED_ID = ERROR_FLAG | 0x10000000
 FRAME_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)  # by length code
 
@@ -39,8 +39,9 @@ def frame_id_of(message: Any) -> int:
 
 @dataclass(slots=True)
 class Packets:
-    """Raw data from one link, in arrival order: CAN frames, pushed arrays, or serial reads with an
-    ID of 0.
+    """Raw data from one link, in arrival order.
+
+    A packet is a CAN frame, a pushed array, or a serial read with an ID of 0.
     """
 
     t_ns: Ints

@@ -1,5 +1,8 @@
 """The examples in the README and docs/ run as they are written."""
 
+import ast
+import inspect
+import pkgutil
 import re
 import shlex
 import shutil
@@ -69,3 +72,22 @@ def test_links_lead_to_pages_that_exist():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
         for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / target).is_file(), f"{page.name} links to {target}"
+
+
+def documented_calls():
+    """Yield each call in the first column of api.md's tables, with the module of its section."""
+    for section in (ROOT / "docs/api.md").read_text().split("\n## `")[1:]:
+        module = section.partition("`")[0]
+        for table in re.findall(r"(?m)^\| call .*\n(?:\|.*\n)+", section):
+            for cell in re.findall(r"(?m)^\| (`.*?) \|", table):
+                yield from ((module, call) for call in re.findall(r"`([\w.]+\(.*?\))`", cell))
+
+
+@pytest.mark.parametrize(("module", "call"), list(documented_calls()))
+def test_the_signatures_in_api_md_are_true(module, call):
+    name, _, arguments = call.partition("(")
+    real = inspect.signature(pkgutil.resolve_name(f"{module}.{name}"))
+    bare = [each.replace(annotation=each.empty) for each in real.parameters.values()]
+    expected = real.replace(parameters=bare, return_annotation=real.empty)
+    documented = ast.parse(f"def _({arguments}: ...").body[0].args
+    assert f"({ast.unparse(documented)})" == str(expected)

@@ -109,7 +109,7 @@ class Audit(Degradation):
     drift: list[Drift]
     against: Against | None
     drives: list[DriveAudit]
-    # the drives that could not be read, each with why
+    # The drives that could not be read, each with why.
     failed: dict[str, str] = field(default_factory=dict)
 
     @property

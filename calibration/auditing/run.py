@@ -1,6 +1,4 @@
-"""The degradation audit: one pass over the drives, and then the figures, the sweeps and the
-verdicts.
-"""
+"""The audit: one pass over the drives, then the figures, the sweeps and the verdicts."""
 
 import contextlib
 from collections import Counter
@@ -54,9 +52,7 @@ def audit(
     backend: str = "auto",
     fleet: Fleet | None = None,
 ) -> Audit:
-    """Say what failed on these drives, what it cost, and how the model does with each subset of
-    sensors.
-    """
+    """Say what failed on these drives, what it cost, and how good each subset of sensors is."""
     bundle = as_bundle(bundle)
     limits = limits or Limits()
     faults = list(faults)
@@ -140,8 +136,10 @@ def _open(folders: Sequence[Path], rig: Rig) -> tuple[dict[Path, Drive], list[st
 def _subsets(
     read_options: ReadOptions, backend: Backend, rig: Rig, folders: Sequence[Path], fleet: Fleet
 ) -> list[int]:
-    """Return all subsets or, for many sensors, the singles, and the full and commonest sets with
-    each left out.
+    """Return the subsets to score: all of them, unless there are many sensors.
+
+    Then they are the singles, the commonest sets, and the full and the commonest set with each
+    sensor left out.
     """
     count = len(backend.bundle.rig.sensors)
     if count <= MAX_SENSORS_FOR_ALL_SUBSETS:

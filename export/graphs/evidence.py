@@ -13,9 +13,7 @@ from limphome.runtime.rig.spec import Rig
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The windows that confidence is fitted on, and their logits from a model that never saw their
-    group.
-    """
+    """The windows that confidence is fitted on, with logits from a model that never saw them."""
 
     dataset: Dataset
     subsets: Sequence[int]

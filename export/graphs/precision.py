@@ -1,5 +1,4 @@
-"""FP16 and INT8, written into the graph as types and Q/DQ nodes: TensorRT 11 has no other way to
-ask for them.
+"""FP16 and INT8, written into the graph as types and Q/DQ nodes, as TensorRT 11 requires.
 
 Only layers with weights are lowered, and not the last, nor any that sees a sensor's own values or
 feeds a logarithm. So those values, spectra, normalisation and the logits stay in FP32: that is
@@ -16,7 +15,7 @@ from limphome.runtime.inference.backends.onnx_runtime import open_session
 from limphome.runtime.inference.bundle import LOGITS_OUTPUT, PRESENT_INPUT, Precision
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
-# cannot overflow, so they stay in the type that they are given
+# Cannot overflow, so they stay in the type that they are given.
 KEEP_FP16 = ("Relu", "LeakyRelu", "MaxPool")
 
 FP16_LIMIT = float(np.finfo(np.float16).max) / 4  # with room for windows wilder than those seen
@@ -63,9 +62,7 @@ def lower(
 
 
 def _inner_layers(graph: GraphProto, constants: Mapping[str, Floats]) -> dict[str, NodeProto]:
-    """Return, by output, the layers that see a sensor only through another, and have another after
-    them.
-    """
+    """Return, by output, the layers that are neither first after a sensor nor last."""
     nodes = graph.node
     layers = {
         node.output[0]: node
@@ -192,8 +189,9 @@ class _Rewrite:
         return f"{key}.back"
 
     def in_int8(self, node: NodeProto, input_sizes: Floats) -> None:
-        """Symmetric, as TensorRT requires: one step for the input, and one for each output
-        channel's weights.
+        """Quantise symmetrically, as TensorRT requires.
+
+        The input has one step, and so have the weights of each output channel.
         """
         weights = self.constants[node.input[1]]
         transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)

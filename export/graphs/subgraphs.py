@@ -16,9 +16,7 @@ from limphome.runtime.subsets import mask_of
 
 
 def split_at_presence(traced: ModelProto) -> tuple[ModelProto, ModelProto]:
-    """Return the encoders, which are all that does not depend on `present`, and the head, which is
-    the rest.
-    """
+    """Return the encoders, which do not depend on `present`, and the head, which is the rest."""
     inputs = [value.name for value in traced.graph.input if value.name != PRESENT_INPUT]
     encoded = set(inputs)
     mixed = {PRESENT_INPUT}
@@ -37,9 +35,7 @@ def split_at_presence(traced: ModelProto) -> tuple[ModelProto, ModelProto]:
 
 
 def masked_graph(traced: ModelProto) -> ModelProto:
-    """Return the masked graph for one tick, with static shapes and one mask for both guard and
-    module.
-    """
+    """Return the masked graph for one tick: static shapes, and one mask for guard and module."""
     model = _copy(traced)
     (available,) = (value for value in model.graph.input if value.name == AVAILABLE_INPUT)
     model.graph.input.remove(available)
@@ -51,14 +47,12 @@ def masked_graph(traced: ModelProto) -> ModelProto:
 
 
 def subset_graph(masked: ModelProto, rig: Rig, subset: int) -> ModelProto:
-    """Make `present` and the absent inputs constants, and fold away all that follows from them
-    alone.
-    """
+    """Make `present` and the absent inputs constants, and fold away what depends only on them."""
     present = mask_of(subset, len(rig.sensors))
     constants = {PRESENT_INPUT: present[None].astype(np.float32)}
     for sensor, here in zip(rig.sensors, present, strict=True):
         if not here:
-            # the guard swaps it out
+            # The guard swaps it out.
             constants[input_name(sensor)] = np.zeros((1, *sensor.shape), np.float32)
     model = _copy(masked)
     for value in list(model.graph.input):

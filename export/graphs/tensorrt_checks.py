@@ -9,7 +9,7 @@ from onnx import ModelProto, TensorProto, numpy_helper, shape_inference
 from limphome.export.graphs.node_checks import node_problems
 from limphome.runtime.errors import CheckError
 
-# asked for an older one, PyTorch writes this anyway; newer ones have operators that 10.3 lacks
+# Asked for an older one, PyTorch writes this anyway; newer ones have operators that 10.3 lacks.
 OPSET = 18
 
 MOST_PROBLEMS = 10  # in one message

@@ -126,8 +126,7 @@ def verify_baselines(bundle: Bundle, expected: Floats) -> None:
 def lowered(
     contents: BundleDraft, exact: Bundle, precision: Precision, scratch: Path
 ) -> BundleDraft:
-    """Return the contents in a lower precision, with the calibration and known outputs of the new
-    graphs.
+    """Return the draft in a lower precision, with a new calibration and new known outputs.
 
     Refuses a precision that costs a subset too much accuracy against the FP32 bundle `exact`.
     """
@@ -186,7 +185,7 @@ def _feeds(dataset: Dataset, subsets: Sequence[int]) -> Iterator[dict[str, Float
     for subset in subsets:
         present = mask_of(subset, len(names))[None].astype(np.float32)
         examples = dataset.with_subset(subset)
-        # sensors that were never seen together
+        # Sensors that were never seen together.
         examples = examples if len(examples) else np.arange(len(dataset))
         for example in examples[:: math.ceil(len(examples) * len(subsets) / RANGE_WINDOWS)]:
             yield {

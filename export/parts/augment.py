@@ -14,9 +14,7 @@ DISTILLATION_TEMPERATURE = 2.0
 
 
 class Spoiler:
-    """Adds noise or a bias to some windows, so that a model learns to discount a sensor that is
-    going bad.
-    """
+    """Adds noise or a bias to some windows, so that a model learns to discount a bad sensor."""
 
     def __init__(self, dataset: Dataset, share: float = SPOILT_SHARE) -> None:
         self._deviations = [

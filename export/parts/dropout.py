@@ -17,9 +17,7 @@ MEASURED_RATE_RANGE = (0.05, 0.9)  # a sensor that has not failed yet still need
 
 
 class SubsetSampler:
-    """Draws a subset for each example, by a drop rate for each sensor or by a weight for each
-    subset.
-    """
+    """Draws a subset for each example, by each sensor's drop rate or each subset's weight."""
 
     def __init__(
         self,

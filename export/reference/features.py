@@ -1,6 +1,4 @@
-"""The reference model's fixed front end: what can be said of a window before anything is learned
-from labels.
-"""
+"""The reference model's fixed front end: the statistics of a window."""
 
 import math
 
@@ -28,8 +26,9 @@ MIN_FEATURE_DEVIATION = 0.05
 
 
 class Steps(nn.Module):
-    """Spreads each value over ramps between its quantiles, so that a small network can draw
-    thresholds as trees do.
+    """Spreads each value over ramps between its quantiles.
+
+    A small network can then draw thresholds, as trees do.
     """
 
     starts: Tensor
@@ -54,9 +53,7 @@ class Steps(nn.Module):
 
 
 def _spectrum(rows: int, count: int) -> tuple[Tensor, Tensor]:
-    """Return a tapered Fourier basis, which exports where an FFT does not, and the bands that pool
-    its power.
-    """
+    """Return a tapered Fourier basis, and the bands that pool its power. An FFT cannot export."""
     bins = rows // 2
     t = np.arange(rows)
     angles = 2 * np.pi * np.outer(t, np.arange(1, bins + 1)) / rows
@@ -76,9 +73,7 @@ def _spectrum(rows: int, count: int) -> tuple[Tensor, Tensor]:
 
 
 class Statistics(nn.Module):
-    """Returns a window's statistics, and its shape: the window with each signal's level and spread
-    taken out.
-    """
+    """Returns a window's statistics, and its shape: the window without level and spread."""
 
     centre: Tensor
     scale: Tensor
@@ -131,7 +126,7 @@ class Statistics(nn.Module):
     def _summaries(self, scaled: Tensor) -> tuple[Tensor, Tensor]:
         if self._rows == 1:
             return scaled.flatten(1), scaled
-        # exactly zero in a flat window, whichever way its mean is rounded
+        # Exactly zero in a flat window, whichever way its mean is rounded.
         moved = scaled - scaled[:, :, :1]
         level = moved.mean(dim=2, keepdim=True)
         centred = moved - level

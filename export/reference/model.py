@@ -71,9 +71,7 @@ class Learner(nn.Module):
         )
 
     def encode(self, views: Features) -> tuple[Tensor, Tensor]:
-        """Return tokens [batch, sensors, width], and the sensors' own votes [batch, sensors, 2,
-        classes].
-        """
+        """Return tokens [batch, sensors, width], and own votes [batch, sensors, 2, classes]."""
         tokens, votes = zip(
             *(encoder(*view) for encoder, view in zip(self.encoders, views, strict=True)),
             strict=True,
@@ -98,7 +96,7 @@ class VoteWeights(nn.Module):
         self.weights = nn.Linear(sensors, 2 * sensors + 2)
         nn.init.zeros_(self.weights.weight)
         nn.init.zeros_(self.weights.bias)
-        # what balancing the classes took out of the votes
+        # What balancing the classes took out of the votes.
         self.register_buffer("prior", torch.zeros(classes))
 
     def forward(self, own: Tensor, joint: Tensor, present: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def train(
                 f"takes {MAX_WIDTH:,}. Train a model of your own, and export it with "
                 "limphome.export.export_model."
             )
-    # refuses a wrong setting before the drives are read
+    # Refuses a wrong setting before the drives are read.
     SubsetSampler(rig, recipe.drop_rate, recipe.subset_weights)
     checkpoint = fit(load_dataset(rig, drives), recipe, seed)
     save_checkpoint(checkpoint, out)
@@ -129,9 +129,7 @@ def fit(dataset: Dataset, recipe: Recipe, seed: int) -> Checkpoint:
 
 
 class _CrossFit:
-    """A model that learns from every group and, for each fold, a twin that learns without that
-    fold.
-    """
+    """A model that learns from every group, and for each fold a twin that learns without it."""
 
     def __init__(
         self,
@@ -153,9 +151,7 @@ class _CrossFit:
             self.jobs[fold] = TrainingJob(twin, sensors, usable & (folds != fold))
 
     def calibrate(self, rng: np.random.Generator) -> tuple[HeldOut, Calibration]:
-        """Weigh the model's votes and fit its confidence, by what the twins say of the folds that
-        they never saw.
-        """
+        """Fit the votes' weights and the confidence, on the twins' held-out answers."""
         judged = self._dataset.select(self._folds != NO_FOLD)
         subsets = []
         for subset in key_subsets(len(judged.windows)):
@@ -183,8 +179,9 @@ class _CrossFit:
 
 @contextlib.contextmanager
 def _repeatable(seed: int) -> Iterator[None]:
-    """One thread, too: the layers are too small to share, and threads that spin for each other
-    crawl under load.
+    """Make training repeatable, on one thread.
+
+    The layers are too small to share, and threads that spin for each other crawl under load.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

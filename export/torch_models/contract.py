@@ -51,9 +51,7 @@ class Guarded(nn.Module):
 
 
 class Framed(nn.Module):
-    """The module, taking windows as graphs do: [batch, signals, rows], whatever shape the rig gives
-    a sensor.
-    """
+    """The module, taking windows as graphs do: [batch, signals, rows], whatever their shape."""
 
     def __init__(self, module: nn.Module, rig: Rig) -> None:
         super().__init__()
@@ -157,9 +155,7 @@ def _check_form(module: nn.Module, rig: Rig, inputs: tuple[Tensor, ...]) -> None
 
 
 def _change(found: Floats, expected: Floats) -> float:
-    """Return `logit_error`, after scaling up logits that are all small: a temperature would do so
-    too.
-    """
+    """Return `logit_error`, after scaling up logits that are all small, as a temperature would."""
     scale = min(1.0, float(np.abs(expected).max())) or 1.0
     return logit_error(found / scale, expected / scale)
 

@@ -46,9 +46,7 @@ def require_unused(path: PathLike) -> Path:
 
 
 def require_replaceable(path: PathLike, kind: str, is_of_kind: Callable[[Path], bool]) -> None:
-    """Refuse to write an output over anything but an earlier one of its `kind`, an empty file or a
-    device.
-    """
+    """Refuse to replace anything but an output of this kind, an empty file or a device."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name a file; nothing was overwritten.")
@@ -86,9 +84,7 @@ def _draft_of(path: Path) -> Path:
 
 
 def _remove_abandoned_drafts(path: Path) -> None:
-    """A draft folder is locked for as long as its command lives, so one that can be locked is
-    abandoned.
-    """
+    """Remove the drafts that can be locked: a command that lives holds its draft's lock."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * DRAFT_DIGITS}"):
         with contextlib.suppress(OSError):
             descriptor = lock_folder(draft)
@@ -158,9 +154,7 @@ def json_file(value: object) -> bytes:
 
 @contextlib.contextmanager
 def utf8_name(path: Path) -> Iterator[str]:
-    """Yield a name of a file or folder for a library that takes only UTF-8, which its own name may
-    not be.
-    """
+    """Yield another name for a file or folder, for a library that takes only UTF-8 names."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         yield f"/proc/self/fd/{descriptor}"

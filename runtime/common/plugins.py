@@ -12,7 +12,7 @@ from limphome.runtime.errors import InputError, suggest
 PROTOCOLS = "limphome.protocols"
 SOURCES = "limphome.sources"
 
-# given a link's options, yields a sensor's name and an array
+# Given a link's options, yields a sensor's name and an array.
 Source = Callable[..., Iterable[tuple[str, Any]]]
 
 

@@ -95,9 +95,7 @@ def _parse(text: str, rig: Rig, profiles: Sequence[SensorProfile]) -> Fault:
 
 @dataclass
 class _Message:
-    """What a fault remembers of one of the sensor's messages, so that the cutting into blocks
-    changes nothing.
-    """
+    """What a fault remembers of one message from block to block."""
 
     columns: Ints  # of the sensor's signals in the message
     signals: Ints  # and their places in the sensor

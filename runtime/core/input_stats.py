@@ -1,6 +1,4 @@
-"""What each sensor's windows were like in training: the yardstick for injected faults, and for
-drift.
-"""
+"""What each sensor's windows were like in training. Faults and drift are measured by it."""
 
 import msgspec
 import numpy as np

@@ -40,7 +40,7 @@ class Step:
     windows: Sequence[Windows]
     arrivals: Sequence[SensorRows]
     changes: Sequence[Change]
-    # the class that the rig's reference signal gives at each tick, if it has one
+    # The class that the rig's reference signal gives at each tick, if it has one.
     reference: Ints | None
 
     @property

@@ -26,7 +26,7 @@ MAX_CAUSE_CHARACTERS = 300
 Report = Callable[[int, str], object]  # is given a time, and a sentence on what failed then
 # from one packet's time and bytes to its readings
 _Read = Callable[[int, bytes], Iterable[tuple[Any, Any, Any]]]
-# the wanted signals of each message, and where a reading has them
+# The wanted signals of each message, and where a reading has them.
 _Places = list[tuple[Signals, list[int]]]
 
 
@@ -36,8 +36,9 @@ def warn(t_ns: int, problem: str) -> None:
 
 
 class PluginDecoder:
-    """Gives the plug-in one packet at a time, so that a failure costs the same data however blocks
-    are cut.
+    """Gives the plug-in one packet at a time.
+
+    So a failure costs the same data however the blocks are cut.
 
     An exception rejects the rest of its packet, and a new reader takes the next one. A malformed
     reading costs only itself.

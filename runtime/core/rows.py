@@ -15,9 +15,7 @@ LARGEST_VALUE = float(np.finfo(np.float32).max)
 
 @dataclass(slots=True)
 class SensorRows:
-    """One block's valid samples for one sensor, from all of its messages, and the rows that they
-    made.
-    """
+    """One block's valid samples for one sensor, and the rows that they made."""
 
     t_ns: Ints
     deadline_ns: Ints  # after each arrival: when the first of the messages will time out
@@ -39,8 +37,9 @@ class _Columns:
 
 
 class Rows:
-    """Makes a row whenever the first signal's message arrives; the other signals hold their latest
-    value.
+    """Makes a row whenever the first signal's message arrives.
+
+    The other signals hold their latest value.
 
     No row is made while another of the messages has timed out, so a stale value never enters a
     window.

@@ -54,9 +54,7 @@ class WindowCutter:
         self._row_ns = np.full(self._length, NEVER)
 
     def add(self, arrivals: SensorRows, made_ns: Ints, ticks_ns: Ints) -> tuple[Windows, Ints]:
-        """Return the window at each tick, and the time of the window's oldest row after each
-        arrival.
-        """
+        """Return the window at each tick, and the time of its oldest row after each arrival."""
         if not len(arrivals.t_ns):
             return Windows(self._rows, np.zeros(len(ticks_ns), np.int64), self._length), NO_TIMES
         rows = np.concatenate((self._rows, arrivals.rows), dtype=np.float32)

@@ -13,7 +13,7 @@ from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.errors import InputError
 
 Signals = tuple[str, ...]
-# how many of the new bytes had come when it was whole; names; values
+# How many of the new bytes had come when it was whole; names; values.
 Reading = tuple[int, Signals, Sequence[float]]
 Reader = Callable[[bytes], Iterable[Reading]]
 
@@ -63,9 +63,7 @@ class StreamProtocol(SerialProtocol):
 
     @abstractmethod
     def reader(self, wanted: Mapping[str, Signals]) -> Reader:
-        """Return a function that is given the link's bytes in order, and finds these signals of
-        these messages.
-        """
+        """Return a function that finds these signals in the link's bytes, given in order."""
 
     def decoder(self, wanted: Mapping[str, Signals], baud: int) -> Decoder:
         return _StreamDecoder(lambda: self.reader(wanted))

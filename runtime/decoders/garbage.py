@@ -20,8 +20,10 @@ MAX_BYTES = 1100  # a little more than the longest RTCM frame
 
 
 class GarbageWatch:
-    """Adds a rejected sample of every message for nonsense that arrives when no message has come
-    for a while.
+    """Notices a link that carries only nonsense.
+
+    When nonsense arrives and no message has come for a while, it adds a rejected sample of every
+    message.
     """
 
     def __init__(
@@ -68,9 +70,7 @@ class GarbageWatch:
         ]
 
     def _unheard(self, t_ns: Ints, before_ns: int, found: list[Samples]) -> tuple[Ints, Ints]:
-        """Return the places of the times that are long after the latest message, and when that
-        came.
-        """
+        """Return which times lie long after the latest message, and when that message came."""
         if not len(t_ns):
             return NO_TIMES, NO_TIMES
         heard_ns = np.sort(np.concatenate([[before_ns], *(samples.t_ns for samples in found)]))

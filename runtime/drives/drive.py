@@ -60,8 +60,7 @@ class Drive:
             )
 
     def rig_that_ran(self) -> Rig:
-        """Return the rig of the run that made this recording if the model fits it, and otherwise
-        the given one.
+        """Return the rig that made this recording if the model fits it, or else the given one.
 
         Where drive.toml says that the given rig corrects a mistake on the wire, that one's links
         stay.
@@ -80,8 +79,10 @@ class Drive:
         return dataclasses.replace(recording.rig, links=links)
 
     def decoding_rig(self) -> Rig:
-        """If the rig has moved a signal since the recording, only the user knows which layout is
-        right.
+        """Return the rig to decode with.
+
+        If the rig has moved a signal since the recording, only the user knows which layout is
+        right, so drive.toml must say.
         """
         if self.recording is None or self.config.decode_with == "rig":
             return self.rig

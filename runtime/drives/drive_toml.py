@@ -47,9 +47,7 @@ class LogFile:
         return signal if signal in self.columns else signal.rpartition(".")[2]
 
     def column_for(self, signal: str) -> str | None:
-        """Return the column or field that `columns` gives for a signal, by its full name or the
-        part after the dot.
-        """
+        """Return what `columns` gives for a signal's full name, or for the part after the dot."""
         return self.columns.get(self._key_for(signal))
 
     def allow_columns(self, signals: Collection[str]) -> None:

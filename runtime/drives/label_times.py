@@ -31,9 +31,7 @@ def _fits(labelled_ns: Span, driven_ns: Span) -> bool:
 
 
 def smaller_unit(labelled_ns: Span, driven_ns: Span) -> str | None:
-    """Return the unit in which labels that were read as seconds would fit the drive, if there is
-    one.
-    """
+    """Return the unit, if any, in which labels that were read as seconds would fit the drive."""
     for unit, per_second in SMALLER_UNITS.items():
         if _fits((labelled_ns[0] / per_second, labelled_ns[1] / per_second), driven_ns):
             return unit
@@ -43,8 +41,7 @@ def smaller_unit(labelled_ns: Span, driven_ns: Span) -> str | None:
 def check_label_times(
     folder: Path, labelled_ns: Span, driven_ns: Span, zero: datetime | None
 ) -> None:
-    """Refuse labels in another unit or on another clock, and warn of those that only reach beyond
-    the drive.
+    """Refuse labels in another unit or on another clock. Warn of those that only overhang.
 
     `zero` is the date at which a recording's clock started.
     """

@@ -1,6 +1,4 @@
-"""What was true when, from labels.csv, from `limphome label`, and from the label of the whole
-drive.
-"""
+"""What was true when: from labels.csv, `limphome label`, and the whole drive's label."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,7 +41,9 @@ class Labels:
         return self.from_ns.searchsorted(t_ns, "right") - 1
 
     def at(self, t_ns: Ints, reference: Ints | None = None) -> Ints:
-        """What a person has said goes before the `reference` signal, and that before the whole
+        """Return each tick's class.
+
+        A label given by a person goes before the `reference` signal, and that before the whole
         drive's label.
         """
         found = self.classes[self.stretch_at(t_ns)]

@@ -80,9 +80,7 @@ class _Cursor:
         ).add(t_ns)
 
     def _check_crowding(self, signals: tuple[str, ...], t_ns: Ints) -> None:
-        """Rows that belong to no sensor have no rate to be held against, and yet must not fill the
-        memory.
-        """
+        """Limit the rows that belong to no sensor, and so have no rate to be checked against."""
         self._last_seconds.setdefault(signals, LastSecond(self.source.path)).add(t_ns)
 
     def take(self, until_ns: int) -> tuple[Packets, list[Samples]]:

@@ -59,7 +59,7 @@ class Manifest(Versioned, frozen=True):
     precision: Precision
     paths: list[ModelPath]
     training_groups: list[str]
-    # oldest first; the last is in use
+    # Oldest first; the last is in use.
     calibrations: Annotated[list[FileName], msgspec.Meta(min_length=1)]
     files: dict[FileName, str]  # SHA-256
 
@@ -72,9 +72,7 @@ class SeenDrives(msgspec.Struct, frozen=True):
 
 
 def version_for(calibrations: Iterable[Calibration]) -> int:
-    """Return the oldest format that holds these, so that a device with an older release runs
-    whatever it can.
-    """
+    """Return the oldest format that holds these, so that older devices run what they can."""
     return 1 if all(calibration.plain for calibration in calibrations) else 2
 
 
@@ -84,8 +82,9 @@ def seen_file(calibration_file: str) -> str:
 
 @dataclass(frozen=True)
 class KnownOutputs:
-    """Real windows, and their logits with each of some subsets: from PyTorch or, below FP32, from
-    the graphs.
+    """Real windows, and their logits for some subsets.
+
+    In FP32 the logits are PyTorch's, and in a lower precision those of the lowered graphs.
     """
 
     windows: list[Floats]  # for each sensor: [cases, signals, rows]

@@ -90,9 +90,7 @@ def named(fits: Sequence[SubsetFit]) -> str:
 
 
 def warn_of_weak_subsets(calibration: Calibration, floor: float) -> None:
-    """Say which subsets know nothing, and which are expected to be less accurate than the rig's
-    floor.
-    """
+    """Say which subsets know nothing, and which are expected to fall below the rig's floor."""
     ignorant = [fit for fit in calibration.subsets if fit.knows_nothing]
     if ignorant:
         log.warning(
@@ -120,9 +118,7 @@ class Confidence:
         self._fits = {subset_of(fit.sensors, sensors): fit for fit in calibration.subsets}
 
     def apply(self, subsets: Ints, logits: Floats) -> tuple[Doubles, Bools]:
-        """Return each tick's probabilities, which are NaN where there is no finite output, and its
-        label set.
-        """
+        """Return each tick's probabilities, NaN if its output is not finite, and its label set."""
         finite = np.isfinite(logits)
         if np.count_nonzero(finite) < logits.size:
             logits = np.where(finite, logits, np.float32("nan"))

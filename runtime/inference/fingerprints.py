@@ -95,7 +95,8 @@ class Fingerprinter:
 
 
 def holds_most(sensors: Iterable[str], values: Mapping[str, int]) -> bool:
-    """Shared rows count only in sensors with most of a drive's data: a scripted command repeats
-    from drive to drive.
+    """Tell whether these sensors hold most of a drive's data.
+
+    Shared rows count only then, since a scripted command repeats from drive to drive.
     """
     return 2 * sum(values.get(sensor, 0) for sensor in sensors) > sum(values.values())

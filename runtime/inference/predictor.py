@@ -1,6 +1,4 @@
-"""From the core's windows to predictions: the path for each tick's subset, then that subset's
-calibration.
-"""
+"""From windows to predictions: the path for each tick's subset, then its calibration."""
 
 from functools import lru_cache
 from itertools import compress

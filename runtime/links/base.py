@@ -33,9 +33,7 @@ class Port(Protocol):
         """
 
     def fileno(self) -> int | None:
-        """Return a descriptor that is readable when data waits, if waking for it gives better
-        times.
-        """
+        """Return a descriptor to wait on, if waking for each arrival gives better times."""
 
     def close(self) -> None: ...
 

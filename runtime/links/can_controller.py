@@ -73,9 +73,7 @@ def _attributes(data: bytes) -> dict[int, bytes]:
 
 
 def check_controller(link: CanLink, controller: Controller) -> None:
-    """Raise UnfitError, with the command that mends it, if the controller is not set as the rig
-    says.
-    """
+    """Raise UnfitError, with a command to mend it, unless the controller is as the rig says."""
     problems = []
     settings = []
     if link.bitrate and controller.bitrate and not _same_rate(link.bitrate, controller.bitrate):

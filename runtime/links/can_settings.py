@@ -1,5 +1,4 @@
-"""Which CAN interfaces can honour a rig's `listen_only` and bit rates, and how python-can's drivers
-are told.
+"""Passing a rig's `listen_only` and bit rates to python-can's drivers, or refusing them.
 
 A driver takes any keyword and ignores those that it does not know, so nothing is passed on trust.
 """
@@ -95,9 +94,7 @@ def _mode_arguments(link: CanLink) -> dict[str, Any]:
 
 
 def _own_mode_arguments(link: CanLink) -> dict[str, Any]:
-    """Before python-can 4.7, each driver has its own word for listening only, and is active unless
-    told.
-    """
+    """Before python-can 4.7, each driver has its own word for listening only."""
     from can import BusState
 
     silent_modes: dict[str, dict[str, Any]] = {

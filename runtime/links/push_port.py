@@ -39,7 +39,7 @@ class Inlet:
         self._waiting = {
             name: deque[Packet](maxlen=_room_for(array)) for name, array in self.arrays.items()
         }
-        # the sensors that a run is reading, until it has been told of a loss
+        # The sensors that a run is reading, until it has been told of a loss.
         self._open: set[str] = set()
 
     def push(self, sensor: str, values: ArrayLike) -> None:

@@ -26,9 +26,7 @@ logging.getLogger("can.bus").setLevel(logging.ERROR)
 
 
 class CanPort:
-    """Receives on a thread of its own: several drivers wait for a frame even when they are told not
-    to.
-    """
+    """Receives on its own thread, since several drivers block even when told not to."""
 
     def __init__(self, link: CanLink) -> None:
         self._name = link.channel

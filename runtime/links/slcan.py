@@ -1,5 +1,6 @@
-"""slcan adapters. python-can reads these a byte at a time and waits as it sends, which a tick
-cannot afford.
+"""slcan adapters.
+
+python-can reads these a byte at a time and waits as it sends, which a tick cannot afford.
 """
 
 import contextlib

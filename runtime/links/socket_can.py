@@ -1,6 +1,4 @@
-"""SocketCAN, read directly: python-can shows neither the kernel's count of dropped frames nor a
-bus-off.
-"""
+"""SocketCAN, read directly: python-can shows neither dropped frames nor a bus-off."""
 
 import contextlib
 import ctypes
@@ -85,7 +83,7 @@ class SocketCanPort:
             try:
                 self._socket = stack.enter_context(open_socket(link))
                 if not link.listen_only:
-                    # any number may listen, but two senders of one ID would confuse the bus
+                    # Any number may listen, but two senders of one ID would confuse the bus.
                     stack.enter_context(socket.socket(socket.AF_UNIX)).bind(
                         f"\0limphome-sender-{link.channel}"
                     )
@@ -105,7 +103,7 @@ class SocketCanPort:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, BUFFER_BYTES)
         self._socket.setblocking(False)
         self._dropped = 0
-        # held back until the frames before it have been handed over
+        # Held back until the frames before it have been handed over.
         self._failure: str | None = None
         self._lay_out_buffers()
 

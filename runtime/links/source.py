@@ -20,7 +20,7 @@ MIN_BLOCKED_S = 2.0  # a source that yields nothing for this long has blocked
 MIN_STARTING_S = 5.0  # the same, before its first array
 BLOCKED_TIMEOUTS = 2  # for slow sensors, either is this many of their timeouts
 MAX_CALLS = 8  # under way at once, the abandoned ones included
-# more time than this between two checks is a stall of the host, and no fault of the source
+# More time than this between two checks is a stall of the host, and no fault of the source.
 MAX_STEP_S = 0.1
 
 

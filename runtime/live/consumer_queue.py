@@ -47,7 +47,7 @@ class ConsumerQueue(Generic[T]):
                 try:
                     self._consume(item)
                 except BaseException as error:
-                    # it is someone else's code, and the run has to hear of it
+                    # It is someone else's code, and the run has to hear of it.
                     self.failure = self.failure or error
 
     def close(self) -> None:

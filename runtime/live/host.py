@@ -7,7 +7,7 @@ from pathlib import Path
 from limphome.runtime.recording.records import HostState
 
 ROOT = Path("/")
-# cooling devices that are no fans
+# Cooling devices that are no fans.
 THROTTLES = re.compile(r"cpufreq|devfreq|throttle|Processor|powerclamp")
 MAX_MILLIDEGREES = 200_000
 

@@ -36,7 +36,7 @@ __all__ = ["RunSummary", "duration_ns", "output_dbc", "record", "run", "stream"]
 
 log = logging.getLogger(__name__)
 
-# a run with no link by then is refused, unless its drives are numbered, as a service's are
+# A run with no link by then is refused, unless its drives are numbered, as a service's are.
 NO_LINK_NS = 5 * SECOND
 SWITCH_S = 0.0002  # how long a busy thread may keep the tick's waiting, each time
 
@@ -56,8 +56,7 @@ def run(
     stop: threading.Event | None = None,
     inlet: Inlet | None = None,
 ) -> RunSummary:
-    """Answer at every tick and record to the new folder `out`, for `duration_s` or until `stop` is
-    set.
+    """Answer at every tick and record to a new folder, for `duration_s` or until `stop` is set.
 
     `rig` may differ from the bundle's in ports and timeouts. `on_ready` is called once the engines
     are built, and `heartbeat` after each tick. Only those two are called on the tick's thread.
@@ -82,9 +81,7 @@ def run(
 def stream(
     bundle: Bundle | PathLike, out: Storage | PathLike, **options: Any
 ) -> Iterator[Prediction]:
-    """Yield the predictions of a `run` with these options, which goes on in a thread until the
-    iterator is closed.
-    """
+    """Yield the predictions of a `run`, which goes on in a thread until the iterator is closed."""
     stop = options.pop("stop", None) or threading.Event()
     handed: queue.SimpleQueue[Prediction | None] = queue.SimpleQueue()
     asked = threading.Semaphore(0)
@@ -163,9 +160,7 @@ def _storage(out: Storage | PathLike) -> Storage:
 
 @contextlib.contextmanager
 def _prompt_ticks() -> Iterator[None]:
-    """Keep other threads, and collections that walk all that has been loaded, from holding up a
-    tick.
-    """
+    """Keep other threads and full garbage collections from holding up a tick."""
     with contextlib.ExitStack() as stack:
         if sys.getswitchinterval() > 2 * SWITCH_S:
             stack.callback(sys.setswitchinterval, sys.getswitchinterval())

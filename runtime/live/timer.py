@@ -15,12 +15,12 @@ from limphome.runtime.common.ticks import Tick, due_ns, last_due
 from limphome.runtime.common.types import MILLISECOND, NO_TIMES, SECOND
 from limphome.runtime.links.supervisor import Links
 
-# the longest sleep, for links with nothing to wait on and to bound a stall's start
+# The longest sleep, for links with nothing to wait on and to bound a stall's start.
 POLL_NS = 10 * MILLISECOND
 STALL_NS = 20 * MILLISECOND  # links unread for longer than this are a stall
-# a tick this late keeps its due time; a later one takes the true time
+# A tick this late keeps its due time; a later one takes the true time.
 ON_TIME_NS = 10 * MILLISECOND
-# between slow ticks, data is handed over this often, so that it reaches the disk
+# Between slow ticks, data is handed over this often, so that it reaches the disk.
 HANDOVER_NS = 200 * MILLISECOND
 QUICK_READ_NS = 5 * MILLISECOND
 MAX_READS = 3

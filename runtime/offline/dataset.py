@@ -102,8 +102,9 @@ class Dataset:
 
 
 class _Collector:
-    """Keeps every example while they fit, and then every second, fourth and so on of each group and
-    class.
+    """Keeps all examples while they fit in memory.
+
+    After that it keeps every second, fourth and so on of each group and class.
     """
 
     def __init__(self, max_bytes: float) -> None:
@@ -168,8 +169,9 @@ def read_dataset(
     trained_on: Sequence[DriveFingerprint] = (),
     max_mb: float = MAX_MB,
 ) -> Dataset:
-    """As `load_dataset`, but a sensor may be absent throughout, and a copy of a drive in
-    `trained_on` is refused.
+    """As `load_dataset`, but a sensor may be absent throughout.
+
+    A copy of a drive in `trained_on` is refused.
     """
     collector = _Collector(max_mb * 2**20)
     fingerprints = list(trained_on)

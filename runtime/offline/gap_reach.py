@@ -50,7 +50,7 @@ class SensorReach:
         self._other_rows_ns = hold_ns + oldest_row_age_ns(sensor, LEAVE_FACTOR) if hold_ns else 0
         self._gap_end_ns = NEVER
         self._rows_ns = NO_TIMES  # the recent ones, since the gap
-        # the run may have kept a slow sensor that the replay has not admitted
+        # The run may have kept a slow sensor that the replay has not admitted.
         self._may_have_stayed = False
 
     def add(self, step: Step) -> None:
@@ -60,9 +60,7 @@ class SensorReach:
         self._rows_ns = np.concatenate((self._recent_rows_ns(), step.arrivals[self._index].row_ns))
 
     def _recent_rows_ns(self) -> Ints:
-        """Return the rows that later verdicts can still rest on: a window, and the spans of the
-        rate.
-        """
+        """Return the rows that later verdicts depend on: a window, and the rate's spans."""
         first = len(self._rows_ns) - 1
         for _ in range(FAST_SPANS + 2):
             if first > 0:
@@ -110,8 +108,9 @@ class SensorReach:
         )
 
     def _may_or_may_not_be_too_fast(self, t_ns: int) -> bool:
-        """The rate is judged over spans laid end to end, and a gap hides where the run's spans
-        began.
+        """Tell whether the verdict on the rate depends on where counting began.
+
+        The rate is judged over spans laid end to end, and a gap hides where the run's spans began.
 
         So try every row as the beginning of one, and tell whether the verdict depends on that
         choice.
@@ -140,9 +139,7 @@ class SensorReach:
 
 
 def regime_may_differ(rig: Rig, regime: Regime, replayed_band: str, since_gap_ns: int) -> bool:
-    """A band holds until its signal times out, so the run may have known one that the replay has
-    not heard.
-    """
+    """Tell whether the run may have known a band that the replay has not heard yet."""
     if since_gap_ns < _sender_hold_ns(rig, regime):
         return True
     return replayed_band == UNKNOWN_REGIME and since_gap_ns < regime.timeouts_ns[0]

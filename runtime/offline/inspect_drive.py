@@ -30,9 +30,7 @@ RATE_TOLERANCE = 0.05
 
 @dataclass(frozen=True)
 class Outage:
-    """From when a sensor left until it was back, its refilling included, with the reason that it
-    left for.
-    """
+    """From when a sensor left until it was back and refilled, with the reason that it left."""
 
     start_s: float
     end_s: float

@@ -13,9 +13,7 @@ from limphome.runtime.inference.predictor import Prediction, Predictor
 
 
 def with_recorded_rig(drive: Drive) -> Drive:
-    """Return the drive as read with the rig that ran, whose timeouts may differ, if the model fits
-    that rig.
-    """
+    """Return the drive as read with the rig that ran, if the model fits that rig."""
     as_run = copy.copy(drive)
     as_run.rig = drive.rig_that_ran()
     return as_run

@@ -26,7 +26,7 @@ SAME_BACKEND_TOLERANCE = 1e-5
 class ReplayCheck:
     tolerance: float = 0.0  # the widest that any tick was given
     ticks: int = 0
-    # further ticks, which cannot be redone for want of arrays that were left out
+    # Further ticks, which cannot be redone for want of arrays that were left out.
     unrecorded: int = 0
     gaps: int = 0
     in_gaps: int = 0  # further ticks, in a gap or too soon after one to be redone
@@ -68,7 +68,7 @@ class _Comparison:
         self._rig = rig
         self._reaches = {sensor.name: SensorReach(rig, sensor) for sensor in rig.sensors}
         self._gap_end_ns = NEVER
-        # the sensors of which some were left out since the last gap
+        # The sensors of which some were left out since the last gap.
         self._lacking_arrays: set[str] = set()
 
     def follow(self, step: Step) -> None:
@@ -141,9 +141,7 @@ class _Comparison:
 def check_replay(
     bundle: Bundle | PathLike, drive: PathLike, *, backend: str = "auto"
 ) -> ReplayCheck:
-    """Redo a run from its raw data, with the rig and calibration that it recorded, and compare
-    every tick.
-    """
+    """Redo a run from its raw data, rig and calibration, and compare every tick."""
     with open_backend(as_bundle(bundle), backend) as runner:
         return check_on(runner, drive)
 

@@ -14,9 +14,7 @@ SOME_ARRAYS = "all but some arrays"  # what is recorded while a budget is spent
 
 
 class Budget:
-    """Keeps each sensor's arrays from the start of every minute, so that what is kept makes whole
-    windows.
-    """
+    """Keeps each sensor's arrays from the start of every minute, so they make whole windows."""
 
     def __init__(self, rig: Rig) -> None:
         links = [link for link in rig.links.values() if isinstance(link, PushLink)]

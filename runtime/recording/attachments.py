@@ -1,5 +1,6 @@
-"""Reading a segment's attachments without trusting what no CRC covers: the magic, opcodes and
-record lengths.
+"""Reading a segment's attachments.
+
+Nothing is trusted that no CRC covers: not the magic, the opcodes or the records' lengths.
 """
 
 import zlib
@@ -26,8 +27,7 @@ _TYPE_MARK = len(ATTACHMENT_TYPE).to_bytes(4, "little") + ATTACHMENT_TYPE.encode
 
 
 def attachments_at(segment: Path, start: int | None, *, repair: bool = False) -> dict[str, bytes]:
-    """Return the attachments that follow one another from `start`, or from the first, up to one
-    that fails its CRC.
+    """Return the consecutive attachments from `start` or the first, until one fails its CRC.
 
     With `repair`, one flipped bit in an attachment is put right.
     """
@@ -43,9 +43,7 @@ def attachments_at(segment: Path, start: int | None, *, repair: bool = False) ->
 
 
 def find_attachments(segment: Path) -> Iterator[tuple[int, str]]:
-    """Yield the start and the name of all that looks like an attachment, wherever it is in the
-    file.
-    """
+    """Yield the start and name of whatever looks like an attachment, anywhere in the file."""
     with SegmentFile(segment) as file:
         at = 0
         while (type_at := file.find(_TYPE_MARK, at)) is not None:
@@ -58,9 +56,7 @@ def find_attachments(segment: Path) -> Iterator[tuple[int, str]]:
 
 
 def _first_at(file: SegmentFile) -> int:
-    """A tool that rewrites the file, such as `mcap recover`, gives it an MCAP header of another
-    length.
-    """
+    """Find the first attachment. A tool such as `mcap recover` changes the header's length."""
     body_at = len(MCAP_MAGIC) + OPCODE_AND_LENGTH
     length = file.number(8, len(MCAP_MAGIC) + 1)
     profile_size = file.number(4, body_at)

@@ -1,6 +1,4 @@
-"""A recording's CAN frames as `candump -l` writes them, for canplayer, SavvyCAN, python-can and the
-like.
-"""
+"""A recording's CAN frames as `candump -l` writes them, for other CAN tools."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -196,9 +196,7 @@ class Recording:
         return following.gap or DAMAGE
 
     def _blocks(self) -> Iterator[tuple[TickRecord, _Messages, int, bool]]:
-        """Yield each block's closing record, its other messages, their size, and whether it has all
-        its raw data.
-        """
+        """Yield each block's closing record, other messages and size, and whether it is whole."""
         links = {records.RAW_PREFIX + link: link for link in self.rig.links}
         for segment in self._segments:
             topics = dict(enumerate(records.topics_of(self.rig), 1))

@@ -1,6 +1,4 @@
-"""Making room on the disk, for `--delete-old`: the oldest segments go, and only if that lets the
-recording go on.
-"""
+"""Making room for `--delete-old`: the oldest segments go, if that lets recording go on."""
 
 import contextlib
 import os
@@ -65,8 +63,9 @@ class RoomMaker:
 def _choose(
     segments: Iterator[tuple[Path, float]], lacks_mb: Sequence[float], reserve_mb: float
 ) -> dict[Path, float]:
-    """Return the oldest segments that make up the first of these lacks that all of them exceed by
-    `reserve_mb`.
+    """Return the oldest segments that free enough space.
+
+    They make up the first of these lacks that all the segments together exceed by `reserve_mb`.
     """
     seen: dict[Path, float] = {}
     total_mb = 0.0

@@ -1,6 +1,4 @@
-"""Finding a recording's header and rig, of which every segment has copies, and seeing that it is of
-one run.
-"""
+"""Finding a recording's header and rig, and checking that all its segments are of one run."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -110,8 +108,9 @@ def _copy_at(segment: Path, start: int | None, remedy: str) -> Iterator[_Copy]:
 
 
 def _later_copies(segment: Path) -> Iterator[_Copy]:
-    """One counts only if it is of the same run as the first tick, since a file may end in a deleted
-    run's blocks.
+    """Yield the copies that are of the same run as the first tick.
+
+    A file may end in the disk blocks of a deleted run.
     """
     run = _first_run_in(segment)
     for start, name in find_attachments(segment):
@@ -122,9 +121,7 @@ def _later_copies(segment: Path) -> Iterator[_Copy]:
 
 
 def _rig_alone(segment: Path) -> Iterator[_Copy]:
-    """Yield the rig's files at the start of a segment that has lost the header before them, with a
-    blank one.
-    """
+    """Yield the rig's files, with a blank header, from a segment that has lost its header."""
     run = _first_run_in(segment)
     if run is None:
         return

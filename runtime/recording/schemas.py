@@ -1,6 +1,4 @@
-"""JSON Schemas for a recording's channels, in the part of that language that Foxglove reads: one
-type a field.
-"""
+"""JSON Schemas for a recording's channels, with one type a field, as Foxglove needs."""
 
 from collections.abc import Mapping, Sequence
 

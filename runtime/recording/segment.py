@@ -44,7 +44,7 @@ class Segment:
             raise
 
     def _begin(self, rig: Rig) -> None:
-        # we end each chunk ourselves, between two blocks
+        # We end each chunk ourselves, between two blocks.
         self._mcap = mcap = Writer(self._file, chunk_size=2**40)
         mcap.start(library="limphome")
         self._attach()

@@ -14,7 +14,7 @@ from limphome.runtime.common.types import PathLike
 from limphome.runtime.errors import InputError
 
 MIN_FREE_MB = 256
-# unlike a wrong path, these may pass
+# Unlike a wrong path, these may pass.
 DISK_FAULTS = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)
 
 _SEGMENT = re.compile(r"segment-([0-9]+)\.mcap")
@@ -41,7 +41,7 @@ class Storage:
             )
         if not self.numbered:
             require_unused(self.folder)
-        # the program may change its directory
+        # The program may change its directory.
         object.__setattr__(self, "folder", Path(self.folder).resolve())
 
 

@@ -132,7 +132,7 @@ class _Disk:
     def _next_segment(self) -> Segment:
         assert self.claim is not None
         while (path := self.claim.folder / segment_name(self._segments)).exists():
-            # left by a try that failed
+            # Left by a try that failed.
             self._segments += 1
         segment = Segment(path, self._rig, self._header)
         self._segments += 1
@@ -192,7 +192,7 @@ class Recorder:
             for path in paths
         ]
         verdict = self._verdict()
-        # a spent budget is none: the rig asked for it
+        # A spent budget is none: the rig asked for it.
         self.problem = self.problem or verdict[1] or None
         self._over_budget = self._budget.take_left_out(self._since_ns)
         verdict = self._with_budgets(verdict)

@@ -304,8 +304,9 @@ def _request(section: TomlTable) -> Request:
 
 
 def _interface(section: TomlTable) -> str:
-    """python-can takes long to import, and with asammdf installed 100 MB, so it is left alone
-    unless needed.
+    """Check the interface's name.
+
+    python-can is imported only if needed: it is slow to load, and takes 100 MB with asammdf.
     """
     name = section.get("interface", str, "socketcan").casefold()
     if name in ("socketcan", "slcan"):

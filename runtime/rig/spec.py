@@ -125,7 +125,7 @@ class FrozenLimit:
 class Sensor(Feed):
     rate_hz: float
     window_rows: int
-    # how the signals of a row are laid out, for a camera and the like
+    # How the signals of a row are laid out, for a camera and the like.
     row_shape: tuple[int, ...] = ()
     frozen_limit: FrozenLimit | None = None  # None until the rig sets it, or it is learned
 
@@ -210,9 +210,7 @@ class Rig:
         return grouped
 
     def with_frozen_limits(self, limits: Iterable[FrozenLimit | None]) -> Rig:
-        """Return the rig with these limits for the sensors that have none, also in the file that
-        gets stored.
-        """
+        """Return the rig with these limits for the sensors that have none, in its file too."""
         document = tomli.loads(self.files[RIG_FILE].decode())
         sensors = []
         for sensor, limit in zip(self.sensors, limits, strict=True):

@@ -1,6 +1,4 @@
-"""`limphome bench`: Limphome beside what users would write, as ratios from one run. docs/speed.md
-has the method.
-"""
+"""`limphome bench`: Limphome beside what users would write. docs/speed.md has the method."""
 
 import contextlib
 import itertools

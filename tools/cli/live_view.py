@@ -1,6 +1,4 @@
-"""The live view: a run's status as text, kept up to date at the foot of a terminal with the log
-scrolling above it.
-"""
+"""The live view: a run's status at the foot of a terminal, with the log scrolling above."""
 
 import contextlib
 import logging

@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # The reader has all that it wants. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        # one that was cut short has not passed
+        # One that was cut short has not passed.
         return CHECK_FAILED if getattr(args, "check", False) else DONE
     finally:
         log.removeHandler(handler)

@@ -39,8 +39,9 @@ class Signals:
             raise Interrupted(number)
 
     def _end_if_unhandled(self, wakeups: int) -> None:
-        """Python runs no handler during a call into a library, and building an engine is one that
-        takes minutes.
+        """End the process if a signal goes unhandled.
+
+        Python runs no handler during a call into a library, and building an engine is such a call.
         """
         while numbers := os.read(wakeups, 1):
             time.sleep(GRACE_S)

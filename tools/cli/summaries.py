@@ -156,9 +156,7 @@ def absences(prediction: Prediction) -> str:
 
 
 def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
-    """Yield a line for each stretch of ticks with the same sensors, and the same reasons for the
-    others.
-    """
+    """Yield a line for each stretch of ticks with the same sensors and reasons for absence."""
     for (sensors, absent), ticks in groupby(
         predictions, lambda tick: (text_of(tick.present), absences(tick))
     ):

@@ -17,9 +17,7 @@ class Material:
 
 
 def write_rig(folder: Path, classes: Sequence[str], chassis_hz: float) -> Path:
-    """Write the rig of a ground vehicle with an IMU on serial, and motor current and odometry on
-    CAN.
-    """
+    """Write the rig of a ground vehicle: an IMU on serial, and current and odometry on CAN."""
     here = files("limphome.tools.demo")
     template = Template(here.joinpath("rig.template").read_text("utf-8"))
     (folder / "vehicle.dbc").write_bytes(here.joinpath("vehicle.dbc").read_bytes())

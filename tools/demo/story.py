@@ -24,7 +24,7 @@ def run_demo(
     """Tell the story on standard output, and return the folder with all that it made."""
     folder = _free_folder() if out is None else require_unused(out)
     runs = None if borealtc is None else find_runs(Path(borealtc))
-    # slow, so only once the arguments are known to be good
+    # Slow, so only once the arguments are known to be good.
     from limphome.export import export, train
 
     folder.mkdir(parents=True, exist_ok=True)

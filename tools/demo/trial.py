@@ -1,6 +1,4 @@
-"""The demo's live part: a drive is played into a real `limphome run` while its sensors fail and
-return.
-"""
+"""The demo's live part: a drive is played into `limphome run` while its sensors fail."""
 
 import csv
 import gc

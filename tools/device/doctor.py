@@ -226,9 +226,7 @@ def _who_may_not_open(device: Path) -> str | None:
 
 
 def _readers(device: Path) -> Iterator[tuple[int, str, str | None]]:
-    """Yield the process, its name and its system service, for each one that we may see with the
-    device open.
-    """
+    """Yield the ID, name and service of each visible process that has the device open."""
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):  # it may end meanwhile, or be another user's
             if any(
@@ -265,7 +263,7 @@ def _socketcan(topic: str, link: CanLink) -> Finding:
     elif can and link.data_bitrate and not _runs_fd_at(can, link.data_bitrate):
         problem = f"does not run CAN FD at the rig's {link.data_bitrate} bit/s"
     elif state == "BUS-OFF" or (state == "ERROR-PASSIVE" and not listens):
-        # some controllers listen in that state
+        # Some controllers listen in that state.
         problem = f"is {state}: check the bit rate, the wiring and the termination"
     elif can and listens != link.listen_only:
         problem = f"has listen-only {'on' if listens else 'off'}, unlike the rig"
@@ -284,7 +282,7 @@ def _socketcan(topic: str, link: CanLink) -> Finding:
 
 
 def _runs_fd_at(can: dict[str, Any], wanted: int) -> bool:
-    # a controller with fixed rates shows no timing
+    # A controller with fixed rates shows no timing.
     found = can.get("data_bittiming", {}).get("bitrate", wanted)
     return "FD" in can.get("ctrlmode", ()) and math.isclose(found, wanted, rel_tol=RATE_TOLERANCE)
 

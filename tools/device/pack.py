@@ -1,6 +1,4 @@
-"""A kit: all that a freshly flashed Jetson with no network needs in order to run a bundle as a
-service.
-"""
+"""A kit: all that a freshly flashed Jetson needs to run a bundle as a service, offline."""
 
 import math
 import tempfile

@@ -140,8 +140,6 @@ def _is_tagged_pure(wheel_file: str) -> bool:
 
 
 def _runs_on_aarch64(files: Mapping[str, bytes]) -> bool:
-    """A wheel that is tagged as pure may still hold a vendor's libraries, for one processor or
-    several.
-    """
+    """Look inside the wheel: one tagged as pure may still hold a vendor's libraries."""
     machines = {content[ELF_MACHINE] for content in files.values() if content.startswith(ELF_MAGIC)}
     return not machines or ELF_AARCH64 in machines

@@ -43,7 +43,7 @@ def installed_files(package: metadata.Distribution) -> dict[str, bytes]:
         if path.parts[0] == "..":  # outside site-packages
             inside = [part for part in path.parts if part != ".."]
             if inside[0] == "bin":
-                # its scripts name this machine's Python, and pip writes them anew
+                # Its scripts name this machine's Python, and pip writes them anew.
                 continue
             name = "/".join([f"{_stem(package)}.data", "data", *inside])
         files[name] = Path(path.locate()).read_bytes()

@@ -1,6 +1,4 @@
-"""The self-test: does every path give the known outputs on this machine, and how fast is it at the
-real tick rate?
-"""
+"""The self-test: are the paths right on this machine, and how fast at the real tick rate?"""
 
 import contextlib
 import itertools
@@ -83,7 +81,7 @@ class SelfTest:
     # "copied" and "mapped", on an integrated GPU
     memory: dict[str, Latency] = field(default_factory=dict)
     largest_error: float | None = None
-    # the ratio of the medians over all paths; the goal is 0.5 at most
+    # The ratio of the medians over all paths; the goal is 0.5 at most.
     share_of_plain_loop: float | None = None
     paths: list[PathResult] = field(default_factory=list)
     switches: list[SwitchResult] = field(default_factory=list)
@@ -92,9 +90,7 @@ class SelfTest:
 def selftest(
     bundle: Bundle | PathLike, *, backend: str = "auto", duration_s: float = 60
 ) -> SelfTest:
-    """Build and verify every path, then time each one and each switch, at least once and for about
-    `duration_s`.
-    """
+    """Build and verify every path, then time each path and switch for about `duration_s`."""
     bundle = as_bundle(bundle)
     ticks = int(duration_ns(duration_s) / SECOND * bundle.rig.tick_hz)
     precision = bundle.manifest.precision
@@ -123,7 +119,7 @@ def selftest(
                 result.mapped_memory = opened.mapped
                 plain = stack.enter_context(contextlib.closing(PlainLoop(opened)))
             _time_paths(opened, plain, ticks, result)
-            # again, now that every switch has been made
+            # Again, now that every switch has been made.
             result.largest_error = opened.check_known()
     except Exception as error:  # whatever went wrong, there must be a result to send
         result.problem = str(error) if isinstance(error, LimphomeError) else repr(error)

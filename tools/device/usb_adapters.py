@@ -87,9 +87,7 @@ def _brltty_takes(usb_id: str) -> bool:
 
 
 def _build_command(driver: Driver) -> str:
-    """Return a command that builds the one module from Linux's source, against this kernel's
-    headers.
-    """
+    """Return a command that builds one module from Linux's source, for this kernel."""
     release = platform.release()
     version = release.partition("-")[0].removesuffix(".0")
     address = f"https://www.kernel.org/pub/linux/kernel/v{version.partition('.')[0]}.x/linux-{version}.tar.gz"

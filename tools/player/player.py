@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 WAIT_S = 0.02
 OTHER_LINKS_S = 1.0  # a reader opens all the links that it wants within this time of the first
-# a reader flushes a port as it opens it, and distrusts a line that is already under way
+# A reader flushes a port as it opens it, and distrusts a line that is already under way.
 SETTLE_S = 0.15
 BENCH_MARK = "# Written by `limphome play`. These ports last only as long as it runs.\n"
 
@@ -107,7 +107,7 @@ class Player:
                     interface="slcan", channel=port, dbc=[f"{path.name}.{name}" for name in stored]
                 )
                 if "data_bitrate" in link:
-                    # it says that the bus is CAN FD; a pseudo-terminal has no rate
+                    # It says that the bus is CAN FD; a pseudo-terminal has no rate.
                     link["data_bitrate"] = min(DATA_BITRATE_CODES)
                 for stored_name, copy in zip(stored, link["dbc"], strict=True):
                     write_whole(path.with_name(copy), self._rig.files[stored_name])

@@ -1,5 +1,6 @@
-"""95% intervals, by a bootstrap over whole groups or blocks of time, since neighbouring windows are
-much alike.
+"""95% intervals by a bootstrap.
+
+It draws whole groups or blocks of time, since neighbouring windows are much alike.
 """
 
 from collections.abc import Callable
@@ -46,7 +47,9 @@ def _draws(units: int) -> Doubles:
 
 
 def _widening(units: int) -> float:
-    """With few units a bootstrap is too narrow, by about the ratio of Student's t to the normal's
+    """Return how much to widen the interval.
+
+    With few units a bootstrap is too narrow, by about the ratio of Student's t to the normal
     quantile.
     """
     freedom = units - 1
@@ -79,8 +82,6 @@ def estimate(
 
 
 def mean_by_unit(totals: Doubles, counts: Doubles) -> Estimate | None:
-    """Return the mean of something from -1 to 1, such as a paired difference, given its total in
-    each unit.
-    """
+    """Return the mean of a figure from -1 to 1, such as a paired difference, from unit totals."""
     sums = np.column_stack([totals, counts])[counts > 0]
     return estimate(sums, lambda pair: pair[..., 0] / pair[..., 1], lowest=-1)

@@ -1,6 +1,4 @@
-"""Degradation curves: accuracy and ECE as a fault in one sensor grows, and as whole sensors drop
-out.
-"""
+"""Degradation curves: accuracy and ECE as a fault grows, and as whole sensors drop out."""
 
 import dataclasses
 from collections.abc import Callable, Sequence

@@ -32,9 +32,7 @@ from limphome.runtime.inference.fingerprints import DriveFingerprint
 
 @dataclass(frozen=True)
 class BootstrapUnits:
-    """What a bootstrap draws: the groups if enough have labels, or else each drive's blocks of
-    time.
-    """
+    """What a bootstrap draws: groups if enough have labels, or else blocks of time."""
 
     owners: Ints  # for each drive, the number of its group or of itself
     block_ns: int | None

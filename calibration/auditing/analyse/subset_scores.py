@@ -27,7 +27,7 @@ class SubsetAudit(Scores):
     sensors: list[str]
     expected_accuracy: float  # as the bundle promised
     ticks_in_use: int  # at which exactly this subset was present
-    # accuracy, overconfidence, ece and coverage, where there are labels
+    # Accuracy, overconfidence, ece and coverage, where there are labels.
     intervals: dict[str, Estimate]
     reliability: list[Bin]
     mean_confidence: float | None  # these two need no labels
@@ -66,8 +66,9 @@ class Degradation:
 
 
 def fullest_subset(table: SumsQuery) -> int:
-    """Return the largest subset that was in use for a fair share of the labelled time, or else of
-    all the time.
+    """Return the largest subset that was in use for a fair share of the time.
+
+    Labelled time counts, if there is any.
     """
     place = LABELLED if table.where(table.present > 0).count(LABELLED) else TICKS
     used = [

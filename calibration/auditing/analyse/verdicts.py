@@ -197,9 +197,7 @@ def _brittleness(audit: Audit) -> Iterator[Finding]:
 
 
 def _of_regimes(audit: Audit) -> Iterator[Finding]:
-    """Find each sensor that clearly matters in one regime, and clearly less in all the others of
-    its kind.
-    """
+    """Find each sensor that clearly matters more in one regime than in the others of its kind."""
     gains: dict[tuple[str, str], dict[str, Estimate]] = {}
     for regime in audit.regimes:
         for difference in regime.leave_one_out:

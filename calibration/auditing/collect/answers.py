@@ -49,9 +49,7 @@ class SubsetScorer:
         return first, dict(zip(self.subsets, others, strict=True))
 
     def of_singles(self, present: Bools, windows: Sequence[Windows]) -> Doubles:
-        """Return [sensors, ticks, classes] from the models for one sensor, or else from the
-        bundle's own paths.
-        """
+        """Return [sensors, ticks, classes], from the baselines or else the bundle's own paths."""
         if self.baselines:
             probs = softmax(self.baselines.logits(windows, np.arange(len(present))), 1).swapaxes(
                 0, 1

@@ -60,7 +60,7 @@ class DriftWatch:
         for index, (sensor, quantiles) in enumerate(
             zip(self._rig.sensors, self._quantiles, strict=True)
         ):
-            # half a window
+            # Half a window.
             every = max(1, int(sensor.window_rows / sensor.rate_hz * self._rig.tick_hz / 2))
             ticks = np.flatnonzero(step.present[:, index])[::every]
             size = max(

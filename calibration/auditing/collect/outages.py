@@ -33,9 +33,7 @@ class DriveOutage:
 
 @dataclass
 class Unnoticed:
-    """The ticks between a sensor's first missed row and its leaving, at which its stale window was
-    still fused.
-    """
+    """The ticks at which a failed sensor's stale window was still fused, before it timed out."""
 
     sensor: str
     injected: bool
@@ -60,9 +58,7 @@ def _share_a_message(rig: Rig, one: Sensor, other: Sensor) -> bool:
 
 
 def _played_spans_ns(rig: Rig, sensor: Sensor, played: Sequence[Fault]) -> list[tuple[int, int]]:
-    """Return the times in which the faults of a bench test can keep a sensor out, joined where they
-    overlap.
-    """
+    """Return the times in which a bench test's faults can keep a sensor out, merged."""
     wired = {other.name for other in rig.sensors if _share_a_message(rig, sensor, other)}
     spans_ns: list[tuple[int, int]] = []
     for fault in sorted(played, key=lambda fault: fault.from_ns):

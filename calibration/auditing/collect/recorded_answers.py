@@ -36,9 +36,7 @@ def _predictions_at(ticks_ns: Ints, stretch: RecordedSpan) -> list[Prediction | 
 
 
 def with_recorded_regimes(step: Step, stretch: RecordedSpan, rig: Rig, recorded_rig: Rig) -> Step:
-    """Return the step of a gap with the bands and the truth that the run noted, where the rigs
-    agree on them.
-    """
+    """Return a gap's step with the bands and truth that the run noted, where the rigs agree."""
     bands = step.bands.copy()
     reference = None if step.reference is None else step.reference.copy()
     same_truth = rig.reference == recorded_rig.reference and rig.classes == recorded_rig.classes
@@ -81,8 +79,9 @@ def _merged(answers: Answers, others: Answers) -> Answers:
 
 
 class RecordedAnswers:
-    """A run's answer counts only if the audit would have given it too: the same model, on the same
-    data.
+    """Supplies the run's own answers for ticks that cannot be redone.
+
+    One counts only if the audit would have given it too: the same model, on the same data.
     """
 
     def __init__(self, drive: Drive, scorer: SubsetScorer, faults: Sequence[Fault]) -> None:
@@ -112,9 +111,7 @@ class RecordedAnswers:
     def fill_in(
         self, columns: Mapping[Column, Answers], replayed: Step, as_run: Step, stretch: RecordedSpan
     ) -> tuple[dict[Column, Answers], Ints]:
-        """Return the columns with the run's answers where a sensor is unrecorded, and each tick's
-        `Basis`.
-        """
+        """Fill in the run's answers where a sensor is unrecorded, and give each tick's `Basis`."""
         redone = (replayed.states != State.UNRECORDED).all(axis=1)
         if redone.all():
             return dict(columns), np.full(len(redone), Basis.REDONE)
@@ -138,9 +135,7 @@ class RecordedAnswers:
     def _recorded(
         self, as_run: Step, stretch: RecordedSpan, wanted: Bools, below_floor: Bools
     ) -> tuple[Answers, Bools]:
-        """Return the run's answers at the `wanted` ticks, and at which of them what it said can be
-        used.
-        """
+        """Return the run's answers at the `wanted` ticks, and which of them can be used."""
         ticks_ns = as_run.block.ticks_ns
         classes = self._rig.classes
         probs = np.full((len(ticks_ns), len(classes)), np.nan)

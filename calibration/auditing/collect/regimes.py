@@ -11,7 +11,7 @@ from limphome.runtime.core.pipeline import Step
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.inference.predictor import UNKNOWN_REGIME
 
-# a tag with more is a remark or a serial number; further values are lumped together
+# A tag with more is a remark or a serial number; further values are lumped together.
 MAX_VALUES = 24
 OTHER = "(other)"
 

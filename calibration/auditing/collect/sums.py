@@ -52,7 +52,7 @@ class Ledger:
     def __init__(self, rig: Rig) -> None:
         window_s = max(sensor.window_rows / sensor.rate_hz for sensor in rig.sensors)
         self.block_ns = max(MIN_BLOCK_NS, to_ns(BLOCK_WINDOWS * window_s))
-        # only the columns with an answer, and their sums
+        # Only the columns with an answer, and their sums.
         self._cells: dict[tuple[int, ...], tuple[Ints, Floats]] = {}
         self._columns: list[Column] = []
         self._later_blocks: set[tuple[int, ...]] = set()  # than each drive's first
@@ -69,7 +69,7 @@ class Ledger:
             ticks.replayable,
         )
         keys = np.stack(np.broadcast_arrays(*parts), axis=2)
-        # ticks come in long runs, which is quicker to sort
+        # Ticks come in long runs, which is quicker to sort.
         changes = np.diff(keys, axis=1, prepend=-1).any(axis=2)
         distinct, of_run = np.unique(keys[changes], axis=0, return_inverse=True)
         cells = of_run.ravel()[changes.cumsum() - 1].reshape(changes.shape)

@@ -1,5 +1,6 @@
-"""An even sample of labelled ticks, each with two windows' worth of rows, for the sweeps to inject
-faults into.
+"""An even sample of labelled ticks, for the sweeps to inject faults into.
+
+Each tick has two windows' worth of rows.
 """
 
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from limphome.runtime.rig.spec import UNLABELLED, Rig
 from limphome.runtime.subsets import subsets_of
 
 MAX_VALUES = 8_000_000
-# each further sensor adds sweeps and makes each dearer, so the sample shrinks
+# Each further sensor adds sweeps and makes each dearer, so the sample shrinks.
 FULL_SAMPLE_SENSORS = 3
 MIN_CLIPS = 100
 
@@ -96,7 +97,9 @@ class ClipSampler:
         return ClipSample(self._seen, self._stride, self._parts)
 
     def merge(self, drive: int, sample: ClipSample) -> None:
-        """Its ticks are numbered on from a multiple of its stride, so each that is due here is one
+        """Add one drive's sample.
+
+        Its ticks are numbered on from a multiple of its stride, so each that is due here is one
         that it kept.
         """
         first = -(-self._seen // sample.stride) * sample.stride
@@ -106,9 +109,7 @@ class ClipSampler:
             self._parts.append(moved[moved.facts[:, 0] % self._stride == 0])
 
     def clips(self, subset: int) -> Clips | None:
-        """Return those with these sensors present, shuffled so that a slow drift meets every kind
-        of ground.
-        """
+        """Return the clips with these sensors, shuffled so that a slow drift meets every class."""
         if not self._parts:
             return None
         rows = [

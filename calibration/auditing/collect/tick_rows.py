@@ -39,9 +39,7 @@ def _text_for(scratch: Path) -> Callable[[str], str]:
 
 
 class TickRows:
-    """Keeps each block of one drive in a file of its own, since another drive may bring further
-    columns.
-    """
+    """Keeps each block of a drive in its own file, since other drives may add columns."""
 
     def __init__(self, rig: Rig, scratch: Path, drive: Path) -> None:
         self._rig = rig

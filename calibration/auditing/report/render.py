@@ -127,9 +127,7 @@ def _paths(timeline: Timeline) -> list[tuple[int, int, list[str]]]:
 
 
 def _gaps(shares: Sequence[float | None]) -> str:
-    """Return an SVG path over the steps in which a sensor was out, as high as the share of their
-    ticks.
-    """
+    """Return an SVG path of a sensor's outages, as high at each step as their share of it."""
     heights = [max(3, math.ceil(10 * share)) if share else 0 for share in shares]
     runs = [
         (height, list(run))

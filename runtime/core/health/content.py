@@ -12,9 +12,7 @@ from limphome.runtime.rig.spec import Sensor
 
 
 class ContentJudge:
-    """Tells whether a window is unfit by what its rows hold: it is frozen or has been, or it was
-    not recorded.
-    """
+    """Tells whether a window holds frozen rows, or rows that were not recorded."""
 
     def __init__(self, sensor: Sensor, *, pushed: bool, after_gap: bool) -> None:
         still = sensor.frozen_limit
@@ -23,7 +21,7 @@ class ContentJudge:
         limited = still is not None and math.isfinite(still.seconds)
         self._repeats = Repeats(at_zero=still.at_zero) if still and limited else None
         self._limit = max(2, round(still.seconds * sensor.rate_hz)) if still and limited else 0
-        # rows since the last such one
+        # Rows since the last such one.
         self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}
         self._verdict = 0
         if after_gap:  # the first row may be the tail of a line
@@ -31,9 +29,7 @@ class ContentJudge:
             self._verdict = State.UNRECORDED.value
 
     def verdicts(self, rows: Doubles) -> Ints | None:
-        """Return the state before the first row and after each row, or None if all are 0, which is
-        PRESENT.
-        """
+        """Return the state before the first row and after each, or None if all are PRESENT (0)."""
         runs = self._repeats.of(rows) if self._repeats else None
         omitted = rows[:, -1] == UNRECORDED if self._pushed else np.False_
         if not self._verdict and runs is None and not (self._pushed and omitted.any()):

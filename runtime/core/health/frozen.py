@@ -1,6 +1,4 @@
-"""Frozen sensors: learning from drives how long a sensor may repeat itself, and judging rows by
-that.
-"""
+"""Frozen sensors: learning how long a sensor may repeat a row, and counting its repeats."""
 
 import re
 
@@ -22,7 +20,7 @@ MIN_FROZEN_ROWS = 10
 MIN_FROZEN_S = 0.1
 ZERO = 1e-9  # scaling can leave a raw zero a little off
 GRAVITY = (9.81, 1000.0, 1.0)  # in m/s², mg and g
-# receivers hold these at rest
+# Receivers hold these at rest.
 POSITION = re.compile(r"(?i)NAV-|(.*[._])?(lat|lon|latitude|longitude|altitude)$")
 STEADY_LEVEL = 0.7  # the lowest level of a signal such as gravity, as a share of its highest
 

@@ -54,7 +54,7 @@ class Health:
         self.state = state
         self._awaiting: State | None = state
         if state == State.UNRECORDED and FOREVER in sensor.timeouts_ns:
-            # an event may have come in the gap
+            # An event may have come in the gap.
             self._start_ends_ns = FOREVER
         self._until_ns = start_ns - 1
         # As of the latest arrival, rejected sample and link event:

@@ -27,9 +27,7 @@ def fast_span_ns(sensor: Sensor) -> int:
 
 
 def oldest_row_age_ns(sensor: Sensor, factor: float) -> int:
-    """Return how old a window's oldest row may be, if the rows come slower than declared by this
-    factor.
-    """
+    """Return how old a window's oldest row may be, if rows come `factor` times too slowly."""
     span_s = (sensor.window_rows - 1) / sensor.rate_hz
     return to_ns(factor * span_s) + sensor.timeouts_ns[0]
 
@@ -52,9 +50,7 @@ class RateJudge:
         self._fast_spans = 0
 
     def too_fast(self, row_ns: Ints) -> Bools | None:
-        """Return the verdict before the first row and after each row, or None if it plainly stays
-        no.
-        """
+        """Return the verdict before the first row and after each, or None if all are plainly no."""
         if self._fast_spans < FAST_SPANS and (
             not len(row_ns) or row_ns.item(-1) < self._began_ns + self._span_ns
         ):

@@ -37,8 +37,10 @@ def backdate_stalled_rows(
 def drop_stall_transitions(
     before: State, at_ns: Ints, states: Ints, stalls_ns: Sequence[tuple[int, int]]
 ) -> tuple[Ints, Ints]:
-    """Drop the changes within each stall that a sensor leaves as it entered it, or present: its
-    data was waiting.
+    """Drop the changes of state that only a stall of the host caused.
+
+    Those are the ones within a stall that the sensor leaves present, or in the state in which it
+    entered: its data was only waiting to be read.
     """
     kept = np.ones(len(at_ns), bool)
     held = np.concatenate(([before], states))

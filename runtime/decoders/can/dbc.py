@@ -28,7 +28,7 @@ class Field:
     floating: bool = False
     factor: float = 1.0
     offset: float = 0.0
-    # numbers from this one up, before scaling, mean "not available" or an error
+    # Numbers from this one up, before scaling, mean "not available" or an error.
     unavailable_from: int | None = None
 
     @property
@@ -92,7 +92,7 @@ def parse_dbc(content: bytes, j1939: bool | None = None) -> dict[str, Signal]:
     """
     from canmatrix.formats import dbc
 
-    # canmatrix prints the lines that it cannot read, and standard output is for results.
+    # Canmatrix prints the lines that it cannot read, and standard output is for results.
     with contextlib.redirect_stdout(io.StringIO()):
         lines = lines_of(content)
         matrix = dbc.load(io.BytesIO(essentials(lines)))
@@ -115,7 +115,7 @@ def parse_dbc(content: bytes, j1939: bool | None = None) -> dict[str, Signal]:
     signals = dict[str, Signal]()
     for frame, message in zip(matrix.frames, messages, strict=True):
         if message.j1939 and listed[message.frame_id & message.mask] > 1:
-            # the DBC tells its senders apart
+            # The DBC tells its senders apart.
             message = dataclasses.replace(message, mask=message.mask | 0xFFFF)
         for signal in frame.signals:
             selected = dataclasses.replace(message, selectors=_selectors(frame, signal))
@@ -133,9 +133,7 @@ def add_signal(signals: dict[str, Signal], name: str, signal: Signal) -> None:
 
 
 def _unavailable_from(signal: Any, message: Message) -> int | None:
-    """Return the lowest number that J1939 or NMEA 2000 keeps for "reserved", "error" and "not
-    available".
-    """
+    """Return the lowest number that J1939 or NMEA 2000 keeps for codes such as "not available"."""
     size: int = signal.size
     if not message.j1939 or signal.is_float or not 1 < size <= 64:
         return None

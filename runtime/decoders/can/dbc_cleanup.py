@@ -1,5 +1,4 @@
-"""Cutting a DBC down to the lines that decoding needs, so that a flaw elsewhere in it can do no
-harm.
+"""Cutting a DBC down to the lines that decoding needs, so that other flaws do no harm.
 
 canmatrix gives the signals of a message whose line it cannot read to the message before, loses what
 follows a comment with no end, and fails on some attributes.
@@ -53,9 +52,7 @@ def essentials(lines: list[str]) -> bytes:
 
 
 def j1939_test(lines: list[str]) -> Callable[[int], bool]:
-    """Return whether the DBC declares an ID as J1939's: by that message's format, or else by its
-    own.
-    """
+    """Return a test of whether an ID is J1939's, by its message's format or else the DBC's."""
     text = "\n".join(line for line in lines if line.startswith("BA_"))
     listed = re.search(r'BA_DEF_ BO_ "VFrameFormat" ENUM(.*)', text)
     formats = {

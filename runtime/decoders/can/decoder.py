@@ -117,7 +117,7 @@ class _Checker:
                 for number, at, size in places
             ]
         for number in set(ids.tolist()) if checks.counter else ():
-            # one that skips has only lost frames on the way
+            # One that skips has only lost frames on the way.
             own = np.flatnonzero(sound & (ids == number))
             if len(own):
                 sound[own] = ~np.isnan(counts[own]) & (

@@ -1,6 +1,4 @@
-"""Binary frames that begin with known bytes and end with a checksum: finding them in a stream, and
-their fields.
-"""
+"""Finding binary frames in a stream, by their first bytes and their checksum."""
 
 import math
 import struct
@@ -22,7 +20,7 @@ class Word:
     scale: float = 1.0
     offset: float = 0.0
     valid: tuple[float, float] = (-math.inf, math.inf)
-    # a byte, and the bits of it that must be set for the value to count
+    # A byte, and the bits of it that must be set for the value to count.
     flag: tuple[int, int] | None = None
 
     def read(self, frame: bytes) -> float:

@@ -22,7 +22,7 @@ MAX_PAUSE_NS = 500 * MILLISECOND
 NEWLINE = ord("\n")
 _LABEL_END = re.compile(rb"[:=][ \t]*")
 NORMALISE = bytes.maketrans(b"\r", b"\n")
-# the first that a line has is its separator; with none, that is any blank
+# The first that a line has is its separator; with none, that is any blank.
 SEPARATORS = (b";", b",", b"|")
 
 
@@ -99,7 +99,7 @@ class LinesDecoder:
             and self._torn_until_ns == NEVER
             and len(text) <= MAX_LINE_BYTES
         ):
-            # all of one time, as in most live ticks, so none is broken
+            # All of one time, as in most live ticks, so none is broken.
             *lines, self._partial = text.split(b"\n")
             self._partial_ns = packets.t_ns.item(0)
             lines = list(filter(None, lines))
@@ -146,9 +146,7 @@ class LinesDecoder:
         return np.array(values).reshape(-1, width)
 
     def _dressed(self, line: bytes) -> list[float]:
-        """Read a line with another separator, one at its end, or each field's own name before its
-        number.
-        """
+        """Read a line with another separator, a trailing one, or a name before each number."""
         separator = self._separator.strip() or next(
             (separator for separator in SEPARATORS if separator in line), None
         )

@@ -64,7 +64,7 @@ def _position(at: int) -> dict[str, _Number | _Angle]:
 class _Sentence:
     fields: Mapping[str, _Number | _Angle]
     has_fix: Callable[[Cells], bool] = bool
-    # the cells that say so, for the player
+    # The cells that say so, for the player.
     with_fix: Mapping[int, str] = field(default_factory=dict)
 
 

@@ -1,6 +1,4 @@
-"""The `ubx` protocol of u-blox receivers: position, attitude and IMU messages, amid any other
-traffic.
-"""
+"""The `ubx` protocol of u-blox receivers: position, attitude and IMU messages."""
 
 import math
 import struct
@@ -42,7 +40,7 @@ class _Fixed:
     framing: Framing
     words: Mapping[str, Word]
     holds: Callable[[bytes], bool] = bool
-    # bytes of the payload that make it hold, for the player
+    # Bytes of the payload that make it hold, for the player.
     holding: tuple[tuple[int, int], ...] = ()
 
 

@@ -13,7 +13,7 @@ from limphome.runtime.errors import InputError
 from limphome.runtime.rig.spec import Sensor
 
 MIN_ROWS_TO_JUDGE = 20
-# more rows than a second's burst, or a multiplexer's other values, can explain
+# More rows than a second's burst, or a multiplexer's other values, can explain.
 WRONG_RATE_FACTOR = 100
 MAX_ROWS_PER_SECOND = 1_000_000  # of any log
 MIN_STILL_NS = 3 * MAX_STEP_BACK_NS // 2  # a step back that is flattened stands still for less
@@ -51,9 +51,7 @@ class LastSecond:
 
 
 class SensorClock:
-    """Holds the times of one of a sensor's signals against the sensor's rate and that signal's
-    timeout.
-    """
+    """Checks the times of one signal against its sensor's rate and its timeout."""
 
     def __init__(self, path: Path, sensor: Sensor, signal: str) -> None:
         self._path = path
@@ -105,9 +103,7 @@ class SensorClock:
             )
 
     def _check_movement(self, t_ns: Ints) -> None:
-        """Refuse rows with one time that took over a timeout to come, unless they are a burst after
-        a silence.
-        """
+        """Refuse too many rows with one time, unless they are a burst after a silence."""
         steps = np.diff(t_ns, prepend=t_ns[0] - 1)
         if steps.all():
             return
@@ -133,8 +129,7 @@ class SensorClock:
 
 
 class PackedTimes:
-    """Refuses a table's times if they are a time of day packed as HHMMSS, in which 101459.9 comes
-    before 101500.0.
+    """Refuses times of day packed as HHMMSS, in which 101459.9 is followed by 101500.0.
 
     Seconds look the same only if they never reach 60 past a hundred, and fall silent for just those
     40 s.
@@ -172,7 +167,7 @@ class PackedTimes:
             return
         before_s, after_s = (t_ns / SECOND for t_ns in self._turns[0])
         if len(self._turns) == 1 and after_s < 10_000:
-            # more likely an outage soon after 0 than just past midnight
+            # More likely an outage soon after 0 than just past midnight.
             return
         raise InputError(
             f"{self._path}: its times go from {before_s:.10g} to {after_s:.10g}, so they look "

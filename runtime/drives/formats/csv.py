@@ -1,6 +1,4 @@
-"""CSV files as people and spreadsheets save them: finding the header, and reading numbers and
-times.
-"""
+"""CSV files as people and spreadsheets save them: the header, numbers and times."""
 
 from __future__ import annotations
 
@@ -51,9 +49,7 @@ def _plain(name: str) -> str:
 
 
 def _spellings(column: str) -> set[str]:
-    """Return what a column may be called: people vary letter case, spacing and quotes, and add a
-    unit.
-    """
+    """Return a column's possible names: case, spacing and quotes vary, and a unit may follow."""
     return {_plain(column), _plain(_UNIT.sub("", column.strip()[:200]))}
 
 
@@ -210,9 +206,7 @@ class Sheet:
     def _without_cut_row(
         self, cells: Cells, previous: Cells | None, columns: Collection[int], *, quoted: bool
     ) -> Cells:
-        """Leave out a last row that has no line break, unless it is known that these columns of it
-        are whole.
-        """
+        """Leave out a last row with no line break, unless these columns are known to be whole."""
         last = int(cells.widths[-1]) - 1
         if last > max(columns):  # it is not torn for lacking cells that are not used
             return replace(
@@ -267,7 +261,7 @@ class Cells:
     frame: pl.DataFrame
     lines: Ints
     widths: Ints
-    # whether a fault that is rare makes a cell unreadable, rather than the file
+    # Whether a fault that is rare makes a cell unreadable, rather than the file.
     forgiving: bool = False
 
     def fail(self, row: int, problem: str) -> NoReturn:
@@ -327,8 +321,9 @@ class Cells:
         )
 
     def _has_decimal_commas(self) -> bool:
-        """A comma is a decimal mark if one of them can be nothing else, and no number has a point
-        but by accident.
+        """Tell whether commas are decimal marks.
+
+        They are if one of them can be nothing else, and no number has a point but by accident.
         """
         cells = pl.concat([column.str.strip_chars() for column in self.frame]).drop_nulls()
         commas = int((cells.str.contains(_DECIMAL_COMMA) & ~cells.str.contains(_THOUSANDS)).sum())
@@ -347,8 +342,7 @@ class Cells:
     def times(
         self, column: int, zero: datetime = EPOCH, unit: str | None = None
     ) -> tuple[Ints, Bools]:
-        """Return times to the microsecond, from numbers or ISO 8601 dates, and which cells held
-        one.
+        """Return times to the microsecond, from numbers or dates, and which cells held one.
 
         Dates count from `zero`, and are in its zone unless they give their own.
         """

@@ -25,8 +25,7 @@ def is_rare(faults: int, rows: int) -> bool:
 
 
 def holes(lines: Sequence[str], separator: str) -> list[int]:
-    """Return the places of the lines in which zeros stand for lost bytes, so that their ends may be
-    of two rows.
+    """Return the lines in which zeros stand for lost bytes. Each may join two different rows.
 
     Zeros that pad a cell, as in a fixed-width export, are no hole. The last of the lines has no
     line break.

@@ -1,6 +1,4 @@
-"""A push sensor's data as NumPy saves it: an .npz with `time` in seconds, and `values` with an
-array for each.
-"""
+"""A push sensor's data as an .npz: `time` in seconds, and `values` with an array for each."""
 
 import math
 import zipfile

@@ -56,7 +56,7 @@ def pieces(path: Path) -> Iterator[tuple[int, str]]:
 def _rest_of_line(reader: TextIO, path: Path) -> str:
     rest = reader.readline(MAX_LINE_CHARS)
     while len(rest) >= MAX_LINE_CHARS:
-        # what a power cut kept from being written may read as any number of zeros
+        # What a power cut kept from being written may read as any number of zeros.
         rest = re.sub("\0+", "\0", rest)
         if len(rest) > MAX_LINE_CHARS // 2:
             raise InputError(

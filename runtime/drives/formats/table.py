@@ -25,7 +25,7 @@ SHORT_TIME_NAME = re.compile(r"[\s#]*t\s*([(\[].*)?")  # only in lower case: T i
 # Rows this many times further apart than any sensor of the table expects have their times in
 # another unit.
 WRONG_UNIT_FACTOR = 300
-# how far a first or last row must be from a sensor's others to have a garbled time
+# How far a first or last row must be from a sensor's others to have a garbled time.
 MIN_LONE_ROW_NS = 60 * SECOND
 
 

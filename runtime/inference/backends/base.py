@@ -61,9 +61,7 @@ class Backend(ABC):
 
     @abstractmethod
     def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
-        """Return the logits for one tick, from one [signals, rows] window for each sensor of the
-        rig.
-        """
+        """Return one tick's logits, given a [signals, rows] window for every sensor."""
 
     @abstractmethod
     def close(self) -> None:
@@ -74,8 +72,7 @@ class Backend(ABC):
         return contextlib.nullcontext()
 
     def infer_each(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
-        """Return [choices, ticks, classes] for some choices of a subset at each tick, given as
-        [choices, ticks].
+        """Return logits as [choices, ticks, classes], for subsets given as [choices, ticks].
 
         Each goes through the path that a live run takes. The empty subset gives NaN.
         """

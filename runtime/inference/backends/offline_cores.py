@@ -1,6 +1,7 @@
-"""On Arm, ONNX Runtime can abort the process as it is imported if some cores are offline, as
-Jetson's power modes leave them. So on such a machine it is first tried in a process that we can
-afford to lose.
+"""Finding out safely whether ONNX Runtime loads.
+
+On Arm it can abort the process on import if some cores are offline, as Jetson's power modes leave
+them. So on such a machine it is first tried in a process that we can afford to lose.
 """
 
 import functools

@@ -65,8 +65,9 @@ class _Graph:
 
 
 def _in_batches(work: Callable[[Ints], None], ticks: Ints, windows: Sequence[Windows]) -> None:
-    """Each batch runs on one core, which scales better than splitting small layers and rounds alike
-    on any count.
+    """Run each batch on one core.
+
+    That scales better than splitting small layers, and rounds alike on any number of cores.
     """
     size = max(1, BATCH_VALUES // sum(window.length * window.rows.shape[1] for window in windows))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "limphome-batch") as pool:

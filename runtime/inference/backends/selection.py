@@ -112,9 +112,7 @@ def open_standby(bundle: Bundle) -> Backend | None:
 
 
 def build_engines(bundle: Bundle | PathLike) -> list[Path]:
-    """Build the engines that this machine lacks, check them if it has a GPU, and return their
-    files.
-    """
+    """Build the missing engines, check them if there is a GPU, and return their files."""
     bundle = as_bundle(bundle)
     trt = discovery.find_tensorrt()
     device = None

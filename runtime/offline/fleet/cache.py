@@ -49,9 +49,7 @@ def is_cacheable(rig: Rig) -> bool:
 
 
 def files_of(drive: Path, rigs: Iterable[Rig]) -> dict[Path, tuple[int, int]]:
-    """Return the files that these rigs read of a drive, each with a size and a time by which a
-    change shows.
-    """
+    """Return the files that these rigs read of a drive, each with its size and time of change."""
     stats = {path: path.stat() for rig in rigs for path in Drive(drive, rig).files()}
     return {path: (stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()}
 

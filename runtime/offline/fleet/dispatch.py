@@ -1,6 +1,4 @@
-"""The same work on many drives: in this process, on all cores, or on a Dask cluster, and never
-twice.
-"""
+"""The same work on many drives: in this process, on all cores, or on a Dask cluster."""
 
 import contextlib
 import logging
@@ -52,7 +50,7 @@ CONNECT_S = 10
 class Fleet:
     """Where the work is done."""
 
-    # processes on this machine; by default one for each core, if that pays
+    # Processes on this machine; by default one for each core, if that pays.
     workers: int | None = None
     scheduler: str | None = None  # the address of a Dask scheduler
     cache: bool = True
@@ -188,8 +186,9 @@ class _Dispatcher:
         )
 
     def _await(self, job: _Job) -> bytes:
-        """A process that dies takes its pool's other drives with it, so each gets a second go, by
-        itself.
+        """Return a job's result.
+
+        A process that dies takes its pool's other drives with it, so each is tried again alone.
         """
         assert job.future is not None
         with contextlib.suppress(Exception):
@@ -213,7 +212,7 @@ class _LostError(Exception):
 
 @contextlib.contextmanager
 def _processes(count: int) -> Iterator[Executor]:
-    # unlike the standard library's, it does not run the user's script again
+    # Unlike the standard library's, it does not run the user's script again.
     from loky import ProcessPoolExecutor
 
     pool = ProcessPoolExecutor(count, initializer=end_with_parent, initargs=(os.getpid(),))

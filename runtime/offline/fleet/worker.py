@@ -28,7 +28,7 @@ from limphome.runtime.offline.fleet.cache import code_digest
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-# stands for the drive's folder in a message, which may be told again of a renamed one
+# Stands for the drive's folder in a message, which may be told again of a renamed one.
 DRIVE_MARK = "\0"
 PARENT_CHECK_S = 0.2
 
@@ -58,8 +58,9 @@ class BackendSpec:
 
 
 class Work(Protocol[T_co]):
-    """A dataclass whose fields, with the back ends and the drive, are all that its result follows
-    from.
+    """A job for one drive.
+
+    It is a dataclass, and its result depends only on its fields, the back ends and the drive.
     """
 
     def __call__(
@@ -142,7 +143,7 @@ def end_with_parent(parent: int) -> None:
 def attempt_elsewhere(work: Work[T], specs: list[BackendSpec], drive: Path, code: str) -> bytes:
     if code != code_digest():
         raise InputError("A worker has another version of Limphome.")
-    # kept for the next drive
+    # Kept for the next drive.
     opened: dict[BackendSpec, Backend] = _local.__dict__.setdefault("opened", {})
     for spec in opened.keys() - specs:
         opened.pop(spec).close()

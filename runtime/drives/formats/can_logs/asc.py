@@ -1,5 +1,6 @@
-"""Vector's ASC logs. python-can's reader drops a first frame and cuts long ones, so this one is our
-own.
+"""Vector's ASC logs.
+
+python-can's reader drops a first frame and cuts long ones, so this one is our own.
 """
 
 import re
@@ -20,7 +21,7 @@ from limphome.runtime.drives.formats.can_logs.frames import (
 )
 from limphome.runtime.errors import InputError
 
-# both occur
+# Both occur.
 LENGTHS = {f"{code:{form}}": length for code, length in enumerate(FRAME_LENGTHS) for form in "xd"}
 
 _HEADER = re.compile(r"(?im)^\s*base\s+(hex|dec)(\s+timestamps\s+relative)?")

@@ -28,7 +28,7 @@ from limphome.runtime.drives.formats.reading import failing_as, warn_once
 from limphome.runtime.errors import InputError
 
 BLF_HEADER_BYTES = 144
-# comments and events
+# Comments and events.
 TRC_NO_FRAME = re.compile(r";|$|\S+\s+\S+\s+(ST|EC|ER|EV|FFFFFFFF|(\d+\s+)?(Warng|Error))\s")
 
 
@@ -71,10 +71,10 @@ def _blf_frames(path: Path) -> Iterator[Any]:
                     yield latest
                 latest = frame
         except (struct.error, zlib.error):
-            # a container is cut inside its header, or cannot be unpacked
+            # A container is cut inside its header, or cannot be unpacked.
             damaged = True
         except BLFParseError:
-            # what follows is no object, so the damage may have begun inside the last frame
+            # What follows is no object, so the damage may have begun inside the last frame.
             damaged = True
             latest = None
         if latest is not None:
@@ -82,7 +82,7 @@ def _blf_frames(path: Path) -> Iterator[Any]:
     if damaged:
         warn_once(path, f"{path} has been cut short or damaged, so it is read only up to there.")
     elif reader.file_size <= BLF_HEADER_BYTES < size:
-        # a logger fills in the header when it closes the file
+        # A logger fills in the header when it closes the file.
         warn_once(
             path,
             f"{path} was never closed, so it may have been cut short, and may lack its time of "
@@ -137,7 +137,7 @@ def _lengths_of(frame: Any) -> list[int]:
     """Return how many bytes a whole frame of a TRC log may have."""
     by_code = FRAME_LENGTHS[min(frame.dlc, 15)]
     if not frame.is_fd:
-        # on a classic bus, a length code over 8 still means 8 bytes
+        # On a classic bus, a length code over 8 still means 8 bytes.
         return [by_code, min(frame.dlc, 8)]
     return [by_code if python_can_version.is_before_4_7() else frame.dlc]
 
@@ -153,12 +153,14 @@ def _bus_number(channel: Any) -> int:
 
 
 def _is_whole_trc(line: str, earlier: str) -> bool:
-    """The library takes half a byte for a byte, and a length of 0 may have been `08`, or have had
+    """Judge a last line that lacks its newline.
+
+    The library takes half a byte for a byte, and a length of 0 may have been `08`, or have had
     `RTR` after it.
     """
     if re.match(r";|.*\sRR\s", line):
         return True
     if re.search(r"\s(DT|FD|FB|FE|BI)\s.*\s[RT]x\s+(-\s+)?0\s*$", line):
-        # version 2, which has no `RTR`
+        # Version 2, which has no `RTR`.
         return bool(re.search(r"\s[RT]x\s+(-\s+)?[0-9]\s", earlier))
     return not re.search(r"\s([0-9A-Fa-f]|0\s+R?T?)$", line)

@@ -1,5 +1,6 @@
-"""What `candump` writes: `(1436509052.249713) can0 0AA#1A6F` in a log, and `can0 0AA [2] 1A 6F` on
-the screen.
+"""What `candump` writes.
+
+That is `(1436509052.249713) can0 0AA#1A6F` in a log, and `can0 0AA [2] 1A 6F` on the screen.
 """
 
 import re
@@ -80,7 +81,7 @@ def _is_whole(line: str, earlier: str) -> bool:
     """A log's line does not say how long its frame is, but most IDs have one length throughout."""
     match = FRAME.fullmatch(line.encode())
     if match is None:
-        # the screen format gives the length, so there only an empty frame may have lost its end
+        # The screen format gives the length, so there only an empty frame may have lost its end.
         return not re.search(r"[\[{]0+[\]}]\s*$", line)
     if match["remote"] or match.end("data") < match.end():
         return True

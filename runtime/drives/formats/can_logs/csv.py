@@ -83,9 +83,7 @@ def read_sheet(
     time: str | None = None,
     time_unit: str | None = None,
 ) -> Iterator[Frames]:
-    """`time` and `time_unit` name the time column and its unit, where they are not the program's
-    own.
-    """
+    """`time` and `time_unit` override the usual time column and its unit."""
     found = open_frames(path)
     assert found is not None
     sheet, layout = found

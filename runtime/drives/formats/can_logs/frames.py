@@ -143,8 +143,7 @@ def open_binary(path: Path) -> Iterator[BinaryIO]:
 
 
 def whole_pieces(path: Path, is_whole: Callable[[str, str], bool]) -> Iterator[tuple[int, str]]:
-    """Yield a log's pieces, without a last line that lacks its newline and could be taken for
-    another frame.
+    """Yield a log's pieces, without a cut last line that could pass for another frame.
 
     `is_whole` judges such a line, and is also given some of the text before it.
     """

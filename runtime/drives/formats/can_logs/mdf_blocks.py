@@ -14,10 +14,10 @@ import numpy as np
 
 CHUNK_BYTES = 4 * 2**20
 
-# signature, version, and what finalising has yet to update
+# Signature, version, and what finalising has yet to update.
 IDENTIFICATION = struct.Struct("<8s20xH30xH2x")
 BLOCK_HEADER = struct.Struct("<2s2s4xQQ")  # "##", kind, length, number of links
-# method, columns if transposed, length unpacked, length packed
+# Method, columns if transposed, length unpacked, length packed.
 ZIPPED_HEADER = struct.Struct("<2xBxIQQ")
 
 UNFINISHED_LENGTH = 0x04  # that of each data group's last block
@@ -123,9 +123,7 @@ class Blocks:
         )
 
     def data(self, address: int) -> Iterator[bytes]:
-        """Yield the contents of a data block, or of a list of them, up to the first byte that is
-        missing.
-        """
+        """Yield the contents of a data block, or a list of them, up to the first missing byte."""
         addresses = self._listed(address)
         for listed in addresses:
             block = self.at(listed) or self._parse(listed)
@@ -171,9 +169,7 @@ class Blocks:
         return addresses
 
     def _unlisted_after(self, block: Block) -> Iterator[int]:
-        """Yield the data blocks that a logger wrote next, and had not entered in their list when it
-        stopped.
-        """
+        """Yield the data blocks that a logger wrote last, and stopped before it listed them."""
         following = self._parse(block.end + -block.end % 8)
         while (
             following and following.kind in (b"DT", b"DZ") and following.address not in self._blocks

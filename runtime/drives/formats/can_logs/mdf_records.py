@@ -179,9 +179,7 @@ class DataGroup:
         )
 
     def samples(self, channel: Channel) -> NDArray[np.uint8]:
-        """Return the samples of a channel whose length varies, each after its length, and mapped
-        from a file.
-        """
+        """Return a variable-length channel's samples, length-prefixed and mapped from a file."""
         if any(group.address == channel.data_address for group in self.groups):
             file = self._sorted_files().get(channel.data_address)
         else:
@@ -238,9 +236,7 @@ class DataGroup:
 def _record_bounds(
     data: bytes, id_bytes: int, sizes: Mapping[int, int | None]
 ) -> tuple[Ints, bool]:
-    """Return where each whole record starts and the last one ends, and whether something else
-    follows them.
-    """
+    """Return the bounds of the whole records, and whether something else follows them."""
     steps = {record_id: 0 if size is None else id_bytes + size for record_id, size in sizes.items()}
     length_at = LENGTH.unpack_from
     prefix_bytes = id_bytes + LENGTH.size
@@ -260,7 +256,7 @@ def _record_bounds(
     except (IndexError, struct.error):  # the data ends here, or inside this record's length
         pass
     if derailed and len(bounds) > 1:
-        # what a power cut left unwritten may have begun inside the last record
+        # What a power cut left unwritten may have begun inside the last record.
         bounds.pop()
     return np.array(bounds), derailed
 

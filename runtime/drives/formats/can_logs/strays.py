@@ -44,8 +44,9 @@ def _stray_times(t_ns: Ints, count: int) -> Bools:
 
 
 def without_stray_buses(path: Path, frames: Frames, relevant: Bools) -> Frames:
-    """Leave out a `relevant` frame that is the only one on its bus, while its ID comes often on
-    another.
+    """Leave out a frame whose bus name was garbled.
+
+    That is a `relevant` frame that is alone on its bus, while its ID comes often on another.
     """
     stray = np.zeros(len(frames), bool)
     for channel in np.flatnonzero(np.bincount(frames.channels[relevant]) == 1):

@@ -63,9 +63,7 @@ def _is_finished_folder(path: Path) -> bool:
 
 
 def _is_unfinished_folder(path: Path) -> bool:
-    """The recorder writes the metadata last, so without it only the files' names tell that they
-    belong together.
-    """
+    """Tell by its files' names whether a folder is one bag. Its metadata is written last."""
     matches = [_PART.fullmatch(part.name) for part in _parts(path)]
     return all(matches) and len({match[1] for match in matches if match}) == 1
 
@@ -75,18 +73,14 @@ def is_bag(path: Path) -> bool:
 
 
 def _formats(bag: Path) -> set[str]:
-    """A folder with no metadata may be an unfinished bag among others, or just a place for some
-    files.
-    """
+    """A folder with no metadata may be an unfinished bag, or just a place for some files."""
     if bag.is_file():
         return {_format_of(bag)}
     return {"folder"} if _is_finished_folder(bag) else {"folder", *map(_format_of, _parts(bag))}
 
 
 def bags_in(folder: Path) -> list[Path]:
-    """Return the folder if it is a ROS 2 bag, and otherwise the bags in it, in the order of their
-    numbers.
-    """
+    """Return the folder if it is a ROS 2 bag, or else the bags in it, ordered by number."""
     if _is_finished_folder(folder):
         return [folder]
     inside: list[Path] = []
@@ -156,9 +150,7 @@ def _unlisted(folder: Path, parts: Iterable[Path]) -> list[Path]:
 
 
 def _readers(path: Path, scratch: Path) -> list[Any]:
-    """Return a reader for each of a bag's files that holds messages: that of rosbags, if it can
-    open the file.
-    """
+    """Return a reader for each of a bag's files with messages: rosbags' own, where it can."""
     from rosbags import rosbag1, rosbag2
 
     parts = _parts(path) if path.is_dir() else [path]

@@ -155,9 +155,7 @@ class _Fields:
 
 
 def read_bags(bags: Sequence[BagTopic], array: Array | None) -> Iterator[list[Samples]]:
-    """Yield the samples of a topic in bags that continue one another, at the times that they
-    received them.
-    """
+    """Yield a topic's samples from consecutive bags, at the times they were received."""
     time_order = TimeOrder()
     count = 0
     piece_rows = max(1, PIECE_VALUES // ((array.size if array else 0) + 20))

@@ -34,9 +34,7 @@ LZ4_BLOCK_BYTES = 4 * 2**20  # at most
 
 
 def _unpack_lz4(data: bytes) -> bytes:
-    """Given a frame with no end, the library holds back some of its last block until it is asked
-    again.
-    """
+    """Unpack a frame that may be cut. The library holds back the end until asked again."""
     unpacker = lz4.frame.LZ4FrameDecompressor()
     start: bytes = unpacker.decompress(data)
     rest: bytes = b"" if unpacker.eof else unpacker.decompress(b"", LZ4_BLOCK_BYTES)
@@ -212,9 +210,7 @@ def _sqlite_records(path: Path) -> Records:
 
 
 def journal_of(path: Path) -> Path | None:
-    """Return the file with a database's newest messages, which SQLite merges when the recorder
-    ends.
-    """
+    """Return the file with a database's newest messages, which SQLite merges on closing."""
     journal = path.with_name(f"{path.name}-wal")
     return journal if journal.is_file() and journal.stat().st_size else None
 
@@ -235,9 +231,7 @@ def is_unfinished_database(path: Path) -> bool:
 
 
 def unpacked(path: Path, scratch: Path) -> Path:
-    """Return the file or, if the recorder compressed it as a whole, a copy with as much as can be
-    unpacked.
-    """
+    """Return the file or, if it is compressed as a whole, as much as can be unpacked."""
     if path.suffix.lower() != ".zstd":
         return path
     copy = scratch / path.stem

@@ -1,6 +1,4 @@
-"""TensorRT through pycuda: one stream, one set of buffers and one scratch block, shared by all
-paths.
-"""
+"""TensorRT through pycuda. All paths share one stream, the buffers and one scratch block."""
 
 import contextlib
 import logging
@@ -67,7 +65,7 @@ class _Resources:
         with self.lock, self._context:
             if self.stream is not None:
                 with contextlib.suppress(self._cuda.Error):
-                    # a failed tick may have left work queued
+                    # A failed tick may have left work queued.
                     self.stream.synchronize()
             for graph in filter(None, [path.graph for path in self.paths.values()]):
                 graph.close()

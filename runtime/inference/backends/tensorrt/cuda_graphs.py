@@ -1,6 +1,4 @@
-"""CUDA graphs, which launch a whole tick in one call. pycuda has none, so they need
-`cuda-bindings`.
-"""
+"""CUDA graphs, which launch a whole tick in one call. They need `cuda-bindings`."""
 
 import importlib
 from collections.abc import Callable
