@@ -5,7 +5,7 @@ import pytest
 
 from limphome.runtime import check_replay
 from limphome.runtime.blocks import Block, Packets
-from limphome.runtime.core.health import rate
+from limphome.runtime.core.health import machine, rate
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.pipeline import Core
 from limphome.runtime.offline.gap_reach import SensorReach
@@ -107,6 +107,7 @@ def test_the_check_fails_on_a_broken_rate_rule_after_a_gap(
         )
     else:
         monkeypatch.setattr(rate, "LEAVE_FACTOR", 0.5)
+        monkeypatch.setattr(machine, "LEAVE_FACTOR", 0.5)
     check = check_replay(masked_bundle, drive)
     assert "imu was present and is now rate" in check.first_disagreement
     assert check.disagreements > sound.ticks / 2

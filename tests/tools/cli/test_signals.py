@@ -16,8 +16,8 @@ from support.commands import limphome, start
 # Stands in for building an engine: one call into a library, during which Python runs no handler.
 STUCK_IN_A_BUILD = """
 import hashlib, sys
-from limphome.runtime.backends import base
-from limphome.tools.cli import main
+from limphome.runtime.inference.backends import base
+from limphome.tools.cli.main import main
 
 def build(backend):
     print("building", flush=True)
@@ -28,7 +28,7 @@ sys.exit(main(sys.argv[1:]))
 """
 DRAFTING = """
 import sys, time
-from limphome.runtime.files import new_folder
+from limphome.runtime.common.files import new_folder
 
 with new_folder(sys.argv[1]) as draft:
     (draft / "half").touch()

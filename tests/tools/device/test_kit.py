@@ -146,7 +146,8 @@ def test_a_replay_there_makes_the_same_decisions_as_here(jetson, bundle, materia
 
 
 def test_the_rigs_plug_in_runs_there_with_its_compiled_dependency(jetson):
-    code = "from limphome.runtime.plugins import *; print(load_plugin(SOURCES, 'own-camera')())"
+    code = "from limphome.runtime.common.plugins import *\n"
+    code += "print(load_plugin(SOURCES, 'own-camera')())"
     python = [*OFFLINE, jetson.base / "current/venv/bin/python", "-I"]
     assert subprocess.check_output([*python, "-c", code], text=True) == "02cc5d05\n"
 

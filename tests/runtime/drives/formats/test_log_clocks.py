@@ -86,7 +86,7 @@ def test_times_packed_as_hhmmss_are_refused(tmp_path, piece_size, start_s, count
 
 
 @pytest.mark.parametrize(
-    ("spans", "notes"),
+    ("spans", "config"),
     [
         ([(0, 60), (100, 130)], ""),
         ([(101_450, 101_460), (101_500, 101_570)], ""),

@@ -253,7 +253,7 @@ def test_a_format_whose_library_is_missing_names_the_extra(data, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("times", "notes"),
+    ("times", "config"),
     [
         ([1.5, 1.51, 1.52], ""),
         (
