@@ -24,7 +24,7 @@ from limphome.tools.demo.simulated import simulate
 NMEA_CAPTURE = "wire/gnss_ubx/ublox-zed-f9r.log"
 # The kernel counts a parent's memory towards its child's peak, so each command reports its own.
 _MEASURED = (
-    "import sys; from limphome.tools.cli import main; status = main(sys.argv[1:]); "
+    "import sys; from limphome.tools.cli.main import main; status = main(sys.argv[1:]); "
     "print(open('/proc/self/status').read(), file=sys.stderr); sys.exit(status)"
 )
 
