@@ -140,7 +140,7 @@ class Block:
     until_ns: int
     ticks_ns: Ints = field(default_factory=lambda: NO_TIMES)
     packets: Mapping[str, Packets] = field(default_factory=dict)  # by link
-    # from tables, by `Feed.key`
+    # The samples of tables, by `Feed.key`.
     samples: Mapping[str, Sequence[Samples]] = field(default_factory=dict)
     link_events: Sequence[LinkEvent] = ()
     stalls_ns: Sequence[tuple[int, int]] = ()  # spans in which the host did not read its links

@@ -78,6 +78,7 @@ def test_the_demo_runs_from_a_git_url(tmp_path):
 
 
 def test_adapters_and_readers_work_with_the_older_libraries_of_jetpack_6(wheel, tmp_path):
+    """With numpy 2, which asammdf needs. The next test has the numpy of JetPack 6."""
     environment(
         tmp_path,
         f"{wheel}[mf4,ros]",

@@ -21,7 +21,7 @@ KEEP_FP16 = ("Relu", "LeakyRelu", "MaxPool")
 FP16_LIMIT = float(np.finfo(np.float16).max) / 4  # with room for windows wilder than those seen
 INT8_STEPS = 127
 MIN_INT8_CHANNELS = 16  # a layer with fewer inputs is too cheap to gain from it
-# so is a smaller product with one vector, whose rounding no pooling averages out
+# A smaller product with one vector is too cheap too, and no pooling averages out its rounding.
 MIN_INT8_GEMM = 2**16
 SAMPLED_VALUES = 4096  # of each tensor, for each window
 

@@ -17,7 +17,7 @@ MAX_SEGMENT_ROWS = 256  # a longer window's spectrum is the mean of its segments
 MIN_SHAPE_ROWS = 4
 MAX_SHAPE_ROWS = 256  # a longer window is averaged down
 MAX_CORRELATED_SIGNALS = 16
-# in so few rows there is little spectrum, and the values themselves say more
+# So few rows have little spectrum, and the values themselves say more.
 MAX_HISTOGRAM_ROWS = 64
 HISTOGRAM_STEPS = 32
 FEATURE_STEPS = 6

@@ -25,7 +25,7 @@ class Design(msgspec.Struct, frozen=True):
 class Recipe:
     absence: str = "embeddings"
     drop_rate: float | Mapping[str, float] = DROP_RATE
-    # by names such as "imu+current"; replaces `drop_rate`
+    # Weights by names such as "imu+current". They replace `drop_rate`.
     subset_weights: Mapping[str, float] | None = None
     coverage: float = COVERAGE
     without: Collection[str] = ()  # some of PARTS

@@ -121,13 +121,11 @@ def dataset_logits(module: nn.Module, dataset: Dataset, subsets: Sequence[int]) 
 def known_windows(dataset: Dataset) -> list[Floats]:
     """Return a few real windows of each sensor, from all over the dataset."""
     windows = []
-    for window, present in zip(dataset.windows, dataset.present.T, strict=True):
+    for sensor_windows, present in zip(dataset.windows, dataset.present.T, strict=True):
         examples = np.flatnonzero(present)
-        windows.append(
-            window.take(
-                examples[(np.arange(KNOWN_CASES) * 2 + 1) * len(examples) // (2 * KNOWN_CASES)]
-            )
-        )
+        # The middle of each of KNOWN_CASES equal parts.
+        middles = (np.arange(KNOWN_CASES) * 2 + 1) * len(examples) // (2 * KNOWN_CASES)
+        windows.append(sensor_windows.take(examples[middles]))
     return windows
 
 

@@ -23,7 +23,7 @@ class TomlTable:
     file: str
     values: dict[str, Any]
     prefix: str = ""
-    # of the whole file: a sentence on each key with no effect
+    # A sentence on each key with no effect. All the tables of a file share this list.
     ignored: list[str] = field(default_factory=list)
 
     @classmethod

@@ -24,7 +24,7 @@ SPARE_READINGS = 10_000
 MAX_CAUSE_CHARACTERS = 300
 
 Report = Callable[[int, str], object]  # is given a time, and a sentence on what failed then
-# from one packet's time and bytes to its readings
+# Turns one packet's time and bytes into its readings.
 _Read = Callable[[int, bytes], Iterable[tuple[Any, Any, Any]]]
 # The wanted signals of each message, and where a reading has them.
 _Places = list[tuple[Signals, list[int]]]

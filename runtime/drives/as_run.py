@@ -20,21 +20,21 @@ from limphome.runtime.rig.spec import Rig
 Timeline = list[tuple[int, State]]  # each state, with the time from which it holds
 
 
-def lost_ns_of(stretch: RecordedSpan) -> int:
-    """Return how much time at the start of a stretch left no record, not even its ticks."""
-    first_known_ns = stretch.ticks[0].since_ns if stretch.ticks else stretch.until_ns
-    return first_known_ns - stretch.since_ns
+def lost_ns_of(span: RecordedSpan) -> int:
+    """Return how much time at the start of a span left no record, not even its ticks."""
+    first_known_ns = span.ticks[0].since_ns if span.ticks else span.until_ns
+    return first_known_ns - span.since_ns
 
 
 def _state_at(timeline: Timeline, t_ns: int) -> State:
     return timeline[bisect_right(timeline, t_ns, key=lambda entry: entry[0]) - 1][1]
 
 
-def _first_health(stretch: RecordedSpan) -> dict[str, State]:
-    for message in stretch.messages.get(HEALTH_TOPIC, ()):
+def _first_health(span: RecordedSpan) -> dict[str, State]:
+    for message in span.messages.get(HEALTH_TOPIC, ()):
         report = msgspec.json.decode(message, type=dict[str, SensorHealth])
         states = {sensor: State.of_word(health.state) for sensor, health in report.items()}
-        # which is no outage
+        # A report that a sensor is still starting tells of no failure in the lost time.
         return {sensor: state for sensor, state in states.items() if state != State.STARTING}
     return {}
 
@@ -60,21 +60,21 @@ class RunReplay:
         for sensor in self._latest.keys() - (recording.rig.sensor_names if recording else ()):
             self._latest[sensor].recorded = State.UNRECORDED
 
-    def step(self, block: Block, stretch: RecordedSpan | None) -> tuple[Step, Step]:
+    def step(self, block: Block, span: RecordedSpan | None) -> tuple[Step, Step]:
         """Return the core's step, and a copy with the run's states in place of `unrecorded`."""
         replayed = self._core.step(block)
-        return replayed, self._fill_in(replayed, stretch) if stretch else replayed
+        return replayed, self._fill_in(replayed, span) if span else replayed
 
-    def _fill_in(self, step: Step, stretch: RecordedSpan) -> Step:
+    def _fill_in(self, step: Step, span: RecordedSpan) -> Step:
         states = step.states.copy()
         changes = []
-        recorded = self._recorded_timelines(stretch)
+        recorded = self._recorded_timelines(span)
         for index, (sensor, latest) in enumerate(self._latest.items()):
-            replayed = [(stretch.since_ns, latest.replayed)]
+            replayed = [(span.since_ns, latest.replayed)]
             replayed += [
                 (change.t_ns, change.state) for change in step.changes if change.sensor == sensor
             ]
-            merged = [(stretch.since_ns, latest.merged)]
+            merged = [(span.since_ns, latest.merged)]
             for t_ns in sorted({t_ns for t_ns, _ in (*replayed, *recorded[sensor])}):
                 state = _state_at(replayed, t_ns)
                 if state == State.UNRECORDED:
@@ -88,17 +88,17 @@ class RunReplay:
         changes.sort(key=lambda change: change.t_ns)
         return dataclasses.replace(step, states=states, changes=changes)
 
-    def _recorded_timelines(self, stretch: RecordedSpan) -> dict[str, Timeline]:
+    def _recorded_timelines(self, span: RecordedSpan) -> dict[str, Timeline]:
         timelines = {
-            sensor: [(stretch.since_ns, latest.recorded)] for sensor, latest in self._latest.items()
+            sensor: [(span.since_ns, latest.recorded)] for sensor, latest in self._latest.items()
         }
-        if lost_ns_of(stretch):
-            timelines = {sensor: [(stretch.since_ns, State.UNRECORDED)] for sensor in timelines}
+        if lost_ns_of(span):
+            timelines = {sensor: [(span.since_ns, State.UNRECORDED)] for sensor in timelines}
         # The changes of a lost time are gone, but a report of all the sensors soon follows it.
-        for sensor, state in _first_health(stretch).items():
+        for sensor, state in _first_health(span).items():
             if sensor in timelines and timelines[sensor][0][1] == State.UNRECORDED:
-                timelines[sensor].append((stretch.since_ns + lost_ns_of(stretch), state))
-        for event in stretch.events():
+                timelines[sensor].append((span.since_ns + lost_ns_of(span), state))
+        for event in span.events():
             if event.kind == "sensor" and event.name in timelines:
                 timeline = timelines[event.name]
                 timeline.append((max(event.t_ns, timeline[-1][0]), State.of_word(event.detail)))

@@ -151,7 +151,7 @@ class Drive:
     def read(self, *, all_frames: bool = False) -> tuple[int, Iterator[Block]]:
         """Return the time at which the drive starts, and its blocks."""
         if self.recording:
-            return 0, (block for block, _ in self._stretches(self.recording, gap_ticks=False))
+            return 0, (block for block, _ in self._spans(self.recording, gap_ticks=False))
         from limphome.runtime.drives.logs import Logs
 
         if self.config.decode_with:
@@ -165,11 +165,11 @@ class Drive:
         A gap keeps the ticks that were recorded in it.
         """
         if self.recording:
-            return 0, self._stretches(self.recording, gap_ticks=True)
+            return 0, self._spans(self.recording, gap_ticks=True)
         start_ns, blocks = self.read()
         return start_ns, ((block, None) for block in blocks)
 
-    def _stretches(
+    def _spans(
         self, recording: Recording, *, gap_ticks: bool
     ) -> Iterator[tuple[Block, RecordedSpan]]:
         for sensor in self.rig.sensors:
@@ -183,7 +183,7 @@ class Drive:
         whole_links = {
             name for name, link in recording.rig.links.items() if isinstance(link, PushLink)
         }
-        for block, stretch in recording.stretches(block_ns(self.rig)):
+        for block, span in recording.spans(block_ns(self.rig)):
             for link in whole_links & block.packets.keys():
                 if (block.packets[link].ids & OMITTED_FLAG).any():
                     whole_links.remove(link)
@@ -194,17 +194,13 @@ class Drive:
                         link,
                     )
             if gap_ticks or not block.gap:
-                block.ticks_ns = self._ticks_in(stretch, recording.rig.tick_hz)
-            yield block, stretch
+                block.ticks_ns = self._ticks_in(span, recording.rig.tick_hz)
+            yield block, span
 
-    def _ticks_in(self, stretch: RecordedSpan, recorded_tick_hz: float) -> Ints:
+    def _ticks_in(self, span: RecordedSpan, recorded_tick_hz: float) -> Ints:
         if self.rig.tick_hz == recorded_tick_hz:
-            return np.array(
-                [tick.t_ns for tick in stretch.ticks if tick.tick is not None], np.int64
-            )
-        return ticks_between(
-            stretch.since_ns + lost_ns_of(stretch), stretch.until_ns, 0, self.rig.tick_hz
-        )
+            return np.array([tick.t_ns for tick in span.ticks if tick.tick is not None], np.int64)
+        return ticks_between(span.since_ns + lost_ns_of(span), span.until_ns, 0, self.rig.tick_hz)
 
     def core(self, start_ns: int, faults: Sequence[Fault] = ()) -> Core:
         """Return a core for this drive's blocks."""

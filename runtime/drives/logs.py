@@ -31,9 +31,9 @@ class _Cursor:
     first_ns: int = FOREVER
     last_ns: int = NEVER
     exhausted: bool = False
-    # by sensor and signal
+    # Clocks are kept by sensor and signal.
     _clocks: dict[tuple[str, str], SensorClock] = field(default_factory=dict)
-    # by a message's signals
+    # These are kept by a message's signals.
     _last_seconds: dict[tuple[str, ...], LastSecond] = field(default_factory=dict)
 
     def read_past(self, t_ns: int) -> None:

@@ -114,7 +114,7 @@ class SourceFinder:
     def _files(self, name: str) -> list[LogFile]:
         if name in self._config.files:
             return self._config.files[name]
-        # else it is a note
+        # A .txt file is a note, unless it is named after a link.
         suffixes = [suffix for suffix in SUFFIXES if suffix != ".txt" or name in self._rig.links]
         found = [file_named(self._folder, name.lower() + suffix) for suffix in suffixes]
         paths = list(filter(None, found))

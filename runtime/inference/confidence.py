@@ -28,9 +28,9 @@ class SubsetFit(msgspec.Struct, frozen=True, omit_defaults=True):
     threshold: Fraction  # a class is in the label set from this probability up
     accuracy: Fraction  # on groups that the model had not seen
     windows: int
-    # of the classes. Where there are no biases, they are the answer.
+    # Each class's share. Where there are no biases, the shares are the answer.
     shares: list[Fraction] | None = None
-    # for each class, added to its logit after the division by the temperature
+    # What is added to each class's logit, after the division by the temperature.
     biases: list[float] | None = None
 
     @property

@@ -12,7 +12,7 @@ from limphome.runtime.links import slcan
 from limphome.runtime.rig.spec import CanLink, Rig
 
 WINDOWS_ONLY = ("etas", "ixxat", "nican", "nixnet", "systec", "usb2can", "vector")
-# with no controller, nothing is acknowledged and there is no bit rate
+# These have no controller, so nothing is acknowledged and there is no bit rate.
 SIMULATED = ("virtual", "udp_multicast")
 NUMBERED = ("cantact", "gs_usb", "iscan", "kvaser", "neousys")  # their channel is a number
 SILENT_MODES = ("cantact", "kvaser", "pcan", "seeedstudio")

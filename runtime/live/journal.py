@@ -52,7 +52,7 @@ def answer_line(prediction: Prediction) -> str:
 
 class Journal:
     def __init__(self) -> None:
-        self._outlet = ConsumerQueue[tuple[int, str]](
+        self._queue = ConsumerQueue[tuple[int, str]](
             "log", lambda line: log.log(*line), MAX_WAITING_LINES
         )
         self._scoreboard = Scoreboard()
@@ -64,7 +64,7 @@ class Journal:
         self._budgets_told: set[str] = set()
 
     def say(self, level: int, t_ns: float, line: str) -> None:
-        self._outlet.put((level, f"{t_ns / SECOND:8.3f} s  {line}"))
+        self._queue.put((level, f"{t_ns / SECOND:8.3f} s  {line}"))
 
     def add(self, tick: Tick, events: Sequence[Event], prediction: Prediction | None) -> None:
         for event in events:
@@ -133,8 +133,8 @@ class Journal:
     def _score(self) -> None:
         table = self._scoreboard.table()
         if table:
-            self._outlet.put((logging.INFO, f"Accuracy so far:\n{table}"))
+            self._queue.put((logging.INFO, f"Accuracy so far:\n{table}"))
 
     def close(self) -> None:
         self._score()
-        self._outlet.close()
+        self._queue.close()

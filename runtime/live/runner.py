@@ -184,9 +184,9 @@ class _Plan:
         with contextlib.ExitStack() as stack:
             links = Links(rig, self._inlet_for(rig), unattended=self.storage.numbered)
             stack.callback(links.close)
-            claim = self._claim(needed=backend is None)
+            lock = self._lock_folder(needed=backend is None)
             timer = Timer(rig.tick_hz)
-            recorder = Recorder(self.storage, claim, rig, self._header(timer, backend))
+            recorder = Recorder(self.storage, lock, rig, self._header(timer, backend))
             stack.callback(lambda: recorder.close(discard=links.unopened is not None))
             model = Model(backend, timer.now_ns, links.send) if backend else None
             session = stack.enter_context(Session(rig, recorder, model, self.hooks))
@@ -200,7 +200,7 @@ class _Plan:
                     raise InputError(links.unopened)
         return session.result()
 
-    def _claim(self, *, needed: bool) -> FolderLock | None:
+    def _lock_folder(self, *, needed: bool) -> FolderLock | None:
         """A model goes on answering with a disk that is full or read-only."""
         try:
             return FolderLock(self.storage)

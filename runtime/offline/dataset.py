@@ -108,7 +108,7 @@ class _Collector:
     """
 
     def __init__(self, max_bytes: float) -> None:
-        # with each example's number within its group and class
+        # Each part comes with its examples' numbers within their group and class.
         self.parts: list[tuple[Dataset, Ints]] = []
         self.stride = 1
         self._max_bytes = max_bytes

@@ -21,7 +21,7 @@ from limphome.runtime.decoders.can.decoder import SENDER_HOLD_NS
 from limphome.runtime.inference.predictor import UNKNOWN_REGIME
 from limphome.runtime.rig.spec import CanLink, Feed, Regime, Rig, Sensor
 
-# in which a link carries enough to be told from one that talks nonsense
+# The time in which a link carries enough to be told from one that talks nonsense.
 GARBAGE_MEMORY_NS = 3 * SECOND
 SILENT_STATES = {State.TIMEOUT, State.INVALID}
 FLOWING_STATES = {State.PRESENT, State.RATE, State.REFILLING}
@@ -118,7 +118,7 @@ class SensorReach:
         if self._gap_end_ns == NEVER:
             return False
         rows_ns = self._rows_until(t_ns)
-        # of the span that begins at each row
+        # The last row of the span that begins at each row.
         last_rows = rows_ns.searchsorted(rows_ns + self._span_ns)
         first_rows = np.flatnonzero(last_rows < len(rows_ns))
         last_rows = last_rows[first_rows]

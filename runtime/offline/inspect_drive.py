@@ -69,7 +69,7 @@ class _Tally:
         self._sensor = sensor
         self._rows = self._rejected = self._max_gap_ns = 0
         self._latest_ns = NO_TIMES
-        # by their length: how many, and their sum
+        # The count and the sum of the gaps, binned by their length.
         self._gaps = np.zeros((2, len(GAP_EDGES_NS) + 1))
 
     def add(self, arrivals: SensorRows, *, gap: bool) -> None:
@@ -128,8 +128,8 @@ def inspect(
         start_ns, blocks = opened.read_with_records()
         run = RunReplay(opened.core(start_ns, parse_faults(faults, rig)), rig, opened.recording)
         end_ns = start_ns
-        for block, stretch in blocks:
-            _, step = run.step(block, stretch)
+        for block, span in blocks:
+            _, step = run.step(block, span)
             for sensor, tally, arrivals in zip(rig.sensors, tallies, step.arrivals, strict=True):
                 tally.add(arrivals, gap=step.block.gap)
                 if folder and sensor.width == len(sensor.signals):

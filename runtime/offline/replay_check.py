@@ -165,10 +165,10 @@ def check_on(runner: Backend, drive: PathLike) -> ReplayCheck:
     comparison = _Comparison(recording.rig)
     check = comparison.check
     ran_on = facts.backend_description
-    for block, stretch in recording.stretches(block_ns(recording.rig)):
+    for block, span in recording.spans(block_ns(recording.rig)):
         step = core.step(block)
         comparison.follow(step)
-        recorded = stretch.predictions()
+        recorded = span.predictions()
         if block.gap:
             # The back end may have changed over unrecorded, unless it is the one that stands by.
             ran_on = ran_on if facts.backend == "onnxruntime" else ""
@@ -177,9 +177,7 @@ def check_on(runner: Backend, drive: PathLike) -> ReplayCheck:
         replayed = predictor.predict(step)
         if len(recorded) != len(replayed):
             raise InputError(f"The recording {drive} is damaged: a tick has no prediction.")
-        takeovers = {
-            event.t_ns: event.name for event in stretch.events() if event.kind == "backend"
-        }
+        takeovers = {event.t_ns: event.name for event in span.events() if event.kind == "backend"}
         for t_ns, before, now in zip(block.ticks_ns.tolist(), recorded, replayed, strict=True):
             ran_on = takeovers.get(t_ns, ran_on)
             same_backend = ran_on == runner.description

@@ -26,7 +26,7 @@ def candump(drive: PathLike, *, link: str | None = None) -> Iterator[str]:
         raise InputError(
             f"{drive} has no CAN link{f' {link!r}. {suggest(link, buses)}' if link else '.'}"
         )
-    for block, _ in recording.stretches(SPAN_NS):
+    for block, _ in recording.spans(SPAN_NS):
         frames = [
             (
                 t_ns,

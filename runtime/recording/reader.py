@@ -114,18 +114,16 @@ class Recording:
     def is_under_way(self) -> bool:
         return is_under_way(self._folder)
 
-    def stretches(self, span_ns: int) -> Iterator[tuple[Block, RecordedSpan]]:
+    def spans(self, span_ns: int) -> Iterator[tuple[Block, RecordedSpan]]:
         """Yield the recording in parts of about this length."""
         self.gaps = []
         finished = False
         try:
-            for stretch in self._stretches(span_ns):
-                if stretch.gap:
-                    self._note(
-                        Gap(stretch.since_ns / SECOND, stretch.until_ns / SECOND, stretch.gap)
-                    )
-                finished = any(tick.last for tick in stretch.ticks[-1:])
-                yield stretch.block(), stretch
+            for span in self._spans(span_ns):
+                if span.gap:
+                    self._note(Gap(span.since_ns / SECOND, span.until_ns / SECOND, span.gap))
+                finished = any(tick.last for tick in span.ticks[-1:])
+                yield span.block(), span
         except (ValueError, KeyError, OverflowError) as error:
             raise InputError(f"The recording {self._folder} is damaged: {error}.") from error
         if not self._told:
@@ -163,32 +161,32 @@ class Recording:
         elif not finished:
             log.warning("%s was not closed, so it is read up to its last whole tick.", self._folder)
 
-    def _stretches(self, span_ns: int) -> Iterator[RecordedSpan]:
-        stretch = RecordedSpan(0, 0)
+    def _spans(self, span_ns: int) -> Iterator[RecordedSpan]:
+        span = RecordedSpan(0, 0)
         for tick, messages, size, whole in self._blocks():
-            if tick.since_ns < stretch.until_ns or tick.t_ns < tick.since_ns:  # a copy of a segment
+            if tick.since_ns < span.until_ns or tick.t_ns < tick.since_ns:  # a copy of a segment
                 continue
-            if tick.since_ns > stretch.until_ns:
-                yield from [stretch] if stretch.ticks else ()
-                stretch = RecordedSpan(
-                    stretch.until_ns, tick.since_ns, self._cause_of_loss(stretch.until_ns, tick)
+            if tick.since_ns > span.until_ns:
+                yield from [span] if span.ticks else ()
+                span = RecordedSpan(
+                    span.until_ns, tick.since_ns, self._cause_of_loss(span.until_ns, tick)
                 )
             # A gap lasts until there is raw data again.
             gap = (
                 ""
-                if whole and (tick.consumed or not stretch.gap or not tick.gap)
+                if whole and (tick.consumed or not span.gap or not tick.gap)
                 else tick.gap or DAMAGE
             )
-            stretch.down = tick.down
+            span.down = tick.down
             if (
-                gap != stretch.gap
-                or stretch.until_ns - stretch.since_ns >= span_ns
-                or stretch.size > MAX_STRETCH_BYTES
+                gap != span.gap
+                or span.until_ns - span.since_ns >= span_ns
+                or span.size > MAX_STRETCH_BYTES
             ):
-                yield from [stretch] if stretch.ticks or stretch.gap else ()
-                stretch = RecordedSpan(tick.since_ns, tick.since_ns, gap)
-            stretch.add(tick, messages, size)
-        yield from [stretch] if stretch.ticks else ()
+                yield from [span] if span.ticks or span.gap else ()
+                span = RecordedSpan(tick.since_ns, tick.since_ns, gap)
+            span.add(tick, messages, size)
+        yield from [span] if span.ticks else ()
 
     def _cause_of_loss(self, since_ns: int, following: TickRecord) -> str:
         if since_ns == 0 and self._segments[0].name != segment_name(0):

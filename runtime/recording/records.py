@@ -55,7 +55,7 @@ class Header(Versioned, frozen=True):
 class TickRecord(msgspec.Struct, omit_defaults=True, gc=False):
     """Closes a block: the records before it count only once this is in the file."""
 
-    # the header's start_monotonic_ns. After a power cut, a file may end in blocks of a deleted one.
+    # The header's start_monotonic_ns. After a power cut, a file may end in a deleted run's blocks.
     run: int
     since_ns: int  # when the block before it ended
     t_ns: int

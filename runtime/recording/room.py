@@ -25,7 +25,7 @@ class RoomMaker:
 
     def make_room(
         self,
-        claim: FolderLock,
+        lock: FolderLock,
         goals_mb: Sequence[float],
         writing: Path | None,
         coming_mb: float,
@@ -38,21 +38,21 @@ class RoomMaker:
         `writing` is the segment that is open, and `coming_mb` the most that is about to be written
         to it.
         """
-        free_mb = claim.free_mb()
+        free_mb = lock.free_mb()
         taken_mb = 0.0 if self._expected_mb is None else max(0.0, self._expected_mb - free_mb)
         self._expected_mb = free_mb - coming_mb - NOISE_MB
         if now_ns < self._paused_until_ns:
             return []
         # While another program fills the disk, room that it would take within a minute is no gain.
         lacks_mb = [goal_mb + coming_mb - free_mb for goal_mb in goals_mb]
-        chosen = _choose(_deletable(claim, writing), lacks_mb, LOOKS_AHEAD * taken_mb)
+        chosen = _choose(_deletable(lock, writing), lacks_mb, LOOKS_AHEAD * taken_mb)
         if not chosen:
             return []
-        deleted = _delete(list(chosen), claim.folder)
-        gained_mb = claim.free_mb() - free_mb
+        deleted = _delete(list(chosen), lock.folder)
+        gained_mb = lock.free_mb() - free_mb
         self._expected_mb += gained_mb
         if gained_mb < sum(chosen.values()) / 2:
-            # as when a snapshot holds the blocks, or they are freed late
+            # A snapshot may hold the blocks, or they may be freed late.
             self._paused_until_ns = now_ns + self._pause_ns
             self._pause_ns *= 2
         else:
@@ -90,12 +90,12 @@ def _first(sizes_mb: dict[Path, float], wanted_mb: float) -> dict[Path, float]:
     return chosen
 
 
-def _deletable(claim: FolderLock, writing: Path | None) -> Iterator[tuple[Path, float]]:
+def _deletable(lock: FolderLock, writing: Path | None) -> Iterator[tuple[Path, float]]:
     """Yield the segments that may go, oldest first, each with the MB that it would free."""
-    device = claim.folder.stat().st_dev
-    for folder in numbered_in(claim.folder.parent):
+    device = lock.folder.stat().st_dev
+    for folder in numbered_in(lock.folder.parent):
         with contextlib.suppress(OSError):
-            for segment in _unspared_in(folder, own=folder == claim.folder):
+            for segment in _unspared_in(folder, own=folder == lock.folder):
                 stat = segment.lstat()
                 frees_space = (
                     stat.st_dev == device and stat.st_nlink == 1 and not segment.is_symlink()

@@ -50,13 +50,11 @@ class DiskState:
 class _Disk:
     """The thread's side. After a fault it begins a new segment, as soon as it can."""
 
-    def __init__(
-        self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header
-    ) -> None:
+    def __init__(self, storage: Storage, lock: FolderLock | None, rig: Rig, header: Header) -> None:
         self._storage = storage
         self._rig = rig
         self._header = header
-        self.claim = claim
+        self.lock = lock
         self._segment: Segment | None = None
         self._segments = self._retry_ns = self._written_ns = 0
         self._lost_to = ""  # the cause, while blocks are being left out
@@ -80,9 +78,9 @@ class _Disk:
             if self._segment:
                 self._segment.abandon()
             self._segment = None
-            if isinstance(error, FileNotFoundError) and self.claim:  # someone has removed the drive
-                self.claim.release()
-                self.claim = None
+            if isinstance(error, FileNotFoundError) and self.lock:  # someone has removed the drive
+                self.lock.release()
+                self.lock = None
         deque(entries, maxlen=0)
 
     def _save(self, entries: Iterator[Entry], closing: bool) -> None:
@@ -111,46 +109,44 @@ class _Disk:
         self._written_ns = entry.tick.t_ns
 
     def _make_room(self, coming_mb: float, now_ns: int) -> None:
-        self.claim = self.claim or FolderLock(self._storage)
+        self.lock = self.lock or FolderLock(self._storage)
         if self._storage.delete_old:
             floor_mb = self._storage.min_free_mb
             goals_mb = [RAW_FLOOR * floor_mb + self._headroom_mb, floor_mb + self._headroom_mb]
             writing = self._segment.path if self._segment else None
             self.deleted += self._room_maker.make_room(
-                self.claim, goals_mb, writing, coming_mb, now_ns
+                self.lock, goals_mb, writing, coming_mb, now_ns
             )
 
     def _room(self) -> tuple[str, str]:
-        assert self.claim is not None
+        assert self.lock is not None
         floor_mb = self._storage.min_free_mb
-        self.free_mb = self.claim.free_mb()
+        self.free_mb = self.lock.free_mb()
         for keeps, limit_mb in ((NOTHING, floor_mb), (NO_RAW_DATA, RAW_FLOOR * floor_mb)):
             if self.free_mb < limit_mb:
                 return keeps, f"under {limit_mb:g} MB of the disk is free"
         return EVERYTHING, ""
 
     def _next_segment(self) -> Segment:
-        assert self.claim is not None
-        while (path := self.claim.folder / segment_name(self._segments)).exists():
+        assert self.lock is not None
+        while (path := self.lock.folder / segment_name(self._segments)).exists():
             # Left by a try that failed.
             self._segments += 1
         segment = Segment(path, self._rig, self._header)
         self._segments += 1
-        self.claim.sync_names()
+        self.lock.sync_names()
         return segment
 
 
 class Recorder:
     """Nothing here but `close` waits for the disk. With no claim, it goes on trying to make one."""
 
-    def __init__(
-        self, storage: Storage, claim: FolderLock | None, rig: Rig, header: Header
-    ) -> None:
+    def __init__(self, storage: Storage, lock: FolderLock | None, rig: Rig, header: Header) -> None:
         self._storage = storage
         self._run = header.start_monotonic_ns
         self._budget = Budget(rig)
         self._backlog = Backlog()
-        self._disk = _Disk(storage, claim, rig, header)
+        self._disk = _Disk(storage, lock, rig, header)
         self._since_ns = self._woken_ns = 0
         self._down: list[str] = []
         self._told = EVERYTHING, ""
@@ -165,7 +161,7 @@ class Recorder:
 
     @property
     def folder(self) -> Path:
-        return self._disk.claim.folder if self._disk.claim else Path(self._storage.folder)
+        return self._disk.lock.folder if self._disk.lock else Path(self._storage.folder)
 
     def state(self) -> DiskState:
         keeps, cause = self._with_budgets(self._verdict())
@@ -237,8 +233,8 @@ class Recorder:
                 log.warning("Deleted the old %s %s, to make room.", event.detail, event.name)
             elif event.name == SOME_ARRAYS:
                 log.warning("The run ended recording %s: %s.", event.name, event.detail)
-        if self._disk.claim:
-            self._disk.claim.release(discard=discard)
+        if self._disk.lock:
+            self._disk.lock.release(discard=discard)
 
     def _work(self) -> None:
         try:

@@ -99,7 +99,7 @@ class Feed:
     link: str
     signals: tuple[str, ...]
     timeouts_ns: tuple[int, ...]
-    # for each signal, if any has one
+    # A range for each signal, or nothing if no signal has one.
     ranges: tuple[tuple[float, float], ...] = field(default=(), kw_only=True)
 
     @property
@@ -180,7 +180,7 @@ class Rig:
     links: Mapping[str, Link]
     sensors: tuple[Sensor, ...]
     regimes: tuple[Regime, ...]
-    # rig.toml and its DBCs, ready to be stored side by side
+    # The rig file and its DBCs, ready to be stored side by side.
     files: Mapping[str, bytes] = field(repr=False)
     accuracy_floor: float = 0.0  # a subset that is expected below it gives no answer
     reference: Reference | None = None

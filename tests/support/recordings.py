@@ -45,10 +45,10 @@ def read(folder):
     return [
         (
             block.until_ns,
-            stretch.predictions(),
+            span.predictions(),
             {link: packets.each() for link, packets in block.packets.items()},
         )
-        for block, stretch in Recording(folder).stretches(0)
+        for block, span in Recording(folder).spans(0)
         if not block.gap
     ]
 
@@ -56,8 +56,8 @@ def read(folder):
 def gaps_in(folder):
     """Return a recording's gaps, and the times of its predictions."""
     recording = Recording(folder)
-    stretches = [stretch for _, stretch in recording.stretches(10**10)]
-    return recording.gaps, [tick.t for stretch in stretches for tick in stretch.predictions()]
+    spans = [span for _, span in recording.spans(10**10)]
+    return recording.gaps, [tick.t for span in spans for tick in span.predictions()]
 
 
 def chunks_of(path):

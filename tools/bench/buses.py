@@ -135,7 +135,7 @@ def live_cpu(case: Case, seconds: float, tick_hz: int) -> Iterator[Row]:
         mark()
         return sum(
             len(packets)
-            for block, _ in Recording(folder / "drive").stretches(10**10)
+            for block, _ in Recording(folder / "drive").spans(10**10)
             for packets in block.packets.values()
         )
 

@@ -63,7 +63,7 @@ def rav4(data: Path) -> Traffic:
 
 def borealtc(data: Path) -> Traffic:
     """The first minute of its longest run, as frames."""
-    runs = [run for terrain in find_runs(data).values() for run in terrain.values()]
+    runs = [run for runs_of_terrain in find_runs(data).values() for run in runs_of_terrain.values()]
     imu, chassis = (pl.read_csv(path) for path in max(runs, key=lambda run: run[0].stat().st_size))
     tables = {
         "imu": (100, imu.select("wx", "wy", "wz", "ax", "ay", "az")),

@@ -20,7 +20,7 @@ log = logging.getLogger("limphome")
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # so that a path is printed as it is, UTF-8 or not
+        # Print a path as it is, UTF-8 or not.
         sys.stdout.reconfigure(errors="surrogateescape")
     handler = logging.StreamHandler()
     log.addHandler(handler)

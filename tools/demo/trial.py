@@ -32,7 +32,7 @@ def run_trial(bundle: Bundle, drive: Drive, out: Path, backend: str) -> list[Pre
     """Return what the run printed. Its recording is left in `out`, with the drive's labels."""
     faults = [f"{sensor}:drop@{start}-{end}" for sensor, start, end in DROPS_S]
     print(f"Playing {drive.folder.name} over serial and slcan, with {', '.join(faults)}.")
-    # a collection that walked all of PyTorch would keep the player silent for longer than a timeout
+    # A collection that walked all of PyTorch would silence the player for longer than a timeout.
     gc.freeze()
     stop = threading.Event()
     with (

@@ -26,7 +26,7 @@ from limphome.tools.device.plain_loop import PlainLoop
 log = logging.getLogger(__name__)
 
 SELFTEST_VERSION = 1
-# above this, only the switches to and from the largest subset are timed
+# With more paths, only the switches to and from the largest subset are timed.
 MAX_PATHS_FOR_ALL_SWITCHES = 8
 MEMORY_SHARE = 0.2  # of the duration, spent on choosing between copied and mapped memory
 MIN_MEMORY_TICKS = 20

@@ -61,7 +61,7 @@ class Curve:
 class Sweeps:
     windows: int
     curves: list[Curve]
-    # of fusing a window that is one timeout old, over leaving the sensor out
+    # What fusing a window that is one timeout old gains over leaving the sensor out.
     stale_gain: dict[str, Estimate]
 
 
@@ -78,7 +78,7 @@ class _Sweeper:
             Windows(stream.rows, stream.starts + stream.length // 2, stream.length // 2)
             for stream in self._streams
         ]
-        # of always naming the commonest class
+        # The accuracy of always naming the commonest class.
         self._chance = np.bincount(self._truth).max() / self._count
 
     def _answers(self, windows: Sequence[Windows], *choices: Ints | int) -> list[Answers]:

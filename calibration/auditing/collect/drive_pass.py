@@ -126,10 +126,10 @@ class AuditDrive:
             truth = opened.labels.at(step.block.ticks_ns, step.reference)
             answers = ours.columns(replayed.present, replayed.windows, truth, rig.accuracy_floor)
             basis = np.full(len(truth), Basis.REDONE)
-            if recorded and part.stretch:
-                answers, basis = recorded.fill_in(answers, replayed, step, part.stretch)
-                timing.add(part.stretch)
-                lost_ns += lost_ns_of(part.stretch)
+            if recorded and part.span:
+                answers, basis = recorded.fill_in(answers, replayed, step, part.span)
+                timing.add(part.span)
+                lost_ns += lost_ns_of(part.span)
             if theirs:
                 answers |= _compared(theirs[0], answers, replayed, other or replayed)
             injected = outages.add(step, part.faultless, answers, truth)
@@ -185,7 +185,7 @@ class _Part:
     replayed: Step  # with the audit's faults
     as_run: Step  # the same, with the run's own states where the recording lacks a sensor's data
     faultless: Step  # as run, and without the audit's faults
-    stretch: RecordedSpan | None  # of a recording
+    span: RecordedSpan | None  # of a recording
 
 
 def _parts_of(drive: Drive, faults: Sequence[Fault]) -> tuple[int, Iterator[_Part]]:
@@ -194,12 +194,12 @@ def _parts_of(drive: Drive, faults: Sequence[Fault]) -> tuple[int, Iterator[_Par
     faulty_run = RunReplay(drive.core(start_ns, faults), drive.rig, drive.recording)
     faultless_run = RunReplay(drive.core(start_ns), drive.rig, drive.recording)
 
-    def part_of(block: Block, stretch: RecordedSpan | None) -> _Part:
-        replayed, as_run = faulty_run.step(block, stretch)
-        if block.gap and stretch and drive.recording:
-            as_run = with_recorded_regimes(as_run, stretch, drive.rig, drive.recording.rig)
-        faultless = faultless_run.step(block, stretch)[1] if faults else as_run
-        return _Part(replayed, as_run, faultless, stretch)
+    def part_of(block: Block, span: RecordedSpan | None) -> _Part:
+        replayed, as_run = faulty_run.step(block, span)
+        if block.gap and span and drive.recording:
+            as_run = with_recorded_regimes(as_run, span, drive.rig, drive.recording.rig)
+        faultless = faultless_run.step(block, span)[1] if faults else as_run
+        return _Part(replayed, as_run, faultless, span)
 
     return start_ns, itertools.starmap(part_of, blocks)
 

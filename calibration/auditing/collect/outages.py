@@ -138,7 +138,7 @@ class _SensorWatch:
         self._all = _Outages(sensor.name)
         self._real = _Outages(sensor.name, played_ns)
         self._last_row_ns = NEVER
-        # for each tick: its time, and labelled, right and right without
+        # Each tick's time, and whether it was labelled, right, and right without this sensor.
         self._recent = np.empty((4, 0), np.int64)
 
     def add(

@@ -30,17 +30,17 @@ class Basis(IntEnum):
     UNSCORED = 2
 
 
-def _predictions_at(ticks_ns: Ints, stretch: RecordedSpan) -> list[Prediction | None]:
-    by_time = {prediction.t: prediction for prediction in stretch.predictions()}
+def _predictions_at(ticks_ns: Ints, span: RecordedSpan) -> list[Prediction | None]:
+    by_time = {prediction.t: prediction for prediction in span.predictions()}
     return [by_time.get(t_ns / SECOND) for t_ns in ticks_ns.tolist()]
 
 
-def with_recorded_regimes(step: Step, stretch: RecordedSpan, rig: Rig, recorded_rig: Rig) -> Step:
+def with_recorded_regimes(step: Step, span: RecordedSpan, rig: Rig, recorded_rig: Rig) -> Step:
     """Return a gap's step with the bands and truth that the run noted, where the rigs agree."""
     bands = step.bands.copy()
     reference = None if step.reference is None else step.reference.copy()
     same_truth = rig.reference == recorded_rig.reference and rig.classes == recorded_rig.classes
-    for tick, prediction in enumerate(_predictions_at(step.block.ticks_ns, stretch)):
+    for tick, prediction in enumerate(_predictions_at(step.block.ticks_ns, span)):
         if prediction is None:
             continue
         for index, regime in enumerate(rig.regimes):
@@ -109,7 +109,7 @@ class RecordedAnswers:
         ]
 
     def fill_in(
-        self, columns: Mapping[Column, Answers], replayed: Step, as_run: Step, stretch: RecordedSpan
+        self, columns: Mapping[Column, Answers], replayed: Step, as_run: Step, span: RecordedSpan
     ) -> tuple[dict[Column, Answers], Ints]:
         """Fill in the run's answers where a sensor is unrecorded, and give each tick's `Basis`."""
         redone = (replayed.states != State.UNRECORDED).all(axis=1)
@@ -117,7 +117,7 @@ class RecordedAnswers:
             return dict(columns), np.full(len(redone), Basis.REDONE)
         present = subsets_of(as_run.present)
         below_floor = self._confidence.below(self._rig.accuracy_floor, present)
-        recorded, usable = self._recorded(as_run, stretch, ~redone, below_floor)
+        recorded, usable = self._recorded(as_run, span, ~redone, below_floor)
         filled = {}
         for column, answers in columns.items():
             if column == PATH:
@@ -133,7 +133,7 @@ class RecordedAnswers:
         return filled, np.select([redone, usable], [Basis.REDONE, Basis.RECORDED], Basis.UNSCORED)
 
     def _recorded(
-        self, as_run: Step, stretch: RecordedSpan, wanted: Bools, below_floor: Bools
+        self, as_run: Step, span: RecordedSpan, wanted: Bools, below_floor: Bools
     ) -> tuple[Answers, Bools]:
         """Return the run's answers at the `wanted` ticks, and which of them can be used."""
         ticks_ns = as_run.block.ticks_ns
@@ -143,7 +143,7 @@ class RecordedAnswers:
         usable = np.zeros(len(ticks_ns), bool)
         for fault in self._faults:
             wanted = wanted & ~fault.covers(ticks_ns)
-        predictions = _predictions_at(ticks_ns, stretch)
+        predictions = _predictions_at(ticks_ns, span)
         subsets = subsets_of(as_run.present).tolist()
         for tick in np.flatnonzero(wanted).tolist():
             prediction = predictions[tick]

@@ -29,18 +29,14 @@ class TimingWatch:
     hottest_c: list[float] = field(default_factory=list)
     throttled: list[bool] = field(default_factory=list)
 
-    def add(self, stretch: RecordedSpan) -> None:
-        hosts = stretch.host_states()
-        latencies_ms = (prediction.latency_ms for prediction in stretch.predictions())
+    def add(self, span: RecordedSpan) -> None:
+        hosts = span.host_states()
+        latencies_ms = (prediction.latency_ms for prediction in span.predictions())
         self.merge(
             TimingWatch(
-                sum(tick.tick is not None for tick in stretch.ticks),
-                sum(tick.skipped for tick in stretch.ticks),
-                [
-                    event.until_ns - event.t_ns
-                    for event in stretch.events()
-                    if event.kind == "stall"
-                ],
+                sum(tick.tick is not None for tick in span.ticks),
+                sum(tick.skipped for tick in span.ticks),
+                [event.until_ns - event.t_ns for event in span.events() if event.kind == "stall"],
                 Counter(
                     round(1000 * latency_ms)
                     for latency_ms in latencies_ms

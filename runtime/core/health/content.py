@@ -15,13 +15,15 @@ class ContentJudge:
     """Tells whether a window holds frozen rows, or rows that were not recorded."""
 
     def __init__(self, sensor: Sensor, *, pushed: bool, after_gap: bool) -> None:
-        still = sensor.frozen_limit
+        frozen_limit = sensor.frozen_limit
         self._pushed = pushed
         self._window_rows = sensor.window_rows
-        limited = still is not None and math.isfinite(still.seconds)
-        self._repeats = Repeats(at_zero=still.at_zero) if still and limited else None
-        self._limit = max(2, round(still.seconds * sensor.rate_hz)) if still and limited else 0
-        # Rows since the last such one.
+        limited = frozen_limit is not None and math.isfinite(frozen_limit.seconds)
+        self._repeats = Repeats(at_zero=frozen_limit.at_zero) if frozen_limit and limited else None
+        self._limit = (
+            max(2, round(frozen_limit.seconds * sensor.rate_hz)) if frozen_limit and limited else 0
+        )
+        # Rows since the last frozen row, and since the last unrecorded one.
         self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}
         self._verdict = 0
         if after_gap:  # the first row may be the tail of a line

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class State(IntEnum):
+    """The numbers run from 0 with no hole, since they index lists."""
+
     PRESENT = 0
     STARTING = 1
     TIMEOUT = 2
@@ -16,6 +18,7 @@ class State(IntEnum):
 
     @property
     def is_outage(self) -> bool:
+        """Whether the sensor is known to be absent. That includes one that is still starting."""
         return self not in (State.PRESENT, State.UNRECORDED)
 
     @property

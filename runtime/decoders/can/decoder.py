@@ -101,7 +101,7 @@ class _Checker:
         self._fields = _Fields(
             [*(field or Field(0, 1, False) for field in own), *(flag for flag, _ in checks.flags)]
         )
-        # by ID, since each J1939 sender has a counter of its own
+        # The latest count by ID, since each J1939 sender has a counter of its own.
         self._counts: dict[int, float] = {}
 
     def sound(self, packets: Packets, frames: Ints, words: Words, starts: Ints) -> Bools:

@@ -112,7 +112,7 @@ def _raw_rows(messages: Collection[Signals], frame: bytes) -> Rows:
 
 def _measured_rows(messages: Collection[Signals], frame: bytes) -> Rows:
     words = [word for (word,) in struct.iter_unpack("<I", frame[HEADER + 8 : -TRAILER])]
-    # with that flag, the last is a time
+    # With the flag 8, the last word is a time.
     return _rows_in(words[:-1] if frame[HEADER + 4] & 8 else words, messages)
 
 

@@ -77,7 +77,7 @@ def is_whole(cell: str, above: pl.Series) -> bool:
         return bool((above == "").any())
     numbers = above.filter(above.str.contains(r"\d"))
     if len(numbers) < MIN_SOUND_ROWS and not numbers.str.contains(r"[.,]\d+0$").any():
-        # as only a fixed format has
+        # A few numbers show a fixed format only if one has a trailing zero.
         return False
     cells = pl.concat([numbers, pl.Series([cell])]).str.strip_chars_start("+-")
     forms = cells.str.replace_all(r"\d", "0").str.replace_all("+", "-", literal=True)

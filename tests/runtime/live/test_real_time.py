@@ -111,7 +111,7 @@ def test_kills_at_random_moments_lose_under_a_second_and_make_nothing_up(model, 
             finally:
                 process.kill()
             sent = dict(vehicle.sent)
-        blocks, losses = [block for block, _ in Recording(out).stretches(10**12)], []
+        blocks, losses = [block for block, _ in Recording(out).spans(10**12)], []
         for name, hz in RATES_HZ.items():
             packets = blocks[0].packets[name]
             pieces = [data for _, number, data in packets.each() if number == BUSES.get(name)]

@@ -165,7 +165,7 @@ def test_a_segment_that_goes_while_its_drive_is_being_read_is_a_gap(
     folder = simulated_run(masked_bundle, tmp_path / "drive", 2).folder
     recording = Recording(folder)
     segments_in(folder)[0].unlink()
-    assert [block.gap for block, _ in recording.stretches(10**10)] == [True, False]
+    assert [block.gap for block, _ in recording.spans(10**10)] == [True, False]
 
 
 def test_no_number_is_used_twice_in_a_folder(masked_bundle, tmp_path):

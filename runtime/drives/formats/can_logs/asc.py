@@ -21,7 +21,7 @@ from limphome.runtime.drives.formats.can_logs.frames import (
 )
 from limphome.runtime.errors import InputError
 
-# Both occur.
+# Logs write the length code in hex or in decimal.
 LENGTHS = {f"{code:{form}}": length for code, length in enumerate(FRAME_LENGTHS) for form in "xd"}
 
 _HEADER = re.compile(r"(?im)^\s*base\s+(hex|dec)(\s+timestamps\s+relative)?")
@@ -82,7 +82,7 @@ def read_asc(path: Path, wanted: Collection[Message] | None) -> Iterator[Frames]
                 latest_ns if lines["t_ns"].is_null().all() else lines["t_ns"].drop_nulls()[-1]
             )
         lines = lines.with_columns(directions=pl.col("text").str.count_matches(_DIRECTION))
-        # with two, a cut line has run into the next
+        # A line with two directions was cut, and ran into the next.
         frames = _frames(lines.filter(pl.col("directions") <= 1), base)
         missed = (pl.col("directions") > 0) & ~pl.col("line").is_in(frames["line"].implode())
         unread = lines.filter(missed, ~pl.col("rest").fill_null("").str.contains(_NO_CAN))

@@ -49,7 +49,7 @@ class Group:
     record_id: int
     record_bytes: int | None  # None if each record gives its own length
     record_count: int
-    # with the members of structures; none if a part of their description is lost
+    # These include the members of structures. There are none if part of their description is lost.
     channels: tuple[Channel, ...]
 
 

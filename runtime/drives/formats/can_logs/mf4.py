@@ -94,7 +94,7 @@ class _FrameGroup:
         }
         self._conversions: dict[str, Any] = {}
         self._samples: NDArray[np.uint8] | None = None
-        # of the samples, where the records' own are not to be believed
+        # The samples' offsets, for when the records' own cannot be believed.
         self._offsets: Ints | None = None
 
     def frames(self, wanted: Collection[Message] | None) -> Iterator[Frames]:

@@ -109,7 +109,7 @@ class _Channels:
         if chosen or self._link.log_channel:
             kept = np.array([name in chosen for name in frames.names], bool)
             return frames if kept.all() else frames[np.flatnonzero(kept[frames.channels])]
-        # of a bus that is not known yet
+        # Drop the error frames, since the link's bus is not known yet.
         return frames[np.flatnonzero(frames.ids & ERROR_FLAG == 0)]
 
     def finish(self) -> None:

@@ -192,7 +192,7 @@ def _sqlite_records(path: Path) -> Records:
     with contextlib.closing(
         sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)
     ) as database:
-        # or SQLite refuses a file that is shorter than it says
+        # Without this, SQLite refuses a file that is shorter than it says.
         database.execute("PRAGMA writable_schema = ON")
         definitions = {}
         with contextlib.suppress(sqlite3.OperationalError):  # there are none before ROS 2 Iron

@@ -86,7 +86,7 @@ class TensorRtBackend(Backend):
 
     def __init__(self, bundle: Bundle, *, mapped: bool | None = None) -> None:
         super().__init__(bundle)
-        # first: loading an engine with no driver can crash
+        # The GPU comes first, since loading an engine with no driver can crash.
         self.cuda, device = discovery.find_gpu()
         self._trt = discovery.find_tensorrt()
         self.description = f"{discovery.title_of(self._trt)} on {device.name()}"

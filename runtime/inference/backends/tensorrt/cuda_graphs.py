@@ -36,7 +36,7 @@ class CudaGraph:
             try:
                 enqueue()
             finally:
-                # or the stream would stay in capture, and be of no use to the path without a graph
+                # End the capture even after a failure, or the stream is of no further use.
                 graph = _checked("cuStreamEndCapture", *driver.cuStreamEndCapture(self._stream))
             self._executable = _checked("cuGraphInstantiate", *driver.cuGraphInstantiate(graph, 0))
         finally:
