@@ -35,29 +35,23 @@ def lower(
     """
     rewrite = _Rewrite(model)
     layers = _inner_layers(model.graph, rewrite.constants)
-    seen = _observe(
-        model, {name for node in layers.values() for name in (node.input[0], node.output[0])}, feeds
-    )
+    watched = {name for node in layers.values() for name in (node.input[0], node.output[0])}
+    seen = _observe(model, watched, feeds)
+
+    def suits_fp16(node: NodeProto) -> bool:
+        if node.output[0] not in layers:
+            return node.op_type in KEEP_FP16 and node.input[0] in rewrite.halves
+        weights = [rewrite.constants[name] for name in node.input[1:]]
+        values = [seen[node.input[0]], seen[node.output[0]], *weights]
+        return all(np.abs(array).max() < FP16_LIMIT for array in values)
+
     for node in model.graph.node:
         if precision == "int8" and node.output[0] in layers:
             rewrite.in_int8(node, seen[node.input[0]])
-        elif node.output[0] in layers:
-            values = [
-                seen[node.input[0]],
-                seen[node.output[0]],
-                *(rewrite.constants[name] for name in node.input[1:]),
-            ]
-            (
-                rewrite.in_fp16
-                if all(np.abs(array).max() < FP16_LIMIT for array in values)
-                else rewrite.keep
-            )(node)
+        elif suits_fp16(node):
+            rewrite.in_fp16(node)
         else:
-            (
-                rewrite.in_fp16
-                if node.op_type in KEEP_FP16 and node.input[0] in rewrite.halves
-                else rewrite.keep
-            )(node)
+            rewrite.keep(node)
     return rewrite.finish()
 
 
@@ -113,24 +107,19 @@ def _observe(
     outputs = [value.name for value in probe.graph.output]
     samples: dict[str, list[Floats]] = {name: [] for name in outputs}
     for feed in feeds:
-        for name, values in zip(
-            outputs, session.run(outputs, {name: feed[name] for name in inputs}), strict=True
-        ):
+        results = session.run(outputs, {name: feed[name] for name in inputs})
+        for name, values in zip(outputs, results, strict=True):
             sizes = np.abs(values).ravel()
-            few = (
-                sizes
-                if len(sizes) <= SAMPLED_VALUES
-                else np.append(rng.choice(sizes, SAMPLED_VALUES), sizes.max())
-            )
-            samples[name].append(few)
+            if len(sizes) > SAMPLED_VALUES:
+                sizes = np.append(rng.choice(sizes, SAMPLED_VALUES), sizes.max())
+            samples[name].append(sizes)
     return {name: np.concatenate(parts) for name, parts in samples.items()}
 
 
 def _best_step(sizes: Floats) -> np.float32:
     """Return the step with the least squared error: a finer one rounds less, and clips more."""
-    steps = (np.geomspace(1, 1 / 16, 17) * max(float(sizes.max()), 1e-12) / INT8_STEPS).astype(
-        np.float32
-    )
+    largest = max(float(sizes.max()), 1e-12)
+    steps = (np.geomspace(1, 1 / 16, 17) * largest / INT8_STEPS).astype(np.float32)
     errors = [
         np.square(np.rint(sizes / step).clip(0, INT8_STEPS) * step - sizes).sum() for step in steps
     ]
@@ -195,24 +184,18 @@ class _Rewrite:
         """
         weights = self.constants[node.input[1]]
         transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-        out_axis, in_axis = (
-            (0, 1) if node.op_type == "Conv" or transposed else (weights.ndim - 1, weights.ndim - 2)
-        )
-        if weights.shape[in_axis] < MIN_INT8_CHANNELS or (
-            node.op_type == "Gemm" and weights.size < MIN_INT8_GEMM
-        ):
+        outputs_first = node.op_type == "Conv" or transposed
+        out_axis = 0 if outputs_first else weights.ndim - 1
+        in_axis = 1 if outputs_first else weights.ndim - 2
+        small_product = node.op_type == "Gemm" and weights.size < MIN_INT8_GEMM
+        if weights.shape[in_axis] < MIN_INT8_CHANNELS or small_product:
             self.keep(node)
             return
-        largest = (
-            np.abs(np.moveaxis(weights, out_axis, 0))
-            .reshape(weights.shape[out_axis], -1)
-            .max(axis=1)
-        )
+        by_channel = np.moveaxis(weights, out_axis, 0).reshape(weights.shape[out_axis], -1)
+        weight_steps = np.abs(by_channel).max(axis=1).clip(1e-12) / INT8_STEPS
         inputs = [
             self._quantise(node.input[0], np.array(_best_step(input_sizes))),
-            self._quantise(
-                node.input[1], (largest.clip(1e-12) / INT8_STEPS).astype(np.float32), out_axis
-            ),
+            self._quantise(node.input[1], weight_steps.astype(np.float32), out_axis),
         ]
         self._with(node, [*inputs, *node.input[2:]], node.output[0])
 

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from limphome.runtime.blocks import UNRECORDED
-from limphome.runtime.common.types import FOREVER, Bools, Doubles, Ints
+from limphome.runtime.common.types import FOREVER, Bools, Ints
 from limphome.runtime.core.health.frozen import Repeats
 from limphome.runtime.core.health.states import State
+from limphome.runtime.core.rows import SensorRows
 from limphome.runtime.rig.spec import Sensor
 
 
@@ -18,11 +19,11 @@ class ContentJudge:
         frozen_limit = sensor.frozen_limit
         self._pushed = pushed
         self._window_rows = sensor.window_rows
-        limited = frozen_limit is not None and math.isfinite(frozen_limit.seconds)
-        self._repeats = Repeats(at_zero=frozen_limit.at_zero) if frozen_limit and limited else None
-        self._limit = (
-            max(2, round(frozen_limit.seconds * sensor.rate_hz)) if frozen_limit and limited else 0
-        )
+        self._repeats: Repeats | None = None
+        self._limit = 0  # this many equal rows are frozen
+        if frozen_limit and math.isfinite(frozen_limit.seconds):
+            self._repeats = Repeats(at_zero=frozen_limit.at_zero)
+            self._limit = max(2, round(frozen_limit.seconds * sensor.rate_hz))
         # Rows since the last frozen row, and since the last unrecorded one.
         self._since = {State.FROZEN: FOREVER, State.UNRECORDED: FOREVER}
         self._verdict = 0
@@ -30,22 +31,19 @@ class ContentJudge:
             self._since[State.UNRECORDED] = -1
             self._verdict = State.UNRECORDED.value
 
-    def verdicts(self, rows: Doubles) -> Ints | None:
-        """Return the state before the first row and after each, or None if all are PRESENT (0)."""
+    def verdicts(self, arrivals: SensorRows) -> Ints | None:
+        rows = arrivals.rows
         runs = self._repeats.of(rows) if self._repeats else None
         omitted = rows[:, -1] == UNRECORDED if self._pushed else np.False_
         if not self._verdict and runs is None and not (self._pushed and omitted.any()):
             return None
-        frozen = self._rows_since(
-            State.FROZEN, len(rows), np.False_ if runs is None else runs >= self._limit
-        )
+        frozen = np.False_ if runs is None else runs >= self._limit
+        since_frozen = self._rows_since(State.FROZEN, len(rows), frozen)
+        states = np.where(since_frozen < self._window_rows, State.REFILLING, 0)
+        states = np.where(since_frozen == 0, State.FROZEN, states)
+        since_omitted = self._rows_since(State.UNRECORDED, len(rows), omitted)
         # What was not recorded may have been the start of a freeze.
-        unknown = (
-            self._rows_since(State.UNRECORDED, len(rows), omitted) < self._window_rows + self._limit
-        )
-        states = np.where(
-            frozen == 0, State.FROZEN, np.where(frozen < self._window_rows, State.REFILLING, 0)
-        )
+        unknown = since_omitted < self._window_rows + self._limit
         verdicts = np.concatenate(([self._verdict], np.where(unknown, State.UNRECORDED, states)))
         self._verdict = verdicts[-1]
         return verdicts

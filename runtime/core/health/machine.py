@@ -12,6 +12,7 @@ import numpy as np
 from limphome.runtime.blocks import LinkEvent
 from limphome.runtime.common.types import FOREVER, NEVER, NO_TIMES, SECOND, Bools, Ints
 from limphome.runtime.core.health.content import ContentJudge
+from limphome.runtime.core.health.judge import Judge, combined_verdicts
 from limphome.runtime.core.health.rate import (
     LEAVE_FACTOR,
     RETURN_FACTOR,
@@ -49,8 +50,10 @@ class Health:
         self._leave_age_ns = oldest_row_age_ns(sensor, LEAVE_FACTOR)
         self._return_age_ns = oldest_row_age_ns(sensor, RETURN_FACTOR)
         self._start_ends_ns = start_ns + max(self._leave_age_ns, MIN_START_NS)
-        self._rate = RateJudge(sensor)
-        self._content = ContentJudge(sensor, pushed=pushed, after_gap=state == State.UNRECORDED)
+        self._judges: list[Judge] = [
+            RateJudge(sensor),
+            ContentJudge(sensor, pushed=pushed, after_gap=state == State.UNRECORDED),
+        ]
         self.state = state
         self._awaiting: State | None = state
         if state == State.UNRECORDED and FOREVER in sensor.timeouts_ns:
@@ -58,9 +61,11 @@ class Health:
             self._start_ends_ns = FOREVER
         self._until_ns = start_ns - 1
         # As of the latest arrival, rejected sample and link event:
-        self._arrival_ns = self._deadline_ns = self._oldest_ns = self._resumed_ns = (
-            self._rejected_ns
-        ) = NEVER
+        self._arrival_ns = NEVER
+        self._deadline_ns = NEVER
+        self._oldest_ns = NEVER
+        self._resumed_ns = NEVER
+        self._rejected_ns = NEVER
         self._admitted = False
         self._link_up = True
 
@@ -68,14 +73,7 @@ class Health:
         self, arrivals: SensorRows, oldest_ns: Ints, link_events: Sequence[LinkEvent], until_ns: int
     ) -> tuple[Ints, Ints]:
         """Return the times up to `until_ns` at which the state changes, and each new state."""
-        too_fast = self._rate.too_fast(arrivals.row_ns)
-        # After each row, the state that the rows themselves force on the sensor, or 0 if they force
-        # none.
-        blocking_states = self._content.verdicts(arrivals.rows)
-        if too_fast is not None and too_fast.any():
-            blocking_states = np.where(
-                too_fast, State.RATE.value, 0 if blocking_states is None else blocking_states
-            )
+        blocking_states = combined_verdicts(self._judges, arrivals)
         changes = NO_TIMES, NO_TIMES
         if blocking_states is not None or not self._stays(arrivals, link_events, until_ns):
             changes = self._changes(arrivals, oldest_ns, blocking_states, link_events, until_ns)

@@ -3,6 +3,8 @@
 import numpy as np
 
 from limphome.runtime.common.types import NEVER, SECOND, Bools, Ints, to_ns
+from limphome.runtime.core.health.states import State
+from limphome.runtime.core.rows import SensorRows
 from limphome.runtime.rig.spec import Sensor
 
 # A sensor leaves when its rate is off by the first factor, and returns within the second.
@@ -48,6 +50,12 @@ class RateJudge:
         self._began_ns = NEVER
         self._rows = 0
         self._fast_spans = 0
+
+    def verdicts(self, arrivals: SensorRows) -> Ints | None:
+        too_fast = self.too_fast(arrivals.row_ns)
+        if too_fast is None or not too_fast.any():
+            return None
+        return np.where(too_fast, State.RATE.value, 0)
 
     def too_fast(self, row_ns: Ints) -> Bools | None:
         """Return the verdict before the first row and after each, or None if all are plainly no."""
