@@ -84,15 +84,11 @@ class BundleDraft:
 def _known_logits(backend: Backend, known: KnownOutputs) -> Floats:
     """Return each subset's logits for the known windows, with NaN in the absent inputs."""
     cases = len(known.windows[0])
-    return np.concatenate(
-        [
-            backend.infer_many(
-                np.full((1, cases), subset),
-                list(map(Windows.of, hide_absent(known.windows, subset))),
-            )
-            for subset in known.subsets.tolist()
-        ]
-    )
+    logits = []
+    for subset in known.subsets.tolist():
+        windows = list(map(Windows.of, hide_absent(known.windows, subset)))
+        logits.append(backend.infer_many(np.full((1, cases), subset), windows))
+    return np.concatenate(logits)
 
 
 def verify_known_outputs(bundle: Bundle) -> None:

@@ -81,14 +81,8 @@ def run_sgd(
         )
         labels = torch.tensor(dataset.labels[batch], device=device)
         optimiser.zero_grad()
-        list(
-            pool.map(
-                partial(
-                    _learn, batch=batch, views=views, masks=masks, labels=labels, recipe=recipe
-                ),
-                jobs,
-            )
-        )
+        learn = partial(_learn, batch=batch, views=views, masks=masks, labels=labels, recipe=recipe)
+        list(pool.map(learn, jobs))
         optimiser.step()
         schedule.step()
 

@@ -31,12 +31,10 @@ class Votes:
         """Return [subsets, examples, classes]."""
         with torch.no_grad():
             pairs = zip(self.joint, self.masks, strict=True)
-            return np.stack(
-                [
-                    (trust(self.own, joint, mask[None]) if trust else joint).numpy()
-                    for joint, mask in pairs
-                ]
-            )
+            votes = [
+                trust(self.own, joint, mask[None]) if trust else joint for joint, mask in pairs
+            ]
+            return torch.stack(votes).numpy()
 
 
 def held_out_votes(

@@ -94,19 +94,13 @@ def read_config(folder: Path, rig: Rig) -> DriveConfig:
     files.allow(*rig.links, *(feed.name for feed in rig.feeds))
     # TOML reads an unquoted 2026-03-14 as a date and 3 as a number. Both are good names.
     group, label = (str(top.values[key]) if key in top else None for key in ("group", "label"))
-    return DriveConfig(
-        group,
-        label,
-        {name: str(value) for name, value in top.section("tags").values.items()},
-        {
-            name: [
-                _log_file(folder, files, name, item, rig)
-                for item in (entry if isinstance(entry, list) else [entry])
-            ]
-            for name, entry in files.values.items()
-        },
-        top.choice("decode_with", ("recording", "rig")) if "decode_with" in top else None,
-    )
+    tags = {name: str(value) for name, value in top.section("tags").values.items()}
+    log_files = {}
+    for name, entry in files.values.items():
+        items = entry if isinstance(entry, list) else [entry]
+        log_files[name] = [_log_file(folder, files, name, item, rig) for item in items]
+    decode_with = top.choice("decode_with", ("recording", "rig")) if "decode_with" in top else None
+    return DriveConfig(group, label, tags, log_files, decode_with)
 
 
 def _log_file(folder: Path, files: TomlTable, name: str, entry: object, rig: Rig) -> LogFile:

@@ -69,15 +69,8 @@ def read_labels(folder: Path, otherwise: int, classes: Sequence[str], zero: date
         start_ns = to_ns(edit.start_s)
         following = (span.start_ns for span in spans if span.start_ns > start_ns)
         end_ns = min(following, default=FOREVER) if edit.end_s is None else to_ns(edit.end_s)
-        spans.append(
-            _Span(
-                start_ns,
-                end_ns,
-                label,
-                line,
-                tuple((k.casefold(), v) for k, v in edit.tags.items()),
-            )
-        )
+        folded_tags = tuple((key.casefold(), value) for key, value in edit.tags.items())
+        spans.append(_Span(start_ns, end_ns, label, line, folded_tags))
     from_ns = np.unique(
         [NEVER, *(span.start_ns for span in spans), *(span.end_ns for span in spans)]
     )

@@ -153,17 +153,8 @@ class SocketCanPort:
             self._notes_size[count - 1] == NOTES.itemsize
             and (dropped := int(self._counts[count - 1])) != self._dropped
         ):
-            parts += [
-                Packets.of(
-                    [
-                        (
-                            t_ns[-1],
-                            DROPPED_ID,
-                            ((dropped - self._dropped) % 2**32).to_bytes(4, "little"),
-                        )
-                    ]
-                )
-            ]
+            newly_dropped = (dropped - self._dropped) % 2**32
+            parts.append(Packets.of([(t_ns[-1], DROPPED_ID, newly_dropped.to_bytes(4, "little"))]))
             self._dropped = dropped
         self._notes_size[:count] = NOTES.itemsize
         if (ids & BUS_OFF == BUS_OFF).any():

@@ -83,13 +83,11 @@ class CountSubsets:
         self, backends: list[Backend], drive: Path, progress: Callable[[int], object]
     ) -> dict[int, int]:
         opened, faults = self.read_options.open(backends[0], drive)
-        return dict(
-            Counter(
-                subset
-                for step in opened.steps(faults)[1]
-                for subset in subsets_of(step.present).tolist()
-            )
-        )
+        ticks = Counter[int]()
+        _, steps = opened.steps(faults)
+        for step in steps:
+            ticks.update(subsets_of(step.present).tolist())
+        return dict(ticks)
 
 
 @dataclass(frozen=True)

@@ -32,20 +32,16 @@ class TimingWatch:
     def add(self, span: RecordedSpan) -> None:
         hosts = span.host_states()
         latencies_ms = (prediction.latency_ms for prediction in span.predictions())
-        self.merge(
-            TimingWatch(
-                sum(tick.tick is not None for tick in span.ticks),
-                sum(tick.skipped for tick in span.ticks),
-                [event.until_ns - event.t_ns for event in span.events() if event.kind == "stall"],
-                Counter(
-                    round(1000 * latency_ms)
-                    for latency_ms in latencies_ms
-                    if latency_ms is not None
-                ),
-                [host.temperature_c for host in hosts if host.temperature_c is not None],
-                [host.throttled for host in hosts if host.throttled is not None],
-            )
+        latencies_us = [round(1000 * latency) for latency in latencies_ms if latency is not None]
+        timing = TimingWatch(
+            sum(tick.tick is not None for tick in span.ticks),
+            sum(tick.skipped for tick in span.ticks),
+            [event.until_ns - event.t_ns for event in span.events() if event.kind == "stall"],
+            Counter(latencies_us),
+            [host.temperature_c for host in hosts if host.temperature_c is not None],
+            [host.throttled for host in hosts if host.throttled is not None],
         )
+        self.merge(timing)
 
     def merge(self, other: "TimingWatch") -> None:
         self.ticks += other.ticks

@@ -54,12 +54,11 @@ class Binary(StreamProtocol):
 
     def reader(self, wanted: Mapping[str, Signals]) -> Reader:
         # Frames that are not wanted are found too, so that none is sought inside them.
-        return FrameReader(
-            [
-                Kind.of_words(framing, {signal: words[signal] for signal in wanted.get(name, ())})
-                for name, (framing, words) in self._frames.items()
-            ]
-        )
+        kinds = [
+            Kind.of_words(framing, {signal: words[signal] for signal in wanted.get(name, ())})
+            for name, (framing, words) in self._frames.items()
+        ]
+        return FrameReader(kinds)
 
     def encode(self, values: Mapping[str, float]) -> bytes:
         framing, words = self._frame_of(next(iter(values)))

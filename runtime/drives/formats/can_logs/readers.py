@@ -94,12 +94,8 @@ class _Channels:
         if not self._seen.issuperset(frames.names):
             if self._link.log_channel is None and len(self._seen.union(frames.names)) > 1:
                 frames = without_stray_buses(self._path, frames, among(frames.ids, self._messages))
-            self._seen.update(
-                frames.names[at]
-                for at in np.flatnonzero(
-                    np.bincount(frames.channels[among(frames.ids, self._messages)])
-                ).tolist()
-            )
+            counts = np.bincount(frames.channels[among(frames.ids, self._messages)])
+            self._seen.update(frames.names[at] for at in np.flatnonzero(counts).tolist())
         chosen = sorted(filter(self._is_chosen, self._seen))
         if len(chosen) > 1:
             raise InputError(
