@@ -63,7 +63,12 @@ def home(tmp_path_factory):
 def test_a_program_embeds_the_runtime_and_its_run_replays(home):
     example = examples("docs/push.md", "python")[0]
     lines = subprocess.run(
-        [sys.executable, "-c", example], cwd=home, stdout=subprocess.PIPE, text=True, check=True
+        [sys.executable, "-c", example],
+        cwd=home,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=60,
     ).stdout
     answers = [(line.split()[0], line[line.index("{") :]) for line in lines.splitlines()]
     assert answers.count(("clear", "{}")) > 8
