@@ -129,19 +129,16 @@ def _frames(lines: pl.DataFrame, base: int) -> pl.DataFrame:
     length = pl.coalesce(
         pl.col("length").str.to_integer(), pl.when(pl.col("code").is_null()).then(0), classic
     )
-    data = cells.list.head(length.fill_null(0)).list.join("")
+    table = pl.concat(kinds, how="diagonal")
+    # polars 2.0, which JetPack 6 gets, cannot join the heads of no rows.
+    data = cells.list.head(length.fill_null(0)).list.join("") if len(table) else pl.lit("")
     error = pl.col("id").is_null()
     remote = pl.col("remote").is_not_null() | ((length == 0) & (code > 0))
     number = pl.col("id").fill_null("0").str.to_integer(base=base, strict=False)
     return (
-        pl.concat(kinds, how="diagonal")
-        .filter(data.str.len_bytes() == 2 * length, number < 2**29)
-        .select(
-            "line",
-            "t_ns",
-            "channel",
-            id=flagged(number, pl.col("extended").is_not_null(), remote, error),
-            data=data,
-        )
+        table.with_columns(data=data)
+        .filter(pl.col("data").str.len_bytes() == 2 * length, number < 2**29)
+        .with_columns(id=flagged(number, pl.col("extended").is_not_null(), remote, error))
+        .select("line", "t_ns", "channel", "id", "data")
         .sort("line")
     )
