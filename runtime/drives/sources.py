@@ -170,6 +170,8 @@ class SourceFinder:
             ) from error
 
     def _require_one_kind(self, files: list[LogFile], link: Link) -> None:
+        if len(files) < 2:  # telling a table's kind takes a reading of its header
+            return
         kinds = [_kind_of(file.path) for file in files]
         if not isinstance(link, CanLink):  # there, a .log or .txt is a table
             kinds = ["a table" if kind == "a CAN log" else kind for kind in kinds]
