@@ -26,12 +26,12 @@ demo: install
 	$(BIN)/limphome demo
 
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=tests/runtime/live/test_real_time.py
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=tests/runtime/live/real_time
 
 # The trials at 100 ticks a second need the machine to themselves.
 test-long: install
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=loadfile -m long
-	$(BIN)/pytest tests/runtime/live/test_real_time.py
+	$(BIN)/pytest tests/runtime/live/real_time
 
 $(DEVICE_PYTHON):
 	$(CONDA) --prefix $(CURDIR)/$@ python=3.10 pip

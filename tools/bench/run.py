@@ -12,8 +12,6 @@ from limphome.runtime.errors import InputError, suggest
 from limphome.tools.bench import buses, cases, offline, startup_and_scaling
 from limphome.tools.bench.timing import Row
 
-log = logging.getLogger(__name__)
-
 PARTS = ("rav4", "borealtc", "simulated", "others")
 MAX_LIVE_S = 15
 

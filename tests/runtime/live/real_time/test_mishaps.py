@@ -1,26 +1,17 @@
-"""Real runs at 100 ticks a second beside a simulated vehicle, through kills, stalls, floods and bad
-disks.
-"""
+"""A run goes on through kills, stalls, floods and bad disks."""
 
-import contextlib
 import errno
 import itertools
 import json
 import os
 import random
-import re
 import resource
 import signal
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import cantools
-import crccheck
-import numpy as np
-import pyte
 import pytest
 
 from limphome.runtime import (
@@ -28,74 +19,21 @@ from limphome.runtime import (
     InputError,
     check_replay,
     inspect,
-    load_rig,
     record,
     run,
     status,
     stream,
 )
 from limphome.runtime.inference.backends.fallback import Fallback
-from limphome.runtime.live import host, runner
+from limphome.runtime.live import runner
 from limphome.runtime.recording.reader import Recording
-from support.commands import COMMAND, limphome, refusal, start
+from support.commands import COMMAND, start
+from support.live_runs import assert_ticks_went_on, await_status, command, stopped
 from support.recordings import topics
 from support.system import resident_mb
-from support.vehicle import BUSES, RATES_HZ, SOAK, Vehicle, export_bundle, message, write_rig
+from support.vehicle import BUSES, RATES_HZ, SOAK, Vehicle, message, write_rig
 
 pytestmark = pytest.mark.field
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return export_bundle(tmp_path_factory.mktemp("vehicle"))
-
-
-@pytest.fixture
-def vehicle(tmp_path):
-    with Vehicle(tmp_path / "vehicle") as made:
-        yield made
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-def command(model, vehicle, out, *options):
-    return (
-        "run",
-        model,
-        "--rig",
-        vehicle.rig,
-        "--out",
-        out,
-        "--backend=onnxruntime",
-        f"--duration={2000 if SOAK else 90}",
-        *options,
-    )
-
-
-def await_status(
-    out, wanted=lambda found: all(sensor.present for sensor in found.sensors.values())
-):
-    give_up = time.monotonic() + 60
-    while not (found := [each for each in status(out) if wanted(each)]):
-        assert time.monotonic() < give_up
-        time.sleep(0.05)
-    return found[0]
-
-
-def stopped(process):
-    process.terminate()
-    said = process.communicate()[1]
-    assert (process.returncode, "Traceback" in said) == (0, False), said
-    return said
-
-
-def assert_ticks_went_on(times_s, until_s):
-    """A shared machine may hold up a few ticks, but not for a third of a second."""
-    assert np.diff([0, *times_s, until_s]).max() < 0.3
-    assert len(times_s) > 0.95 * 100 * until_s
 
 
 def test_kills_at_random_moments_lose_under_a_second_and_make_nothing_up(model, tmp_path):
@@ -314,171 +252,3 @@ def test_a_service_waits_for_its_links_and_another_run_gives_up(model, tmp_path,
         assert next(tick for tick in ticks if not tick.absent).t < 2.5
         ticks.close()
     assert 1 < inspect(tmp_path / "vehicle/rig.toml", out / "00001").duration_s < 4
-
-
-def test_a_program_that_fails_with_a_stream_open_ends_and_closes_its_recording(model, vehicle, out):
-    script = (
-        "import sys, limphome.runtime as r; s = r.stream(*sys.argv[1:3], rig=sys.argv[3]); "
-        "next(s); 1 / 0"
-    )
-    done = subprocess.run(
-        [sys.executable, "-c", script, model, out, vehicle.rig], capture_output=True, timeout=60
-    )
-    assert done.stderr.endswith(b"ZeroDivisionError: division by zero\n")
-    assert topics(out)["/ticks"][-1]["last"]
-
-
-@pytest.mark.parametrize("consumer", ["asleep", "busy"])
-def test_a_slow_callback_holds_up_no_tick(model, vehicle, out, monkeypatch, consumer):
-    monkeypatch.setattr("limphome.runtime.live.session.CONSUMER_LAG_S", 0.5)
-    seen = []
-
-    def dawdle(prediction):
-        seen.append(prediction.t)
-        until = time.monotonic() + (prediction.t < 1.4)
-        while time.monotonic() < until:
-            time.sleep(0.1) if consumer == "asleep" else None
-
-    summary = run(model, out, rig=vehicle.rig, duration_s=2, on_prediction=dawdle)
-    assert_ticks_went_on([tick["t"] for tick in topics(out)["/predictions"]], 2)
-    assert (len(seen) + summary.undelivered, seen[-1]) == (summary.ticks, pytest.approx(2, abs=0.1))
-    assert summary.undelivered > 50
-
-
-def test_a_failing_callback_is_told_at_once_and_at_the_end(model, vehicle, out, caplog):
-    seen = []
-    with pytest.raises(CheckError, match="on_prediction failed: AttributeError"):
-        run(
-            model,
-            out,
-            rig=vehicle.rig,
-            duration_s=1,
-            on_prediction=lambda tick: seen.append(tick.label.upper()),
-        )
-    assert seen
-    assert "on_prediction has failed" in caplog.text
-
-
-@pytest.mark.parametrize("reader", ["stuck", "gone"])
-def test_a_reader_of_json_lines_that_sticks_or_leaves_holds_up_no_tick(model, vehicle, out, reader):
-    with start(*command(model, vehicle, out, "--jsonl", "--duration=2"), pipesize=4096) as process:
-        process.stdout.readline()
-        process.stdout.close() if reader == "gone" else None
-        assert process.wait(20) == 0
-        assert (
-            "has left" if reader == "gone" else "lost by a slow reader"
-        ) in process.stderr.read()
-    assert_ticks_went_on([tick["t"] for tick in topics(out)["/predictions"]], 2)
-
-
-def test_predictions_go_onto_the_bus_as_the_generated_dbc_says(model, tmp_path, out):
-    ticks, heard = [], []
-    with Vehicle(tmp_path / "vehicle", output={"link": "motor", "id": 0x6A0}) as vehicle:
-        vehicle.silent.add("sonar")
-        run(model, out, rig=vehicle.rig, duration_s=1.2, on_prediction=ticks.append)
-        time.sleep(0.1)
-        heard, elsewhere = vehicle.heard("motor"), vehicle.heard("wheels")
-    assert elsewhere == b"C\rV\rL\rC\r"
-    dbc = cantools.database.load_string(limphome("dbc", vehicle.rig).stdout, "dbc")
-    frames = [bytes.fromhex(each) for each in re.findall(r"t6A08(\w{16})\r", heard.decode())]
-    assert ticks[-1].present == ["imu", "wheels", "motor"]
-    for count, (tick, frame) in enumerate(zip(ticks, frames, strict=True)):
-        found = dbc.decode_message(0x6A0, frame)
-        assert (found["CLASS"], found["STATUS"]) == (
-            tick.label or "no answer",
-            tick.no_answer or "answered",
-        )
-        assert 0 <= (tick.confidence or 0) - found["CONFIDENCE"] < 0.004
-        assert [name for name in RATES_HZ if found[f"PRESENT_{name}"]] == tick.present
-        assert (found["COUNTER"], found["CHECKSUM"]) == (
-            count % 16,
-            crccheck.crc.Crc8SaeJ1850.calc(frame[:7]),
-        )
-
-
-def test_an_output_that_could_harm_the_vehicle_is_refused(tmp_path):
-    assert "would take it for MOTOR" in refusal(
-        "dbc", write_rig(tmp_path, output={"link": "motor", "id": 257})
-    )
-    rig = write_rig(tmp_path, output={"link": "motor", "id": 0x18FF0080})
-    rig.write_text(rig.read_text().replace('"calm"', '"a\\" ;\\nBO_ 1 X: 8 Y"'))
-    (sent,) = cantools.database.load_string(limphome("dbc", rig).stdout, "dbc").messages
-    assert (sent.frame_id, sent.is_extended_frame) == (0x18FF0080, True)
-    rig.write_text(rig.read_text().replace("listen_only = false", ""))
-    with pytest.raises(InputError, match="listen_only = false"):
-        load_rig(rig)
-
-
-def test_a_jetsons_heat_and_power_mode_are_recorded(
-    model, vehicle, out, tmp_path, monkeypatch, caplog
-):
-    files = {
-        **{
-            "sys/class/thermal/thermal_zone0/temp": "61500",
-            "sys/class/thermal/thermal_zone0/type": "cpu-thermal",
-        },
-        **{
-            "sys/class/thermal/thermal_zone1/temp": "99250",
-            "sys/class/thermal/thermal_zone1/type": "gpu-thermal",
-        },
-        **{
-            "sys/class/thermal/thermal_zone2/temp": "-256000",
-            "sys/class/hwmon/hwmon3/oc3_event_cnt": "7",
-        },
-        **{
-            "sys/class/thermal/cooling_device0/cur_state": "3",
-            "sys/class/thermal/cooling_device0/type": "pwm-fan",
-        },
-        "sys/class/thermal/cooling_device1/cur_state": "2",
-        "sys/class/thermal/cooling_device1/type": "devfreq-17000000.gpu",
-        "var/lib/nvpmodel/status": "pmode:0000 fmode:quiet",
-        "etc/nvpmodel.conf": "< POWER_MODEL ID=0 NAME=15W >\n< POWER_MODEL ID=1 NAME=7W >",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(host, "ROOT", tmp_path)
-    record(vehicle.rig, out, duration_s=0.8)
-    expected = {
-        "temperature_c": 99.25,
-        "zone": "gpu-thermal",
-        "power_mode": "15W",
-        "throttled": True,
-    }
-    assert topics(out)["/host"] == [expected | {"throttled_by": ["devfreq-17000000.gpu"]}]
-    assert "host: 99 °C, throttled by devfreq-17000000.gpu, power mode 15W" in caplog.text
-    watch = host.HostWatch()
-    watch.look()
-    (tmp_path / "sys/class/hwmon/hwmon3/oc3_event_cnt").write_text("8")
-    watch.look()
-    assert "over-current" in watch.state.throttled_by
-
-
-def test_the_live_view_and_status_show_the_same_run(model, vehicle, out):
-    master, slave = os.openpty()
-    screen, arguments = pyte.Screen(80, 24), map(str, command(model, vehicle, out))
-    feed = pyte.ByteStream(screen).feed
-    process = subprocess.Popen(
-        [*COMMAND, *arguments], stderr=slave, env={**os.environ, "TERM": "xterm"}
-    )
-    os.close(slave)
-    await_status(out)
-    vehicle.unplug("wheels")
-    while not re.search(r"wheels +link_down.*disk ", shown := "\n".join(screen.display), re.DOTALL):
-        feed(os.read(master, 2**16))
-    for text in (shown, limphome("status", out).stdout):
-        assert re.search(r"imu +present +\d+\.\d +0\.\d\d", text)
-        assert re.search(r"answer +(calm|rough) \d+%", text)
-        assert [
-            text.count(start)
-            for start in ("\nlatency ", "\ndisk     recording everything", "\nlink     wheels")
-        ] == [1] * 3
-    assert json.loads(limphome("status", out.parent, "--json").stdout)[0]["pid"] == process.pid
-    process.terminate()
-    with contextlib.suppress(OSError):
-        # until it has gone: a terminal that is full would keep it waiting
-        while os.read(master, 2**16):
-            pass
-    assert process.wait() == 0
-    os.close(master)
-    assert "Nothing is running" in limphome("status", out, status=1).stderr
