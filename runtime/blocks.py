@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from limphome.runtime.common.types import NO_TIMES, Bools, Doubles, Ints
+from limphome.runtime.common.types import NO_TIMES, Bools, Ints
 
 # A CAN packet's ID carries SocketCAN's flags.
 EXTENDED_FLAG = 0x80000000
@@ -23,12 +24,17 @@ ID_MASK = 0x1FFFFFFF
 DROPPED_ID = ERROR_FLAG | 0x10000000
 FRAME_LENGTHS = (*range(9), 12, 16, 20, 24, 32, 48, 64)  # by length code
 
-# A pushed array that was left out of the recording has this flag in its ID, and decodes to this
-# value throughout.
+# A pushed array that was left out of the recording has this flag in its ID.
 OMITTED_FLAG = 0x80000000
-UNRECORDED = float(np.finfo(np.float32).min)
 
 Packet = tuple[int, int, bytes]  # arrival time, ID, payload
+# Signals are float64. An array keeps its own type, which may be as narrow as uint8 or float16.
+Values: TypeAlias = NDArray[Any]
+
+
+def as_floats(values: Values) -> Values:
+    """Return the values as float32 or wider, in which arithmetic does not wrap around."""
+    return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
 
 def frame_id_of(message: Any) -> int:
@@ -98,12 +104,18 @@ _NO_PACKETS = Packets(NO_TIMES, NO_TIMES, NO_TIMES, b"")
 
 @dataclass(slots=True)
 class Samples:
-    """The decoded arrivals of one message. A value that could not be read is NaN."""
+    """The decoded arrivals of one message. A single value that could not be read is NaN.
+
+    The flags are for whole samples, and may be None if no sample has them. The values of a flagged
+    sample mean nothing.
+    """
 
     signals: tuple[str, ...]
     t_ns: Ints
     order: Ints  # which came first, among samples of one link with the same time
-    values: Doubles  # [samples, signals]
+    values: Values  # [samples, signals]
+    rejected: Bools | None = None
+    unrecorded: Bools | None = None  # only its time was recorded
 
     @classmethod
     def by_message(cls, parts: Sequence[Samples]) -> list[Samples]:
@@ -117,12 +129,32 @@ class Samples:
                 np.concatenate([part.t_ns for part in group]),
                 np.concatenate([part.order for part in group]),
                 np.concatenate([part.values for part in group]),
+                _join_flags([part.rejected for part in group], group),
+                _join_flags([part.unrecorded for part in group], group),
             )
             for signals, group in grouped.items()
         ]
 
     def __getitem__(self, which: slice | Bools | Ints) -> Samples:
-        return Samples(self.signals, self.t_ns[which], self.order[which], self.values[which])
+        return Samples(
+            self.signals,
+            self.t_ns[which],
+            self.order[which],
+            self.values[which],
+            None if self.rejected is None else self.rejected[which],
+            None if self.unrecorded is None else self.unrecorded[which],
+        )
+
+
+def _join_flags(flags: Sequence[Bools | None], parts: Sequence[Samples]) -> Bools | None:
+    if all(flagged is None for flagged in flags):
+        return None
+    return np.concatenate(
+        [
+            np.zeros(len(part.t_ns), bool) if flagged is None else flagged
+            for flagged, part in zip(flags, parts, strict=True)
+        ]
+    )
 
 
 @dataclass(frozen=True)

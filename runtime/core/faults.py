@@ -4,11 +4,11 @@ import math
 import re
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from limphome.runtime.blocks import Samples
+from limphome.runtime.blocks import Samples, as_floats
 from limphome.runtime.common.types import FOREVER, SECOND, Bools, Doubles, Ints, to_ns
 from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.errors import InputError, suggest
@@ -100,7 +100,7 @@ class _Message:
     columns: Ints  # of the sensor's signals in the message
     signals: Ints  # and their places in the sensor
     rng: np.random.Generator
-    last: Doubles | None = None
+    last: Samples | None = None  # the one sample on which it freezes
     delayed: list[Samples] = field(default_factory=list)
 
 
@@ -151,47 +151,86 @@ class Injector:
             hit[hit] = message.rng.random(hit.sum()) < fault.amount
         elif fault.kind == "delay":  # what is still on its way when the delay ends is lost
             late = samples[hit & (elapsed_ns + to_ns(fault.amount) < fault.to_ns)]
-            message.delayed.append(
-                Samples(late.signals, late.t_ns + to_ns(fault.amount), late.order, late.values)
-            )
+            message.delayed.append(replace(late, t_ns=late.t_ns + to_ns(fault.amount)))
         if fault.kind in SILENCING:
             return samples[~hit]
-        values = samples.values.copy()
-        cells = (np.flatnonzero(hit)[:, None], message.columns)
         if fault.kind == "freeze":
-            self._remember(values[:, message.columns], elapsed_ns, message)
-        values[cells] = self._changed(values[cells], elapsed_ns[hit] - fault.from_ns, message)
-        return Samples(samples.signals, samples.t_ns, samples.order, values)
-
-    def _remember(self, values: Doubles, elapsed_ns: Ints, message: _Message) -> None:
-        """A sensor freezes on its last good sample or, if it has had none, on its first."""
-        valid = np.isfinite(values).all(axis=1)
-        earlier = values[valid & (elapsed_ns < self._fault.from_ns)]
-        if len(earlier):
-            message.last = earlier[-1]
-        elif message.last is None and valid.any():
-            message.last = values[valid][0]
-
-    def _changed(self, values: Doubles, age_ns: Ints, message: _Message) -> Doubles:
-        fault = self._fault
-        sensor = self._sensor
-        if fault.kind == "freeze":
-            return (
-                values if message.last is None else np.where(np.isnan(values), np.nan, message.last)
-            )
+            self._remember(samples, elapsed_ns, message)
+            return _frozen(samples, hit, message)
+        age_ns = elapsed_ns[hit] - fault.from_ns
         if fault.kind == "occlude":
-            # The hidden span moves on from one window to the next, so the share holds however few
-            # rows there are.
-            periods = age_ns[:, None] / to_ns(sensor.window_rows / sensor.rate_hz) + 1e-6
-            place = (
-                message.signals / sensor.width
-                if sensor.row_shape
-                else (periods + periods // 1 * GOLDEN_STEP) % 1
-            )
-            return np.where(place < fault.amount, 0, values)
-        size: Doubles = (
-            fault.amount * np.broadcast_to(fault.units or 1, sensor.width)[message.signals]
+            return _occluded(samples, hit, self._hidden(age_ns, message), message)
+        values = as_floats(samples.values).copy()
+        values[_cells(hit, message)] += self._offsets(age_ns, message)
+        return replace(samples, values=values)
+
+    def _remember(self, samples: Samples, elapsed_ns: Ints, message: _Message) -> None:
+        """A sensor freezes on its last good sample or, if it has had none, on its first."""
+        valid = np.isfinite(samples.values[:, message.columns]).all(axis=1)
+        if samples.rejected is not None:
+            valid &= ~samples.rejected
+        earlier = np.flatnonzero(valid & (elapsed_ns < self._fault.from_ns))
+        if len(earlier):
+            message.last = samples[earlier[-1:]]
+        elif message.last is None and valid.any():
+            message.last = samples[np.flatnonzero(valid)[:1]]
+
+    def _hidden(self, age_ns: Ints, message: _Message) -> Bools:
+        """Return which of the sensor's values an occlusion hides, in samples of these ages."""
+        sensor = self._sensor
+        # The hidden span moves on from one window to the next, so the share holds however few rows
+        # there are.
+        periods = age_ns[:, None] / to_ns(sensor.window_rows / sensor.rate_hz) + 1e-6
+        place = (
+            message.signals / sensor.width
+            if sensor.row_shape
+            else (periods + periods // 1 * GOLDEN_STEP) % 1
         )
+        return np.broadcast_to(place < self._fault.amount, (len(age_ns), len(message.columns)))
+
+    def _offsets(self, age_ns: Ints, message: _Message) -> Doubles:
+        """Return what noise, bias or drift adds to samples of these ages."""
+        fault = self._fault
+        units = np.broadcast_to(fault.units or 1, self._sensor.width)
+        size: Doubles = fault.amount * units[message.signals]
         if fault.kind == "noise":
-            return values + size * message.rng.standard_normal(values.shape)
-        return values + size * (age_ns[:, None] / SECOND if fault.kind == "drift" else 1)
+            return size * message.rng.standard_normal((len(age_ns), len(size)))
+        return size * (age_ns[:, None] / SECOND if fault.kind == "drift" else 1)
+
+
+def _cells(hit: Bools, message: _Message) -> tuple[Ints, Ints]:
+    return np.flatnonzero(hit)[:, None], message.columns
+
+
+def _frozen(samples: Samples, hit: Bools, message: _Message) -> Samples:
+    """What could not be read stays so. The rest is as well known as the sample that it repeats."""
+    last = message.last
+    if last is None:
+        return samples
+    values = samples.values.astype(np.result_type(samples.values, last.values))
+    cells = _cells(hit, message)
+    unread = np.isnan(values[cells])
+    values[cells] = np.where(unread, values[cells], last.values[:, message.columns])
+    unrecorded = _cleared(samples.unrecorded, hit)
+    if last.unrecorded is not None and last.unrecorded[0]:
+        unrecorded = hit if unrecorded is None else unrecorded | hit
+    return replace(samples, values=values, unrecorded=unrecorded)
+
+
+def _occluded(samples: Samples, hit: Bools, hidden: Bools, message: _Message) -> Samples:
+    """A sample that is wholly hidden is known to be zeros, whatever it was."""
+    values = samples.values.copy()
+    cells = _cells(hit, message)
+    values[cells] = np.where(hidden, 0, values[cells])
+    blank = hit.copy()
+    blank[hit] = hidden.all(axis=1)
+    return replace(
+        samples,
+        values=values,
+        rejected=_cleared(samples.rejected, blank),
+        unrecorded=_cleared(samples.unrecorded, blank),
+    )
+
+
+def _cleared(flags: Bools | None, where: Bools) -> Bools | None:
+    return None if flags is None else flags & ~where

@@ -20,7 +20,7 @@ from limphome.runtime.core.plugin_decoder import Report, warn
 from limphome.runtime.core.regimes import BandFollower
 from limphome.runtime.core.rows import Rows, SensorRows
 from limphome.runtime.core.windows import WindowCutter, Windows
-from limphome.runtime.rig.spec import UNLABELLED, Feed, PushLink, Rig
+from limphome.runtime.rig.spec import UNLABELLED, Feed, Rig
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,7 @@ class Core:
         }
         self._rows = [Rows(sensor) for sensor in rig.sensors]
         self._cutters = [WindowCutter(sensor) for sensor in rig.sensors]
-        self._health = [
-            Health(sensor, start_ns, state, pushed=isinstance(rig.links[sensor.link], PushLink))
-            for sensor in rig.sensors
-        ]
+        self._health = [Health(sensor, start_ns, state) for sensor in rig.sensors]
         self._bands = [BandFollower(regime) for regime in rig.regimes]
         if rig.reference:
             self._reference = BandFollower(rig.reference)

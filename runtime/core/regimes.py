@@ -25,9 +25,10 @@ class BandFollower:
         arrivals = self._rows.add(messages)
         if not len(arrivals.t_ns):
             return np.where(ticks_ns < self._deadline_ns, self._band, UNKNOWN_BAND)
-        bands = np.concatenate(
-            ([self._band], self._edges.searchsorted(arrivals.rows[:, 0], "right"))
-        )
+        heard = self._edges.searchsorted(arrivals.rows[:, 0], "right")
+        if arrivals.unrecorded is not None:
+            heard[arrivals.unrecorded] = 0
+        bands = np.concatenate(([self._band], heard))
         deadlines_ns = np.concatenate(([self._deadline_ns], arrivals.deadline_ns))
         self._band = bands.item(-1)
         self._deadline_ns = deadlines_ns.item(-1)

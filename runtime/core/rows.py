@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from limphome.runtime.blocks import UNRECORDED, Samples
-from limphome.runtime.common.types import FOREVER, NEVER, NO_TIMES, Doubles, Ints
+from limphome.runtime.blocks import Samples, Values
+from limphome.runtime.common.types import FOREVER, NEVER, NO_TIMES, Bools, Doubles, Ints
 from limphome.runtime.rig.spec import Feed
 
-# Models work in 32-bit floats, so anything larger is an impossible value.
-LARGEST_VALUE = float(np.finfo(np.float32).max)
+# Models work in 32-bit floats, so anything larger is an impossible value. It is no Python
+# float, which would become infinite when compared with float16.
+LARGEST_VALUE = np.array(np.finfo(np.float32).max)
 
 
 @dataclass(slots=True)
@@ -21,8 +22,9 @@ class SensorRows:
     deadline_ns: Ints  # after each arrival: when the first of the messages will time out
     row_count: Ints  # after each arrival: how many rows this block has made
     row_ns: Ints
-    rows: Doubles  # [rows, signals]
+    rows: Values  # [rows, signals]
     rejected_ns: Ints
+    unrecorded: Bools | None = None  # the rows whose values mean nothing; None if there are none
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,22 @@ class _Columns:
     timeout_ns: int
     leads: bool
     ranges: Doubles | None  # the lowest and the highest values
+
+
+def _valid_samples(samples: Samples, ranges: Doubles | None) -> Bools | None:
+    """Return None if all are plainly valid."""
+    values = samples.values
+    possible = np.abs(values) <= LARGEST_VALUE
+    if ranges is not None:
+        possible &= (ranges[0] <= values) & (values <= ranges[1])
+    if samples.rejected is None and np.count_nonzero(possible) == possible.size:
+        return None
+    valid: Bools = np.all(possible, axis=1)
+    if samples.unrecorded is not None:
+        valid |= samples.unrecorded
+    if samples.rejected is not None:
+        valid &= ~samples.rejected
+    return valid
 
 
 class Rows:
@@ -62,15 +80,15 @@ class Rows:
             if columns is None:
                 continue
             own = Samples(
-                samples.signals, samples.t_ns, samples.order, samples.values[:, columns.source]
+                samples.signals,
+                samples.t_ns,
+                samples.order,
+                samples.values[:, columns.source],
+                samples.rejected,
+                samples.unrecorded,
             )
-            valid = np.abs(own.values) <= LARGEST_VALUE
-            if columns.ranges is not None:
-                valid &= (columns.ranges[0] <= own.values) & (own.values <= columns.ranges[1]) | (
-                    own.values == UNRECORDED
-                )
-            if np.count_nonzero(valid) < valid.size:
-                valid = np.all(valid, axis=1)
+            valid = _valid_samples(own, columns.ranges)
+            if valid is not None:
                 rejected.append(own.t_ns[~valid])
                 own = own[valid]
             parts.append((columns, own))
@@ -80,9 +98,12 @@ class Rows:
         columns, own = parts[0]
         if len(columns.target) == len(self._held):
             count = np.arange(1, len(own.t_ns) + 1)
-            return SensorRows(
-                own.t_ns, own.t_ns + columns.timeout_ns, count, own.t_ns, own.values, rejected_ns
-            )
+            deadline_ns = own.t_ns + columns.timeout_ns
+            arrivals = SensorRows(own.t_ns, deadline_ns, count, own.t_ns, own.values, rejected_ns)
+            # Only pushed arrays go unrecorded, and each is a whole row, so `_merge` meets none.
+            if own.unrecorded is not None and own.unrecorded.any():
+                arrivals.unrecorded = own.unrecorded
+            return arrivals
         return self._merge(parts, rejected_ns)
 
     def _merge(self, parts: list[tuple[_Columns, Samples]], rejected_ns: Ints) -> SensorRows:

@@ -58,6 +58,8 @@ class WindowCutter:
         if not len(arrivals.t_ns):
             return Windows(self._rows, np.zeros(len(ticks_ns), np.int64), self._length), NO_TIMES
         rows = np.concatenate((self._rows, arrivals.rows), dtype=np.float32)
+        if arrivals.unrecorded is not None:  # as unknown as the rows before the first
+            rows[self._length :][arrivals.unrecorded] = np.nan
         row_ns = np.concatenate((self._row_ns, made_ns))
         self._rows = rows[-self._length :]
         self._row_ns = row_ns[-self._length :]

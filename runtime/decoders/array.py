@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from limphome.runtime.blocks import Values, as_floats
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,19 @@ class Array:
     field: str = "data"  # of a ROS message
     fill: float | None = None  # stands in for each value that is not finite
 
-    def filled(self, values: NDArray[Any]) -> NDArray[Any]:
+    def filled(self, values: Values) -> Values:
         if self.fill is None or values.dtype.kind != "f":
             return values
         return np.where(np.isfinite(values), values, values.dtype.type(self.fill))
+
+    def from_log(self, values: Values) -> Values:
+        """Return a log's rows, filled. Numbers of up to 32 bits keep their type."""
+        kind = values.dtype.kind
+        if kind == "f" and self.fill is not None:  # which float16 may not hold
+            return self.filled(as_floats(values))
+        if kind == "b" or values.itemsize > 4:
+            return as_floats(values)
+        return values.astype(values.dtype.newbyteorder("="), copy=False)
 
     @property
     def size(self) -> int:

@@ -11,13 +11,15 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from limphome.runtime.common.types import Doubles
 from limphome.runtime.core.pipeline import Step
+from limphome.runtime.core.rows import SensorRows
 from limphome.runtime.rig.spec import Rig
 
 RUN_ROWS = 16
 MIN_DISTINCT_ROWS = 13  # a duller run, as of a parked vehicle, may occur in any drive
 MARKS = 48  # for each sensor of a drive
+# An unrecorded row is hashed as this throughout. The marks that bundles hold depend on it.
+_UNRECORDED_AS = np.finfo(np.float32).min
 
 Hashes = NDArray[np.uint64]
 _MARK = np.dtype("<u8")
@@ -37,10 +39,13 @@ def _hash(values: NDArray[np.unsignedinteger]) -> Hashes:
     return (summed ^ summed >> np.uint64(31)) * np.uint64(0xBF58476D1CE4E5B9)
 
 
-def _lively_runs(rows: Doubles) -> Hashes:
-    if len(rows) < RUN_ROWS:
+def _lively_runs(arrivals: SensorRows) -> Hashes:
+    if len(arrivals.rows) < RUN_ROWS:
         return _NONE
-    of_rows = _hash((rows.astype(np.float32, order="C") + np.float32(0)).view(np.uint32))  # -0 is 0
+    rows = arrivals.rows.astype(np.float32, order="C") + np.float32(0)  # -0 is 0
+    if arrivals.unrecorded is not None:
+        rows[arrivals.unrecorded] = _UNRECORDED_AS
+    of_rows = _hash(rows.view(np.uint32))
     runs = np.lib.stride_tricks.sliding_window_view(of_rows, RUN_ROWS)
     distinct = 1 + np.count_nonzero(np.diff(np.sort(runs.astype(np.uint32))), axis=1)
     return _hash(runs[distinct >= MIN_DISTINCT_ROWS])
@@ -69,7 +74,7 @@ class Fingerprinter:
         for (sensor, (marks, owners)), arrivals in zip(
             self._sought.items(), step.arrivals, strict=True
         ):
-            runs = np.sort(_lively_runs(arrivals.rows))
+            runs = np.sort(_lively_runs(arrivals))
             if len(runs):
                 self.values[sensor] += len(runs) * arrivals.rows.shape[1]
                 self._smallest[sensor] = np.union1d(self._smallest[sensor], runs[: self._count])[

@@ -7,7 +7,8 @@ from collections import deque
 import numpy as np
 from numpy.typing import ArrayLike
 
-from limphome.runtime.blocks import UNRECORDED, Packet, Packets
+from limphome.runtime.blocks import Packet, Packets
+from limphome.runtime.core.rows import LARGEST_VALUE
 from limphome.runtime.decoders.array import Array
 from limphome.runtime.decoders.push import packet_id
 from limphome.runtime.errors import InputError, suggest
@@ -60,7 +61,7 @@ class Inlet:
             )
         with np.errstate(over="ignore"):
             given = array.filled(given.astype(array.dtype, copy=False))
-            valid = given.dtype.kind != "f" or bool((np.abs(given) < np.float32(-UNRECORDED)).all())
+            valid = given.dtype.kind != "f" or bool((np.abs(given) <= LARGEST_VALUE).all())
         waiting = self._waiting[sensor]
         if len(waiting) == waiting.maxlen and sensor in self._open:
             self._open.discard(sensor)

@@ -186,7 +186,7 @@ def read_dataset(
         for step, labels in drive.labelled(*drive.steps()):
             fingerprinter.add(step)
             for learner, arrivals in zip(learners, step.arrivals, strict=True):
-                learner.add(arrivals.rows)
+                learner.add(arrivals.rows, arrivals.unrecorded)
             labelled |= bool((labels != UNLABELLED).any())
             every_tick = Dataset(
                 rig,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG, UNRECORDED
+from limphome.runtime.blocks import DROPPED_ID, ERROR_FLAG
 from limphome.runtime.common.files import as_text, new_folder
 from limphome.runtime.common.types import NO_TIMES, SECOND, PathLike
 from limphome.runtime.core.faults import parse_faults
@@ -174,8 +174,8 @@ def _append_rows(path: Path, sensor: Sensor, arrivals: SensorRows) -> None:
     with path.open("a", encoding="utf-8", newline="") as file:
         if not file.tell():
             csv.writer(file, lineterminator="\n").writerow(["time", *map(as_text, sensor.signals)])
-        rows = np.column_stack([arrivals.row_ns / SECOND, arrivals.rows])[
-            arrivals.rows[:, -1] != UNRECORDED
-        ]
+        rows = np.column_stack([arrivals.row_ns / SECOND, arrivals.rows])
+        if arrivals.unrecorded is not None:
+            rows = rows[~arrivals.unrecorded]
         columns = {str(index): column for index, column in enumerate(rows.T)}
         file.write(pl.DataFrame(columns).write_csv(include_header=False))

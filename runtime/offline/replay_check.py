@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from limphome.runtime.blocks import UNRECORDED
 from limphome.runtime.common.types import NEVER, PathLike
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.pipeline import Core, Step
@@ -78,7 +77,7 @@ class _Comparison:
             self._gap_end_ns = step.block.until_ns
             self._lacking_arrays.clear()
         for name, arrivals in zip(self._reaches, step.arrivals, strict=True):
-            if (arrivals.rows[:, -1] == UNRECORDED).any():
+            if arrivals.unrecorded is not None:
                 self._lacking_arrays.add(name)
 
     def compare(

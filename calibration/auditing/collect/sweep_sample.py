@@ -50,6 +50,13 @@ class ClipSample:
     parts: list[Clips]
 
 
+def _is_whole(windows: Windows) -> Bools:
+    """A row is NaN if it was not recorded, or lies before the sensor's first."""
+    unknown = np.concatenate(([0], np.isnan(windows.rows[:, 0]).cumsum()))
+    whole: Bools = unknown[windows.starts + windows.length] == unknown[windows.starts]
+    return whole
+
+
 class ClipSampler:
     def __init__(self, rig: Rig, wanted: int) -> None:
         self._rig = rig
@@ -74,7 +81,7 @@ class ClipSampler:
                 )
             )
             self._tails[index] = longer[-1].rows[-2 * window.length : -window.length].copy()
-        whole = np.column_stack([~np.isnan(windows.rows[windows.starts, 0]) for windows in longer])
+        whole = np.column_stack([_is_whole(windows) for windows in longer])
         present = subsets_of(step.present & whole)
         ticks = np.flatnonzero((truth != UNLABELLED) & (present > 0))
         if not (len(ticks) and self._wanted):

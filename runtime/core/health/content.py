@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from limphome.runtime.blocks import UNRECORDED
 from limphome.runtime.common.types import FOREVER, Bools, Ints
 from limphome.runtime.core.health.frozen import Repeats
 from limphome.runtime.core.health.states import State
@@ -15,9 +14,8 @@ from limphome.runtime.rig.spec import Sensor
 class ContentJudge:
     """Tells whether a window holds frozen rows, or rows that were not recorded."""
 
-    def __init__(self, sensor: Sensor, *, pushed: bool, after_gap: bool) -> None:
+    def __init__(self, sensor: Sensor, *, after_gap: bool) -> None:
         frozen_limit = sensor.frozen_limit
-        self._pushed = pushed
         self._window_rows = sensor.window_rows
         self._repeats: Repeats | None = None
         self._limit = 0  # this many equal rows are frozen
@@ -33,10 +31,10 @@ class ContentJudge:
 
     def verdicts(self, arrivals: SensorRows) -> Ints | None:
         rows = arrivals.rows
-        runs = self._repeats.of(rows) if self._repeats else None
-        omitted = rows[:, -1] == UNRECORDED if self._pushed else np.False_
-        if not self._verdict and runs is None and not (self._pushed and omitted.any()):
+        runs = self._repeats.of(rows, arrivals.unrecorded) if self._repeats else None
+        if not self._verdict and runs is None and arrivals.unrecorded is None:
             return None
+        omitted = np.False_ if arrivals.unrecorded is None else arrivals.unrecorded
         frozen = np.False_ if runs is None else runs >= self._limit
         since_frozen = self._rows_since(State.FROZEN, len(rows), frozen)
         states = np.where(since_frozen < self._window_rows, State.REFILLING, 0)

@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 
-from limphome.runtime.blocks import UNRECORDED
-from limphome.runtime.common.types import Bools, Doubles, Ints
+from limphome.runtime.blocks import Values, as_floats
+from limphome.runtime.common.types import Bools, Ints
 from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.rig.spec import FrozenLimit, Sensor
 
@@ -25,9 +25,9 @@ POSITION = re.compile(r"(?i)NAV-|(.*[._])?(lat|lon|latitude|longitude|altitude)$
 STEADY_LEVEL = 0.7  # the lowest level of a signal such as gravity, as a share of its highest
 
 
-def _at_rest(rows: Doubles) -> Bools:
+def _at_rest(rows: Values) -> Bools:
     """A speed of zero is enough, whatever a heading beside it holds."""
-    resting: Bools = np.abs(rows).min(axis=1) < ZERO
+    resting: Bools = np.abs(as_floats(rows)).min(axis=1) < ZERO
     return resting
 
 
@@ -36,15 +36,15 @@ class Repeats:
 
     def __init__(self, *, at_zero: bool) -> None:
         self._at_zero = at_zero
-        self._last: Doubles | None = None
+        self._last: Values | None = None
         self._run = 1
 
-    def of(self, rows: Doubles) -> Ints | None:
-        """Return None if no row repeats the one before it."""
+    def of(self, rows: Values, unrecorded: Bools | None = None) -> Ints | None:
+        """Return None if no row repeats the one before it. An unrecorded row equals no other."""
         if not len(rows):
             return None
         last = self._last
-        self._last = rows[-1].copy()
+        self._last = None if unrecorded is not None and unrecorded[-1] else rows[-1].copy()
         before = self._run
         self._run = 1
         if len(rows) <= FEW_ROWS and len(
@@ -54,9 +54,13 @@ class Repeats:
         same: Bools = np.empty(len(rows), bool)
         same[0] = last is not None and bool((rows[0] == last).all())
         same[1:] = (rows[1:] == rows[:-1]).all(axis=1)
+        if unrecorded is not None:
+            same &= ~unrecorded
+            same[1:] &= ~unrecorded[:-1]
         if not same.any():
             return None
-        same &= (rows[:, -1] != UNRECORDED) & (self._at_zero | ~_at_rest(rows))
+        if not self._at_zero:
+            same &= ~_at_rest(rows)
         places = np.arange(len(rows))
         runs: Ints = places + 1 - np.maximum.accumulate(np.where(same, -before, places))
         self._run = int(runs[-1])
@@ -70,10 +74,10 @@ class FrozenLimitLearner:
         self._longest = dict.fromkeys(self._repeats, 1)
         self._rows = 0
 
-    def add(self, rows: Doubles) -> None:
+    def add(self, rows: Values, unrecorded: Bools | None = None) -> None:
         self._rows += len(rows)
         for at_zero, repeats in self._repeats.items():
-            runs = repeats.of(rows)
+            runs = repeats.of(rows, unrecorded)
             if runs is not None:
                 self._longest[at_zero] = max(self._longest[at_zero], int(runs.max()))
 

@@ -42,9 +42,7 @@ class _Timeline:
 
 
 class Health:
-    def __init__(
-        self, sensor: Sensor, start_ns: int, state: State = State.STARTING, *, pushed: bool = False
-    ) -> None:
+    def __init__(self, sensor: Sensor, start_ns: int, state: State = State.STARTING) -> None:
         """After a gap in a recording, the first state is UNRECORDED."""
         self._timeout_ns = sensor.timeouts_ns[0]
         self._leave_age_ns = oldest_row_age_ns(sensor, LEAVE_FACTOR)
@@ -52,7 +50,7 @@ class Health:
         self._start_ends_ns = start_ns + max(self._leave_age_ns, MIN_START_NS)
         self._judges: list[Judge] = [
             RateJudge(sensor),
-            ContentJudge(sensor, pushed=pushed, after_gap=state == State.UNRECORDED),
+            ContentJudge(sensor, after_gap=state == State.UNRECORDED),
         ]
         self.state = state
         self._awaiting: State | None = state

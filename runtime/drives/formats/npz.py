@@ -61,10 +61,8 @@ def read_arrays(files: Sequence[LogFile], array: Array) -> Iterator[list[Samples
                     t_ns = time_order.check(
                         _times_ns(times.read(len(order))[:, 0], file), file.path, order + 1
                     )
-                    rows = values.read(len(order)).astype(
-                        np.promote_types(values.dtype, np.float32)
-                    )
-                    yield [Samples(array.signals, t_ns, order, array.filled(rows))]
+                    rows = array.from_log(values.read(len(order)))
+                    yield [Samples(array.signals, t_ns, order, rows)]
 
 
 def _check_layout(file: LogFile, times: _Member, values: _Member, array: Array) -> None:

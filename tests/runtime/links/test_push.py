@@ -189,7 +189,7 @@ def test_a_source_plug_in_feeds_a_run_and_is_started_again_when_it_fails(
     )
 
 
-def from_bag(folder, kind, messages, sensor):
+def array_from_bag(folder, kind, messages, sensor):
     """Write a ROS 1 bag of messages, each given by its fields after the header, and return the
     sensor's rows.
     """
@@ -209,7 +209,22 @@ def from_bag(folder, kind, messages, sensor):
     links = RIG.partition("[sensors")[0].replace('"push"', '"push"\ntopic = "/it"')
     (folder / "rig.toml").write_text(f"{links}[sensors.s]\nlink = 'app'\nrate_hz = 10\n{sensor}")
     (step,) = Drive(folder, load_rig(folder / "rig.toml")).steps()[1]
-    return step.arrivals[0].rows.tolist()
+    return step.arrivals[0].rows
+
+
+def from_bag(*arguments):
+    return array_from_bag(*arguments).tolist()
+
+
+@pytest.mark.parametrize(
+    ("encoding", "stored"), [("mono8", "u1"), ("16UC1", ">u2"), ("32FC1", "<f4")]
+)
+def test_an_image_in_a_bag_keeps_its_type(tmp_path, encoding, stored):
+    pixels = np.arange(248, 256).astype(stored)
+    image = (2, 4, encoding, int(stored[0] == ">"), 4 * pixels.itemsize, pixels.view("u1"))
+    rows = array_from_bag(tmp_path, "Image", [image], "shape = [2, 4]")
+    assert rows.dtype == pixels.dtype.newbyteorder("=")
+    assert rows.tolist() == [pixels.tolist()]
 
 
 def test_images_are_read_from_a_bag_with_their_channels_first_or_last(tmp_path):

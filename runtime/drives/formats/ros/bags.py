@@ -170,12 +170,9 @@ def read_bags(bags: Sequence[BagTopic], array: Array | None) -> Iterator[list[Sa
                 t_ns = time_order.check(
                     np.array([t for t, _ in piece]) + bag.file.offset_ns, path, order + 1
                 )
-                values = np.array([row for _, row in piece], np.float64)
-                yield [
-                    Samples(
-                        tuple(bag.paths), t_ns, order, array.filled(values) if array else values
-                    )
-                ]
+                values = np.array([row for _, row in piece])
+                values = array.from_log(values) if array else values.astype(np.float64, copy=False)
+                yield [Samples(tuple(bag.paths), t_ns, order, values)]
         except EmptyBagError as error:
             if not topics:
                 raise
