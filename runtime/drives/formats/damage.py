@@ -4,12 +4,12 @@ A fault that many rows share is no damage, and is refused.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import polars as pl
 
-from limphome.runtime.common.types import Bools, Ints
+from limphome.runtime.common.types import NO_TIMES, Bools, Ints
 from limphome.runtime.drives.formats.reading import MAX_STEP_BACK_NS
 
 MIN_SOUND_ROWS = 10  # fewer do not show what is usual in a table
@@ -85,6 +85,23 @@ def is_whole(cell: str, above: pl.Series) -> bool:
         # Whole numbers gain a digit as they grow: 98, 99, 10 may have been 100.
         return forms.n_unique() == 1 and cell in numbers.tail(NEIGHBOURS).to_list()
     return forms.str.strip_chars_start("0").n_unique() == 1
+
+
+class WildTimeFinder:
+    """Judges a file's times a piece at a time, among their neighbours in the pieces around."""
+
+    def __init__(self, rule: Callable[[Ints, int], Bools]) -> None:
+        """`rule` is given consecutive times, and how many rows the file has had so far."""
+        self._rule = rule
+        self._before_ns = NO_TIMES
+
+    def find(self, t_ns: Ints, following_ns: Ints, rows: int) -> Bools:
+        """Tell which of a piece's times are wild. Those are no neighbours to the next piece."""
+        first = len(self._before_ns)
+        joined_ns = np.concatenate((self._before_ns, t_ns, following_ns[:NEIGHBOURS]))
+        wild = self._rule(joined_ns, rows)[first : first + len(t_ns)]
+        self._before_ns = np.concatenate((self._before_ns, t_ns[~wild]))[-NEIGHBOURS:]
+        return wild
 
 
 def wild_times(t_ns: Ints, rows: int, far_ns: int) -> Bools:

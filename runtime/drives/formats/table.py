@@ -13,7 +13,7 @@ from limphome.runtime.common.types import NEVER, NO_TIMES, SECOND, Bools, Ints
 from limphome.runtime.drives.drive_toml import LogFile, suffix_of
 from limphome.runtime.drives.formats.clocks import PackedTimes
 from limphome.runtime.drives.formats.csv import Cells, Sheet
-from limphome.runtime.drives.formats.damage import NEIGHBOURS, wild_times
+from limphome.runtime.drives.formats.damage import WildTimeFinder, wild_times
 from limphome.runtime.drives.formats.parquet import ParquetSheet
 from limphome.runtime.drives.formats.reading import MAX_SILENCE_NS, TimeOrder, warn_once
 from limphome.runtime.errors import InputError
@@ -134,19 +134,15 @@ def _pieces(table: Table) -> Iterator[_Piece]:
 
 
 def _without_wild_times(pieces: Iterator[_Piece], far_ns: int) -> Iterator[_Piece]:
-    before = NO_TIMES
+    finder = WildTimeFinder(lambda t_ns, rows: wild_times(t_ns, rows, far_ns))
     for piece, following in itertools.pairwise(itertools.chain(pieces, [None])):
         assert piece is not None
-        own = piece.t_ns[piece.timed]
-        after = following.t_ns[following.timed][:NEIGHBOURS] if following else NO_TIMES
+        following_ns = following.t_ns[following.timed] if following else NO_TIMES
         rows = int(piece.cells.lines[-1]) - piece.cells.sheet.header_line
         wild = np.zeros_like(piece.timed)
-        wild[piece.timed] = wild_times(np.concatenate((before, own, after)), rows, far_ns)[
-            len(before) :
-        ][: len(own)]
+        wild[piece.timed] = finder.find(piece.t_ns[piece.timed], following_ns, rows)
         _warn_of_rows(piece.cells, wild, "a time far from that of their neighbours")
         timed = piece.timed & ~wild
-        before = np.concatenate((before, piece.t_ns[timed][-NEIGHBOURS:]))[-NEIGHBOURS:]
         if timed.any():
             yield replace(piece, timed=timed)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from limphome.runtime.common.types import NO_TIMES, Bools, Ints
 from limphome.runtime.drives.formats.can_logs.frames import Frames
-from limphome.runtime.drives.formats.damage import MIN_SOUND_ROWS, NEIGHBOURS, wild_times
+from limphome.runtime.drives.formats.damage import MIN_SOUND_ROWS, WildTimeFinder, wild_times
 from limphome.runtime.drives.formats.reading import MAX_SILENCE_NS, MAX_STEP_BACK_NS, warn_once
 
 
@@ -17,20 +17,16 @@ def without_stray_times(path: Path, pieces: Iterable[Frames]) -> Iterator[Frames
 
     No piece may be empty.
     """
-    before = NO_TIMES
+    finder = WildTimeFinder(_stray_times)
     count = 0
     for frames, following in itertools.pairwise(itertools.chain(pieces, [None])):
         assert frames is not None
         count += len(frames)
-        after = following.t_ns[:NEIGHBOURS] if following else NO_TIMES
-        stray = _stray_times(np.concatenate((before, frames.t_ns, after)), count)[len(before) :][
-            : len(frames)
-        ]
+        stray = finder.find(frames.t_ns, following.t_ns if following else NO_TIMES, count)
         if stray.any():
             frames = _without(
                 path, frames, stray, "whose time is far from that of their neighbours"
             )
-        before = np.concatenate((before, frames.t_ns[-NEIGHBOURS:]))[-NEIGHBOURS:]
         if len(frames):
             yield frames
 
