@@ -13,6 +13,7 @@ from pathlib import Path
 
 bundle, rig, out = sys.argv[1:]
 sent, marks = 0, {}
+send_spans_ns = []  # of each frame with the ID 257
 
 
 def link(state):
@@ -35,7 +36,9 @@ def drive(seconds):
     for turn in range(10 * seconds):
         time.sleep(max(0, start + turn / 10 - time.monotonic()))
         send(256, [struct.pack("<ii", 30_000 + turn, 30_000)])
+        began_ns = time.monotonic_ns()
         send(257, [struct.pack("<ii", 700_000 + turn, 700_000).ljust(12, b"\0")], 64)
+        send_spans_ns.append((began_ns, time.monotonic_ns()))
 
 
 link("up")
@@ -82,6 +85,6 @@ with Path(out, "ticks").open("w") as ticks, Path(out, "log").open("w") as log:
     run.terminate()
     status = run.wait()
 on_the_bus = int(Path("/sys/class/net/can0/statistics/tx_packets").read_text())
-Path(out, "result").write_text(
-    json.dumps({"status": status, "sent": sent, "on_the_bus": on_the_bus, "marks": marks})
-)
+result = {"status": status, "sent": sent, "on_the_bus": on_the_bus}
+result |= {"marks": marks, "send_spans_ns": send_spans_ns}
+Path(out, "result").write_text(json.dumps(result))

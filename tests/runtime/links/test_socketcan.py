@@ -123,8 +123,13 @@ def trial(need, material, masked_bundle, tmp_path_factory):
     assert result["status"] == 0, (out / "log").read_text()
     zero_ns = Recording(out / "drive").header.start_monotonic_ns
     marks = {name: (t_ns - zero_ns) / 1e9 for name, t_ns in result.pop("marks").items()}
+    send_spans = (np.array(result.pop("send_spans_ns")) - zero_ns) / 1e9
     return SimpleNamespace(
-        **result, marks=marks, drive=out / "drive", recorded=topics(out / "drive")
+        **result,
+        marks=marks,
+        send_spans=send_spans,
+        drive=out / "drive",
+        recorded=topics(out / "drive"),
     )
 
 
@@ -162,6 +167,11 @@ def test_it_answers_through_a_link_that_goes_down_and_a_bus_off(trial, masked_bu
 
 
 def test_jumps_of_the_wall_clock_change_nothing(trial):
+    """The kernel stamps frames by the wall clock.
+
+    A frame's time is kept between two reads, which hides a wrong conversion while reads are
+    frequent. So the frames that wait through the stall after the jumps are what shows one.
+    """
     ticks = [
         tick
         for tick in trial.recorded["/predictions"]
@@ -169,6 +179,12 @@ def test_jumps_of_the_wall_clock_change_nothing(trial):
     ]
     assert len(ticks) > 10
     assert all(tick["present"] == ["current", "odometry"] for tick in ticks)
+    packets = decode_packets(trial.recorded["/raw/chassis"])
+    stamps = packets.t_ns[packets.ids == 257] / 1e9
+    waited = trial.send_spans[trial.send_spans[:, 0] > trial.marks["stopped"]][:20]
+    assert len(waited) == 20
+    for began, ended in waited:
+        assert ((began - 0.03 < stamps) & (stamps < ended + 0.03)).any()
 
 
 def test_frames_that_waited_through_a_stall_keep_the_kernels_times(trial):
