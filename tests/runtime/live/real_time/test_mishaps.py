@@ -133,12 +133,12 @@ def test_a_disk_that_stalls_for_five_seconds_costs_no_tick_and_no_data(
 
 
 @pytest.fixture
-def small_disk(tmp_path):
+def small_disk(need, tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(
+    mount = subprocess.run(
         ["mount", "-t", "tmpfs", "-o", "size=1m", "disk", disk], capture_output=True
-    ).returncode:
-        pytest.skip("needs the right to mount a tmpfs")
+    )
+    need(mount.returncode == 0, "the right to mount a tmpfs")
     yield disk
     subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -205,7 +205,11 @@ def test_a_slow_model_skips_ticks_and_blames_no_sensor(model, vehicle, out, monk
     assert not any(sensor.outages for sensor in inspect(vehicle.rig, out).sensors.values())
 
 
-def test_jumps_of_the_wall_clock_change_nothing(model, vehicle, out, monkeypatch):
+def test_ticks_and_serial_links_take_no_time_from_the_wall_clock(model, vehicle, out, monkeypatch):
+    """The timer, serial ports and slcan adapters must keep to the monotonic clock.
+
+    Only SocketCAN converts wall-clock stamps, and test_socketcan.py steps a real clock under it.
+    """
     jumps = itertools.cycle([3e9, 0, 1.7e9])
     monkeypatch.setattr(time, "time", lambda: next(jumps))
     monkeypatch.setattr(time, "time_ns", lambda: int(next(jumps) * 1e9))
