@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
+from limphome.export.graphs.editing import title_of
+
 MAX_RANK = 8
 MAX_TOP_K = 3840
 MAX_LRN_SIZE = 15
@@ -85,7 +87,7 @@ class Tensors:
     """What is known of a graph's tensors, by name, once shapes have been inferred."""
 
     def __init__(self, graph: GraphProto) -> None:
-        self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
         self.types = {tensor.name: tensor.data_type for tensor in graph.initializer}
         self.shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
         for value in (*graph.input, *graph.value_info, *graph.output):
@@ -97,12 +99,12 @@ class Tensors:
         self.varying = {value.name for value in graph.input}  # from one tick to the next
         for node in graph.node:
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
-                self._constants[node.output[0]] = node.attribute[0].t
+                self.constants[node.output[0]] = node.attribute[0].t
             if node.op_type not in ("Shape", "Size") and self.varying.intersection(node.input):
                 self.varying.update(filter(None, node.output))
 
     def constant_input(self, node: NodeProto, position: int) -> NDArray[Any] | None:
-        tensor = self._constants.get(_input(node, position))
+        tensor = self.constants.get(_input(node, position))
         return None if tensor is None else numpy_helper.to_array(tensor)
 
 
@@ -117,7 +119,7 @@ def node_problems(graph: GraphProto) -> list[str]:
         checks: list[Check] = [_types, _ranks, _attributes, _inputs_and_outputs]
         if node.op_type in OWN_CHECKS:
             checks.append(OWN_CHECKS[node.op_type])
-        title = f"its {node.op_type} node {node.name or node.output[0]}"
+        title = title_of(node)
         problems += [f"{title} {reason}" for check in checks for reason in check(node, tensors)]
     return problems
 

@@ -1,6 +1,5 @@
 """Export's checks of a graph, held against the real compiler of TensorRT for RTX."""
 
-import importlib.util
 import re
 
 import numpy as np
@@ -15,7 +14,6 @@ from limphome.export.graphs.rewrites import rewrite_for_tensorrt
 from limphome.export.graphs.tensorrt_checks import OPERATORS, check_graph
 from limphome.runtime import CheckError
 from limphome.runtime.inference.backends.onnx_runtime import open_session
-from limphome.runtime.inference.backends.tensorrt import discovery
 from support.planted import Bayes, write_drives, write_rig
 
 # What the cases below may use. `xN` has N dimensions, and `wN` is a convolution's weights for it.
@@ -249,25 +247,6 @@ def model_of(*cases):
     )
 
 
-@pytest.fixture(scope="module")
-def compiles(need):
-    need(importlib.util.find_spec("tensorrt_rtx"), "tensorrt-rtx")
-    trt = importlib.import_module("tensorrt_rtx")
-    logger = discovery.logger_of(trt)
-    builder = trt.Builder(logger)
-
-    def build(model):
-        network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-        parser = trt.OnnxParser(network, logger)
-        if not parser.parse(model.SerializeToString()):
-            return False
-        return (
-            builder.build_serialized_network(network, builder.create_builder_config()) is not None
-        )
-
-    return build
-
-
 def test_every_listed_operator_passes_and_compiles(compiles):
     model = model_of(*ACCEPTED)
     assert {node.op_type for node in model.graph.node} == OPERATORS
@@ -304,6 +283,26 @@ def test_an_unused_output_is_dropped_and_an_unsorted_top_k_is_sorted(compiles, c
     rewrite_for_tensorrt(model.graph)
     check_graph(model)
     assert compiles(model)
+
+
+@pytest.mark.parametrize(
+    ("case", "problem"),
+    [
+        ("y = Det(x2)", "its Det node culprit has the operator Det"),
+        ("y = NonZero(x2)", "its NonZero node culprit has an output whose shape depends on"),
+        ("y = Cast<to=11>(x2)", "its Cast node culprit computes in float64"),
+        ("y = Constant<value=float[1] {nan}>()", "its Constant node culprit has a float32 const"),
+        (
+            "y = If<then_branch = t () => (float[4] p) { p = Neg(x1) }, "
+            "else_branch = e () => (float[4] q) { q = Abs(x1) }>(yes)",
+            "its If node culprit is control flow",
+        ),
+    ],
+    ids=range(5),
+)
+def test_a_refusal_names_the_node(case, problem):
+    with pytest.raises(CheckError, match=problem):
+        check_graph(model_of(f"[culprit] {case}"))
 
 
 class Pooling(Bayes):
