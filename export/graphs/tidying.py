@@ -11,6 +11,7 @@ import onnx
 import onnxslim
 from onnx import ModelProto
 
+from limphome.export.graphs.masks import make_masks_finite
 from limphome.export.graphs.rewrites import rewrite_for_tensorrt
 
 IR_VERSION = 10  # the newest that the oldest supported ONNX Runtime loads
@@ -33,9 +34,10 @@ def tidied(model: ModelProto) -> ModelProto:
     with quiet():
         slim: ModelProto = onnxslim.slim(model)
     rewrite_for_tensorrt(slim.graph)
+    make_masks_finite(slim.graph)
     # The optimiser drops an input that nothing reads, such as `present` in a rig with one sensor.
-    kept = {value.name for value in slim.graph.input}
-    slim.graph.input.extend(value for value in model.graph.input if value.name not in kept)
+    del slim.graph.input[:]
+    slim.graph.input.extend(model.graph.input)
     slim.ir_version = min(slim.ir_version, IR_VERSION)
     # The exporter notes source paths and stack traces, which have no place in a bundle that is
     # passed around.
