@@ -1,50 +1,101 @@
-"""Accuracy, confidence, ECE and coverage, from sums that can be added up block by block."""
+"""What answers came to, as sums that can be added up block by block, for every kind of target.
 
+Each tick has a score: 1 or 0 for a class, the squared error for a number, and the user's own for a
+tensor. A target's score over many ticks is their mean or, for a number, the root of that.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from limphome.runtime.common.types import Bools, Doubles, Ints
-from limphome.runtime.rig.spec import UNLABELLED
 
-ECE_BINS = 15
-NO_ANSWER = -1
+T = TypeVar("T")
 
-# The places of the sums. The first three are for each bin of confidence, over the labelled windows.
-WINDOWS, CONFIDENCE, RIGHT = (slice(part * ECE_BINS, (part + 1) * ECE_BINS) for part in range(3))
-COVERED, SET_SIZES, SUMS = range(3 * ECE_BINS, 3 * ECE_BINS + 3)
+# The places of the sums. These are over all ticks,
+TICKS, LABELLED, ANSWERED, ALL_STATED, NEARNESS = range(5)
+# these are over the ticks with an answer and a truth, and from OWN on each kind has its own.
+WINDOWS, SCORE, STATED, COVERED, OWN = range(5, 10)
 
 
 @dataclass(frozen=True)
-class Answers:
-    """What one model said at each of some ticks."""
+class Measure:
+    """How one target is scored."""
 
-    labels: Ints  # or NO_ANSWER
-    confidence: Doubles
-    in_set: Bools  # [ticks, classes]
-
-    @classmethod
-    def of(cls, probs: Doubles, in_set: Bools) -> "Answers":
-        """A tick whose probabilities are NaN has no answer."""
-        confidence = probs.max(axis=1)
-        return cls(probs.argmax(axis=1), confidence, in_set).only(~np.isnan(confidence))
-
-    def only(self, ticks: Bools) -> "Answers":
-        return Answers(
-            np.where(ticks, self.labels, NO_ANSWER),
-            np.where(ticks, self.confidence, 0),
-            self.in_set,
-        )
+    name: str  # accuracy, rmse or score
+    unit: str = ""
+    # What margins and limits are shares of: 1, or the standard deviation of a number's truth.
+    scale: float = 1.0
 
     @property
-    def answered(self) -> Bools:
-        answered: Bools = self.labels != NO_ANSWER
-        return answered
+    def is_error(self) -> bool:
+        return self.name == "rmse"
 
-    def right(self, truth: Ints) -> Bools:
-        right: Bools = (self.labels == truth) & self.answered
-        return right
+    @property
+    def sign(self) -> int:
+        """Times this, a higher score is a better one."""
+        return -1 if self.is_error else 1
+
+    @property
+    def highest(self) -> float:
+        return math.inf if self.is_error else 1
+
+    def as_accuracy(self, figure: T) -> T | None:
+        """Return a figure for a field that only a class fills."""
+        return figure if self.name == "accuracy" else None
+
+    def of_total(self, total: Doubles | float, windows: Doubles | float) -> Doubles:
+        """Return the score of some windows, from the total of their own."""
+        mean: Doubles = np.asarray(total / windows)
+        return np.sqrt(mean) if self.is_error else mean
+
+    def of_sums(self, sums: Doubles) -> Doubles:
+        return self.of_total(sums[..., SCORE], sums[..., WINDOWS])
+
+
+class Truth(NamedTuple):
+    """One target's truth at some ticks. For a tensor that the user scores, it is their times."""
+
+    values: Doubles  # NaN where it is not known
+    drives: Sequence[Path] = ()  # that each tick is of
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """What one model said of one target at each of some ticks, and how good that was."""
+
+    answered: Bools
+    values: NDArray[Any]  # positions among the classes, numbers or tensors
+    margins: NDArray[Any]  # label sets, or half the widths of intervals
+    stated: Doubles  # its confidence, or its interval's width; 0 where there is no answer
+    covered: Bools  # whether its label set or interval holds the truth
+    score: Doubles  # NaN where there is no answer, or no truth
+
+    @property
+    def scored(self) -> Bools:
+        scored: Bools = ~np.isnan(self.score)
+        return scored
+
+    def only(self, ticks: Bools) -> "Outcomes":
+        return dataclasses.replace(
+            self,
+            answered=self.answered & ticks,
+            stated=np.where(ticks, self.stated, 0),
+            score=np.where(ticks, self.score, np.nan),
+        )
+
+    def overlaid(self, others: "Outcomes") -> "Outcomes":
+        """Return these outcomes, with the `others` at the ticks that those have answered."""
+        fields = {name: array.copy() for name, array in vars(self).items()}
+        for name, array in fields.items():
+            array[others.answered] = getattr(others, name)[others.answered]
+        return Outcomes(**fields)
 
 
 @dataclass(frozen=True)
@@ -56,14 +107,20 @@ class Bin:
 
 @dataclass(frozen=True)
 class Scores:
-    """All but `windows` are None where there is no window."""
+    """A figure is None where there is no window, or where it is not of this kind of target."""
 
     windows: int
+    score: float | None = None  # the accuracy, the RMSE, or the mean of a user's own score
+    coverage: float | None = None  # the share of label sets or intervals that hold the truth
+    # Of a class:
     accuracy: float | None = None
     confidence: float | None = None
     ece: float | None = None
-    coverage: float | None = None  # the share of label sets that hold the truth
     label_set_size: float | None = None
+    # Of a number:
+    rmse: float | None = None
+    mae: float | None = None
+    width: float | None = None
 
 
 def summed(cells: Ints, count: int, values: ArrayLike) -> Doubles:
@@ -71,65 +128,14 @@ def summed(cells: Ints, count: int, values: ArrayLike) -> Doubles:
 
     `cells` is [ticks], or [ways, ticks] to count each tick in several.
     """
-    return np.bincount(cells.ravel(), np.broadcast_to(values, cells.shape).ravel(), count).astype(
-        np.float64
-    )
+    totals = np.bincount(cells.ravel(), np.broadcast_to(values, cells.shape).ravel(), count)
+    return totals.astype(np.float64)
 
 
-def sums_of(answers: Answers, truth: Ints, cells: Ints | None = None, count: int = 1) -> Doubles:
-    """Return [cells, SUMS], over the ticks that have both an answer and a label."""
-    cells = np.zeros(len(truth), np.int64) if cells is None else cells
-    scored = answers.answered & (truth != UNLABELLED)
-    bins = cells * ECE_BINS + np.minimum(
-        (answers.confidence * ECE_BINS).astype(np.int64), ECE_BINS - 1
-    )
-    by_bin = (scored, scored * answers.confidence, answers.right(truth))
-    of_sets = (answers.in_set[np.arange(len(truth)), truth], answers.in_set.sum(axis=1))
-    return np.column_stack(
-        [
-            *(summed(bins, count * ECE_BINS, values).reshape(count, ECE_BINS) for values in by_bin),
-            *(summed(cells, count, scored * values) for values in of_sets),
-        ]
-    )
-
-
-def accuracy_of(sums: Doubles) -> Doubles:
-    return _per_window(sums[..., RIGHT], sums)
-
-
-def overconfidence_of(sums: Doubles) -> Doubles:
-    return _per_window(sums[..., CONFIDENCE] - sums[..., RIGHT], sums)
-
-
-def ece_of(sums: Doubles) -> Doubles:
-    return _per_window(np.abs(sums[..., CONFIDENCE] - sums[..., RIGHT]), sums)
+def per_window(sums: Doubles, place: int) -> Doubles:
+    mean: Doubles = sums[..., place] / sums[..., WINDOWS]
+    return mean
 
 
 def coverage_of(sums: Doubles) -> Doubles:
-    return _per_window(sums[..., COVERED, None], sums)
-
-
-def _per_window(parts: Doubles, sums: Doubles) -> Doubles:
-    share: Doubles = parts.sum(axis=-1) / sums[..., WINDOWS].sum(axis=-1)
-    return share
-
-
-def scores_of(sums: Doubles) -> Scores:
-    windows = round(sums[WINDOWS].sum())
-    if not windows:
-        return Scores(0)
-    confidence = sums[CONFIDENCE].sum() / windows
-    set_size = sums[SET_SIZES] / windows
-    return Scores(
-        windows,
-        *map(float, (accuracy_of(sums), confidence, ece_of(sums), coverage_of(sums), set_size)),
-    )
-
-
-def reliability_of(sums: Doubles) -> list[Bin]:
-    bins = zip(*(sums[part].tolist() for part in (WINDOWS, CONFIDENCE, RIGHT)), strict=True)
-    return [
-        Bin(round(windows), sure / windows, right / windows)
-        for windows, sure, right in bins
-        if windows
-    ]
+    return per_window(sums, COVERED)

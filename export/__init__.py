@@ -1,11 +1,34 @@
-"""Training and export. This needs the `train` extra; docs/api.md describes the names below."""
+"""Training and export. docs/api.md describes the names below.
 
-from limphome.export.from_torch import export, export_model
-from limphome.export.parts.augment import Spoiler, distillation_loss
-from limphome.export.parts.dropout import SubsetSampler, failure_rates
-from limphome.export.parts.fusion import AbsentEmbeddings, MaskedAttention
-from limphome.export.reference.recipe import Recipe
-from limphome.export.reference.training import train
+Each is imported when it is first used, since `export_onnx` needs only the `onnx` extra, and the
+others need PyTorch.
+"""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from limphome.export.from_onnx import export_onnx
+    from limphome.export.from_torch import export, export_model
+    from limphome.export.parts.augment import Spoiler, distillation_loss
+    from limphome.export.parts.dropout import SubsetSampler, failure_rates
+    from limphome.export.parts.fusion import AbsentEmbeddings, MaskedAttention
+    from limphome.export.reference.recipe import Recipe
+    from limphome.export.reference.training import train
+
+_MODULES = {
+    "AbsentEmbeddings": "parts.fusion",
+    "MaskedAttention": "parts.fusion",
+    "Recipe": "reference.recipe",
+    "Spoiler": "parts.augment",
+    "SubsetSampler": "parts.dropout",
+    "distillation_loss": "parts.augment",
+    "export": "from_torch",
+    "export_model": "from_torch",
+    "export_onnx": "from_onnx",
+    "failure_rates": "parts.dropout",
+    "train": "reference.training",
+}
 
 __all__ = [
     "AbsentEmbeddings",
@@ -16,6 +39,13 @@ __all__ = [
     "distillation_loss",
     "export",
     "export_model",
+    "export_onnx",
     "failure_rates",
     "train",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")

@@ -7,7 +7,7 @@ from limphome.runtime.decoders.base import StreamProtocol
 from limphome.runtime.errors import CheckError, InputError, LimphomeError
 from limphome.runtime.inference.backends.selection import build_engines
 from limphome.runtime.inference.bundle import Bundle, load_bundle
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.links.push_port import Inlet
 from limphome.runtime.live.monitor import Status
 from limphome.runtime.live.runner import RunSummary, output_dbc, record, run, stream

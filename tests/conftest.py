@@ -4,6 +4,7 @@ import fcntl
 import os
 import shutil
 import sys
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
@@ -91,15 +92,19 @@ def bare_checkpoint(checkpoint):
     return path
 
 
+@contextlib.contextmanager
+def _no_tensorrt():
+    """So that a bundle gets no engines."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module in discovery.TENSORRT_MODULES:
+            patch.setitem(sys.modules, module, None)
+        yield
+
+
 def _export(checkpoint, name, **options):
     from limphome.export import export
 
-    with (
-        _alone_with(path := checkpoint.with_name(name)) as missing,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        for module in discovery.TENSORRT_MODULES:  # so that the bundle has no engines
-            patch.setitem(sys.modules, module, None)
+    with _alone_with(path := checkpoint.with_name(name)) as missing, _no_tensorrt():
         return export(checkpoint, path, **options).folder if missing else path
 
 
@@ -121,6 +126,27 @@ def mixed_bundle(bare_checkpoint):
 @pytest.fixture(scope="session")
 def fp16_bundle(checkpoint):
     return _export(checkpoint, "fp16", precision="fp16")
+
+
+@pytest.fixture(scope="session")
+def tank(material):
+    """A bundle with a number, a class and a tensor, and drives that it has not seen."""
+    from limphome.export import export_model
+    from support.tank import Tank, write_drives, write_rig
+
+    folder = material.rig.parent.with_name("tank")
+    with _alone_with(folder) as missing, _no_tensorrt():
+        if missing:
+            calibration = write_drives(folder, 1)
+            write_drives(folder, 2)
+            rig = write_rig(folder / "rig.toml")
+            export_model(Tank(), rig, calibration, folder / "bundle", training_groups=[])
+    return SimpleNamespace(
+        rig=folder / "rig.toml",
+        bundle=folder / "bundle",
+        calibration=sorted(folder.glob("tank-1-*")),
+        drives=sorted(folder.glob("tank-2-*")),
+    )
 
 
 @pytest.fixture(scope="session")

@@ -2,19 +2,24 @@
 
 import ast
 import inspect
+import json
 import pkgutil
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
+import numpy as np
+import onnxruntime
 import pytest
 
 from limphome.calibration import audit
-from limphome.runtime import load_rig
+from limphome.runtime import load_rig, replay
 from limphome.runtime.drives.drive_toml import read_config
-from support.commands import limphome
+from support.commands import limphome, without
+from support.detector import write_detector, write_drive
 from support.pages import ROOT, examples
 
 
@@ -57,6 +62,45 @@ def test_the_python_examples(after_demo):
     both, *alone = (subset.accuracy for subset in found.subsets)
     assert both > 0.9
     assert max(alone) < 0.6
+
+
+def run_commands(page, folder, **options):
+    """Return what each of a page's commands printed."""
+    commands = map(shlex.split, "".join(examples(page, "sh")).splitlines())
+    return [limphome(*command[1:], cwd=folder, **options).stdout for command in commands]
+
+
+@pytest.mark.long
+def test_the_example_with_a_class_and_a_number(tmp_path, need):
+    need(find_spec("tensorrt_rtx"), "tensorrt-rtx")
+    (tmp_path / "rover.toml").write_text(examples("docs/targets.md", "toml")[0])
+    (simulation,) = examples("docs/targets.md", "python")
+    subprocess.run([sys.executable, "-c", simulation], cwd=tmp_path, check=True)
+    _, _, replayed, _ = run_commands("docs/targets.md", tmp_path)
+    with_both = re.search(r"shake\+wheels: .*\+/- ([\d.]+)", replayed)[1]
+    without_wheels = re.search(r"  shake: .*\+/- ([\d.]+)", replayed)[1]
+    assert float(without_wheels) > 2 * float(with_both)
+    targets = json.loads((tmp_path / "rover.json").read_text())["targets"]
+    assert targets["speed"]["subsets"][0]["rmse"] < 0.25
+    assert targets["ground"]["subsets"][0]["accuracy"] > 0.95
+    assert len(list(tmp_path.glob("rover-bundle/engines/*/*.plan"))) == 3
+
+
+def test_the_example_detector_becomes_a_bundle_with_no_pytorch(tmp_path, need):
+    need(find_spec("tensorrt_rtx"), "tensorrt-rtx")
+    (tmp_path / "detector.toml").write_text(examples("docs/onnx.md", "toml")[0])
+    write_detector(tmp_path / "detector.onnx")
+    for day in ("monday", "tuesday"):
+        frames, radar = write_drive(tmp_path / "drives" / day)
+    _, audited = run_commands("docs/onnx.md", tmp_path, command=without("torch", "onnxscript"))
+    assert "distance from all" in audited
+    assert len(list(tmp_path.glob("detector/engines/*/*.plan"))) == 3
+    original = onnxruntime.InferenceSession(tmp_path / "detector.onnx")
+    for faults, gain in (([], 1), (["radar:drop"], 0)):
+        *_, last = replay(tmp_path / "detector", tmp_path / "drives/tuesday", faults=faults)
+        inputs = {"images": frames[-1:], "input.1": gain * radar[None, -8:]}
+        (expected,) = original.run(["output0"], inputs)
+        np.testing.assert_allclose(last.targets["boxes"].value, expected[0], atol=1e-5)
 
 
 def test_the_example_rig_and_notes(material, tmp_path):

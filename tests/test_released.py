@@ -4,10 +4,13 @@ import json
 import tarfile
 
 import pytest
+from msgspec.structs import replace
 
 from limphome.calibration import audit, undo_calibration
+from limphome.calibration.refit import install_calibration
 from limphome.export import export
 from limphome.runtime import check_replay, inspect, list_labels, load_bundle, load_rig, replay
+from limphome.runtime.inference.bundle import SeenDrives
 
 RELEASES = ["deab897"]
 # Each archive's replays, as the bundle's folder and the drive.
@@ -102,6 +105,20 @@ def test_the_audit_finds_the_freeze_in_frames_that_were_not_recorded(release):
         outage.end_s,
         "frozen",
     )
+
+
+def test_an_old_bundle_keeps_the_oldest_format_that_holds_its_calibrations(release):
+    folder = release / "vehicle/bundle"
+    plain = load_bundle(folder).calibration
+    blind = replace(plain.subsets[-1], shares=[0.25] * 4)
+    versions = []
+    for calibration in (plain, replace(plain, subsets=[*plain.subsets[:-1], blind]), plain):
+        install_calibration(load_bundle(folder), calibration, SeenDrives([], []))
+        versions.append(load_bundle(folder).manifest.version)
+    for _ in range(2):
+        undo_calibration(folder)
+        versions.append(load_bundle(folder).manifest.version)
+    assert versions == [1, 2, 2, 2, 1]
 
 
 def test_the_checkpoint_exports_the_model_that_undoing_the_refit_gives(release):

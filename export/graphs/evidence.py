@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from limphome.runtime.common.types import Floats, Ints
+from limphome.runtime.common.types import Ints
 from limphome.runtime.core.input_stats import SensorProfile
-from limphome.runtime.inference.confidence import Calibration
+from limphome.runtime.inference.bundle import Outputs
+from limphome.runtime.inference.calibration import Calibration
 from limphome.runtime.inference.fingerprints import DriveFingerprint
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.rig.spec import Rig
@@ -13,15 +14,15 @@ from limphome.runtime.rig.spec import Rig
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The windows that confidence is fitted on, with logits from a model that never saw them."""
+    """The windows that confidence is fitted on, with outputs of a model that never saw them."""
 
     dataset: Dataset
     subsets: Sequence[int]
-    logits: Floats  # [subsets, examples, classes]
+    outputs: Outputs  # each [subsets, examples, ...], for the targets that are fitted
 
-    def logits_of(self, subset: int, examples: Ints) -> Floats:
-        logits: Floats = self.logits[self.subsets.index(subset), examples]
-        return logits
+    def outputs_of(self, subset: int, examples: Ints) -> Outputs:
+        place = self.subsets.index(subset)
+        return {name: values[place, examples] for name, values in self.outputs.items()}
 
 
 @dataclass(frozen=True)

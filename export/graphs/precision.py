@@ -1,7 +1,7 @@
 """FP16 and INT8, written into the graph as types and Q/DQ nodes, as TensorRT 11 requires.
 
 Only layers with weights are lowered, and not the last, nor any that sees a sensor's own values or
-feeds a logarithm. So those values, spectra, normalisation and the logits stay in FP32: that is
+feeds a logarithm. So those values, spectra, normalisation and the outputs stay in FP32: that is
 where digits are lost and sums overflow.
 """
 
@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_h
 
 from limphome.runtime.common.types import Floats
 from limphome.runtime.inference.backends.onnx_runtime import open_session
-from limphome.runtime.inference.bundle import LOGITS_OUTPUT, PRESENT_INPUT, Precision
+from limphome.runtime.inference.bundle import PRESENT_INPUT, Precision
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
 # Cannot overflow, so they stay in the type that they are given.
@@ -200,7 +200,7 @@ class _Rewrite:
         self._with(node, [*inputs, *node.input[2:]], node.output[0])
 
     def finish(self) -> ModelProto:
-        needed = {LOGITS_OUTPUT}
+        needed = {value.name for value in self._model.graph.output}
         nodes = []
         for node in reversed(self._nodes):
             if needed.intersection(node.output):

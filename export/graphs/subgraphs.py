@@ -7,7 +7,6 @@ from onnx import ModelProto, numpy_helper
 from limphome.export.graphs.tidying import tidied
 from limphome.runtime.inference.bundle import (
     AVAILABLE_INPUT,
-    LOGITS_OUTPUT,
     PRESENT_INPUT,
     input_name,
 )
@@ -18,11 +17,12 @@ from limphome.runtime.subsets import mask_of
 def split_at_presence(traced: ModelProto) -> tuple[ModelProto, ModelProto]:
     """Return the encoders, which do not depend on `present`, and the head, which is the rest."""
     inputs = [value.name for value in traced.graph.input if value.name != PRESENT_INPUT]
+    outputs = [value.name for value in traced.graph.output]
     encoded = set(inputs)
     mixed = {PRESENT_INPUT}
     crossing: dict[str, None] = {}
     for node in traced.graph.node:
-        if mixed.intersection(node.input) or LOGITS_OUTPUT in node.output:
+        if mixed.intersection(node.input) or not set(outputs).isdisjoint(node.output):
             mixed.update(node.output)
             crossing |= dict.fromkeys(name for name in node.input if name in encoded)
         elif encoded.intersection(node.input):
@@ -30,7 +30,7 @@ def split_at_presence(traced: ModelProto) -> tuple[ModelProto, ModelProto]:
     extractor = onnx.utils.Extractor(onnx.shape_inference.infer_shapes(traced))
     return (
         extractor.extract_model(inputs, list(crossing)),
-        extractor.extract_model([*crossing, PRESENT_INPUT], [LOGITS_OUTPUT]),
+        extractor.extract_model([*crossing, PRESENT_INPUT], outputs),
     )
 
 

@@ -9,7 +9,7 @@ from limphome.export.graphs.editing import NodeWriter, graphs_in, prune, replace
 from limphome.export.graphs.mask_flow import MOVING
 from limphome.export.onnx_files.ports import Input, Output, Shape
 from limphome.runtime.inference.bundle import PRESENT_INPUT, input_name
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 PREFIX = "model/"  # of all the file's tensors, so that none has one of our names
 

@@ -9,7 +9,7 @@ from onnx import GraphProto, ValueInfoProto
 from limphome.export.onnx_files.ports import Input, describe, input_for
 from limphome.runtime.errors import InputError, suggest
 from limphome.runtime.inference.bundle import PRESENT_INPUT
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from limphome.export.onnx_files.original import Original, trial_windows
 from limphome.export.onnx_files.ports import Input, Output, Shape, require_numeric, text_of
 from limphome.runtime.common.types import Floats
 from limphome.runtime.errors import CheckError, InputError, LimphomeError, cause_of, suggest
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 ZEROS = "zeros"
 BATCH = "batch"

@@ -23,15 +23,19 @@ from limphome.runtime.common.versions import Versioned, decode_versioned, sha256
 from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.core.windows import Windows
 from limphome.runtime.errors import InputError
-from limphome.runtime.inference.confidence import Calibration, SubsetFit
+from limphome.runtime.inference.calibration import Calibration
 from limphome.runtime.inference.fingerprints import DriveFingerprint
+from limphome.runtime.inference.kinds.classes import SubsetFit
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.rig.parse import stored_rig
 from limphome.runtime.rig.spec import Rig
+from limphome.runtime.rig.targets import SHORT_NAME
 
-CHECKPOINT_VERSION = 2  # version 1 has no shares or biases in its calibration and baselines
+# Version 2 has one class target, with `held_out.labels` for its truth. Version 1 also has no shares
+# or biases in its calibration and baselines.
+CHECKPOINT_VERSION = 3
 METADATA_KEY = "limphome"
-EXAMPLE_ARRAYS = ("present", "labels", "groups")
+EXAMPLE_ARRAYS = ("present", "groups")
 
 
 class Baselines(nn.Module):
@@ -99,7 +103,8 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     held_out = checkpoint.held_out
     dataset = checkpoint.held_out.dataset
     arrays |= {f"held_out.{name}": getattr(dataset, name) for name in EXAMPLE_ARRAYS}
-    arrays["held_out.logits"] = held_out.logits
+    arrays |= {f"held_out.truth.{name}": truth for name, truth in dataset.truth.items()}
+    arrays |= {f"held_out.{name}": values for name, values in held_out.outputs.items()}
     for name, windows in zip(checkpoint.rig.sensor_names, dataset.windows, strict=True):
         compact = windows.compact()
         arrays |= {f"rows.{name}": compact.rows, f"starts.{name}": compact.starts}
@@ -133,7 +138,8 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
     except (safetensors.SafetensorError, KeyError) as error:
         raise InputError(
             f"{path} is damaged, or is not a checkpoint from `limphome train`. "
-            "A model of your own is exported from Python, with limphome.export.export_model."
+            "A model of your own is exported as a .onnx file, or from Python with "
+            "limphome.export.export_model."
         ) from error
     metadata = decode_versioned(text, _Metadata, str(path), CHECKPOINT_VERSION)
     if _hash(arrays) != metadata.arrays_hash:
@@ -162,11 +168,15 @@ def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) 
         Windows(arrays[f"rows.{e.name}"], arrays[f"starts.{e.name}"], e.window_rows)
         for e in rig.sensors
     ]
-    present, labels, groups = (arrays[f"held_out.{name}"] for name in EXAMPLE_ARRAYS)
-    dataset = Dataset(rig, windows, present, labels, groups, metadata.group_names)
+    present, groups = (arrays[f"held_out.{name}"] for name in EXAMPLE_ARRAYS)
+    if metadata.version < 3:
+        arrays = {**arrays, f"held_out.truth.{SHORT_NAME}": arrays["held_out.labels"].astype(float)}
+    truth = {target.name: arrays[f"held_out.truth.{target.name}"] for target in rig.targets}
+    outputs = {target.output: arrays[f"held_out.{target.output}"] for target in rig.targets}
+    dataset = Dataset(rig, windows, present, truth, groups, metadata.group_names)
     return Checkpoint(
         metadata.calibration,
-        HeldOut(dataset, metadata.subsets, arrays["held_out.logits"]),
+        HeldOut(dataset, metadata.subsets, outputs),
         metadata.training_groups,
         metadata.training_drives,
         metadata.profiles,

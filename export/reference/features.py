@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from limphome.runtime.core.input_stats import SensorProfile
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 MAX_DEVIATIONS = 30.0  # one wild value cannot overflow what follows
 POWER_FLOOR = 1e-6  # as a share of the signal's variance in training

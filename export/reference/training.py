@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from limphome.calibration.fit import MIN_WINDOWS, fit_calibration, windows_to_fit
+from limphome.calibration.fit import fit_calibration, windows_to_fit
+from limphome.calibration.kinds.base import MIN_WINDOWS
 from limphome.export.graphs.evidence import HeldOut
 from limphome.export.parts.dropout import SubsetSampler
 from limphome.export.reference.checkpoint import Baselines, Checkpoint, save_checkpoint
@@ -21,7 +22,7 @@ from limphome.export.reference.sgd import TrainingJob, class_weights, run_sgd
 from limphome.export.reference.vote_weights import fit_vote_weights, held_out_votes
 from limphome.runtime.common.types import Ints, PathLike
 from limphome.runtime.errors import InputError
-from limphome.runtime.inference.confidence import Calibration, warn_of_weak_subsets
+from limphome.runtime.inference.calibration import Calibration, warn_of_weak_subsets
 from limphome.runtime.offline.dataset import Dataset, load_dataset
 from limphome.runtime.rig.parse import as_rig
 from limphome.runtime.rig.spec import Rig
@@ -60,7 +61,7 @@ def train(
     SubsetSampler(rig, recipe.drop_rate, recipe.subset_weights)
     checkpoint = fit(load_dataset(rig, drives), recipe, seed)
     save_checkpoint(checkpoint, out)
-    warn_of_weak_subsets(checkpoint.calibration, rig.accuracy_floor)
+    warn_of_weak_subsets(checkpoint.calibration, rig)
     return checkpoint.calibration
 
 
@@ -173,8 +174,8 @@ class _CrossFit:
             lost = -np.log(class_weights(self._dataset))
             trust.prior.copy_(torch.tensor(lost - lost.mean()))
             fit_vote_weights(trust, votes, dataset, rng)
-        held_out = HeldOut(dataset, subsets, votes.logits(trust))
-        return held_out, fit_calibration(dataset, subsets, held_out.logits_of, self._coverage)
+        held_out = HeldOut(dataset, subsets, {dataset.rig.targets[0].output: votes.logits(trust)})
+        return held_out, fit_calibration(dataset, subsets, held_out.outputs_of, self._coverage)
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Checking any PyTorch module against the contract, and tracing it into one ONNX graph."""
+"""Running any PyTorch module as a model, and tracing it into one ONNX graph."""

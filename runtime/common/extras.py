@@ -7,6 +7,7 @@ from limphome.runtime.errors import InputError
 
 # The modules by whose absence each extra is missed.
 EXTRAS = {
+    "onnx": ("onnx", "onnxslim"),
     "train": ("torch", "onnx", "onnxscript", "onnxslim"),
     "mf4": ("asammdf",),
     "ros": ("rosbags",),

@@ -12,7 +12,8 @@ from limphome.runtime.blocks import Samples, as_floats
 from limphome.runtime.common.types import FOREVER, SECOND, Bools, Doubles, Ints, to_ns
 from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.errors import InputError, suggest
-from limphome.runtime.rig.spec import Rig, Sensor
+from limphome.runtime.rig.feeds import Sensor
+from limphome.runtime.rig.spec import Rig
 
 # Each kind's largest amount, or None if it takes none.
 KINDS = {

@@ -4,7 +4,7 @@ import msgspec
 import numpy as np
 
 from limphome.runtime.common.types import Doubles, Floats
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 WILD_SHARE = 0.001  # this share of values, at either end, does not stretch a signal's deviation
 QUANTILES = np.array([0.005, *np.linspace(0.05, 0.95, 19), 0.995])

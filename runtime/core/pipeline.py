@@ -4,23 +4,24 @@ The core is given its data and its times. It reads no clock and does no I/O, and
 into blocks never changes the result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from limphome.runtime.blocks import Block, Packets, Samples
-from limphome.runtime.common.types import Bools, Ints
+from limphome.runtime.common.types import Bools, Doubles, Ints
 from limphome.runtime.core.decoding import make_decoder
 from limphome.runtime.core.faults import Fault, Injector
 from limphome.runtime.core.health.machine import Health
 from limphome.runtime.core.health.stalls import backdate_stalled_rows, drop_stall_transitions
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.plugin_decoder import Report, warn
-from limphome.runtime.core.regimes import BandFollower
 from limphome.runtime.core.rows import Rows, SensorRows
+from limphome.runtime.core.watched import SignalFollower
 from limphome.runtime.core.windows import WindowCutter, Windows
-from limphome.runtime.rig.spec import UNLABELLED, Feed, Rig
+from limphome.runtime.rig.feeds import Feed
+from limphome.runtime.rig.spec import Rig
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Step:
     windows: Sequence[Windows]
     arrivals: Sequence[SensorRows]
     changes: Sequence[Change]
-    # The class that the rig's reference signal gives at each tick, if it has one.
-    reference: Ints | None
+    # The truth at each tick, for the targets that have a reference signal.
+    references: Mapping[str, Doubles]
 
     @property
     def present(self) -> Bools:
@@ -61,11 +62,6 @@ class Core:
             [Injector(fault, sensor, start_ns) for fault in faults if fault.sensor == sensor.name]
             for sensor in rig.sensors
         ]
-        if rig.reference:
-            names = (*rig.reference.bands, "")  # an unknown band picks the last
-            self._classes = np.array(
-                [rig.classes.index(name) if name else UNLABELLED for name in names]
-            )
         self._begin(start_ns, State.STARTING)
 
     def _begin(self, start_ns: int, state: State) -> None:
@@ -78,9 +74,12 @@ class Core:
         self._rows = [Rows(sensor) for sensor in rig.sensors]
         self._cutters = [WindowCutter(sensor) for sensor in rig.sensors]
         self._health = [Health(sensor, start_ns, state) for sensor in rig.sensors]
-        self._bands = [BandFollower(regime) for regime in rig.regimes]
-        if rig.reference:
-            self._reference = BandFollower(rig.reference)
+        self._regimes = [(regime, SignalFollower(regime)) for regime in rig.regimes]
+        self._references = [
+            (target, target.reference, SignalFollower(target.reference))
+            for target in rig.targets
+            if target.reference
+        ]
 
     def _pass_gap(self, until_ns: int) -> list[Change]:
         """Nothing from before a gap in a recording is joined to what comes after it."""
@@ -132,15 +131,15 @@ class Core:
                 ]
             all_windows.append(windows)
             all_arrivals.append(arrivals)
-        bands = np.empty((len(ticks_ns), len(self._bands)), np.int64)
-        for index, regime in enumerate(self._rig.regimes):
-            bands[:, index] = self._bands[index].at(ticks_ns, messages_for(regime))
+        bands = np.empty((len(ticks_ns), len(self._regimes)), np.int64)
+        for index, (regime, follower) in enumerate(self._regimes):
+            bands[:, index] = regime.bands_of(follower.at(ticks_ns, messages_for(regime)))
         changes.sort(key=lambda change: change.t_ns)
-        feed = self._rig.reference
-        reference = (
-            self._classes[self._reference.at(ticks_ns, messages_for(feed))] if feed else None
-        )
-        return Step(block, states, bands, all_windows, all_arrivals, changes, reference)
+        references = {
+            target.name: target.truth_of(follower.at(ticks_ns, messages_for(feed)))
+            for target, feed, follower in self._references
+        }
+        return Step(block, states, bands, all_windows, all_arrivals, changes, references)
 
     def _decode(self, link: str, block: Block) -> list[Samples]:
         decoder = self._decoders[link]

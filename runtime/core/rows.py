@@ -7,7 +7,7 @@ import numpy as np
 
 from limphome.runtime.blocks import Samples, Values
 from limphome.runtime.common.types import FOREVER, NEVER, NO_TIMES, Bools, Doubles, Ints
-from limphome.runtime.rig.spec import Feed
+from limphome.runtime.rig.feeds import Feed
 
 # Models work in 32-bit floats, so anything larger is an impossible value. It is no Python
 # float, which would become infinite when compared with float16.

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from limphome.runtime.common.types import NEVER, NO_TIMES, Bools, Floats, Ints
 from limphome.runtime.core.rows import SensorRows
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 
 @dataclass(slots=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -12,18 +12,27 @@ import numpy as np
 from limphome.runtime.blocks import OMITTED_FLAG, Block
 from limphome.runtime.common.files import printable
 from limphome.runtime.common.ticks import ticks_between
-from limphome.runtime.common.types import SECOND, Ints, PathLike, to_ns
+from limphome.runtime.common.types import SECOND, Doubles, Ints, PathLike, to_ns
 from limphome.runtime.core.faults import Fault
 from limphome.runtime.core.pipeline import Core, Step
 from limphome.runtime.drives.as_run import lost_ns_of
-from limphome.runtime.drives.drive_toml import CONFIG_FILE, EPOCH, file_named, read_config
+from limphome.runtime.drives.drive_toml import (
+    CONFIG_FILE,
+    EPOCH,
+    TRUTH_KEY,
+    file_named,
+    read_config,
+)
 from limphome.runtime.drives.label_edits import EDITS_FILE
 from limphome.runtime.drives.label_times import check_label_times
-from limphome.runtime.drives.labels import LABELS_FILE, Labels, class_of, read_labels
+from limphome.runtime.drives.labels import LABELS_FILE, Labels, read_labels
+from limphome.runtime.drives.truth import TruthTable, read_truth, truth_files
 from limphome.runtime.errors import InputError
 from limphome.runtime.recording.reader import RecordedSpan, Recording
 from limphome.runtime.recording.storage import segments_in
-from limphome.runtime.rig.spec import UNLABELLED, PushLink, Rig
+from limphome.runtime.rig.spec import PushLink, Rig
+from limphome.runtime.rig.targets import ClassTarget, NumberTarget, TensorTarget
+from limphome.runtime.subsets import MAX_SENSORS_FOR_ALL_SUBSETS
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +41,12 @@ BLOCK_VALUES = 8_000_000
 
 
 def block_ns(rig: Rig) -> int:
-    """Return how much time to read at once, which for a camera is little."""
-    return min(
-        BLOCK_NS, to_ns(BLOCK_VALUES / sum(sensor.width * sensor.rate_hz for sensor in rig.sensors))
-    )
+    """Return how much time to read at once, which for a camera or a large tensor is little."""
+    inputs = sum(sensor.width * sensor.rate_hz for sensor in rig.sensors)
+    # An audit holds each tensor for many subsets at once.
+    subsets = 2 ** min(len(rig.sensors), MAX_SENSORS_FOR_ALL_SUBSETS)
+    tensors = sum(target.size for target in rig.targets_of(TensorTarget)) * subsets * rig.tick_hz
+    return min(BLOCK_NS, to_ns(BLOCK_VALUES / (inputs + tensors)))
 
 
 class Drive:
@@ -53,7 +64,7 @@ class Drive:
         self.rig = rig
         self.config = read_config(self.folder, rig)
         self.recording = Recording(self.folder) if segments_in(self.folder) else None
-        if self.recording and self.config.files:
+        if self.recording and self.config.files.keys() - {TRUTH_KEY}:
             raise InputError(
                 f"{self.folder} holds a recording, which cannot be mixed with the [files] of its "
                 f"{CONFIG_FILE}. Remove that table, or move those files to a drive of their own."
@@ -111,14 +122,27 @@ class Drive:
 
     @cached_property
     def labels(self) -> Labels:
-        name = self.config.label
-        classes = self.rig.classes
-        otherwise = (
-            UNLABELLED
-            if name is None
-            else class_of(name, classes, f"{self.folder / CONFIG_FILE}: label")
-        )
-        return read_labels(self.folder, otherwise, classes, self.zero)
+        targets = self.rig.targets_of(ClassTarget)
+        return read_labels(self.folder, self.config.labels, targets, self.zero)
+
+    @cached_property
+    def truth_table(self) -> TruthTable:
+        names = [target.name for target in self.rig.targets_of(NumberTarget)]
+        if not names:
+            return TruthTable({})
+        return read_truth(self.folder, self.config, names, to_ns(self.zero.timestamp()))
+
+    def truth_at(self, ticks_ns: Ints, references: Mapping[str, Doubles]) -> dict[str, Doubles]:
+        """Return the truth of each target that can have one, by its name."""
+        sources: dict[str, Labels | TruthTable] = {
+            ClassTarget.kind: self.labels,
+            NumberTarget.kind: self.truth_table,
+        }
+        return {
+            target.name: sources[target.kind].at(target.name, ticks_ns, references.get(target.name))
+            for target in self.rig.targets
+            if target.has_truth
+        }
 
     @property
     def zero(self) -> datetime:
@@ -136,6 +160,8 @@ class Drive:
     def files(self) -> list[Path]:
         """Return every file that reading this drive opens."""
         found = [file_named(self.folder, name) for name in (CONFIG_FILE, LABELS_FILE, EDITS_FILE)]
+        if self.rig.targets_of(NumberTarget):
+            found += [file.path for file in truth_files(self.folder, self.config)]
         if self.recording:
             found += segments_in(self.folder)
         else:
@@ -211,16 +237,19 @@ class Drive:
         start_ns, blocks = self.read()
         return start_ns, map(self.core(start_ns, faults).step, blocks)
 
-    def labelled(self, start_ns: int, steps: Iterable[Step]) -> Iterator[tuple[Step, Ints]]:
-        """Yield each of the drive's steps with the labels of its ticks."""
+    def labelled(
+        self, start_ns: int, steps: Iterable[Step]
+    ) -> Iterator[tuple[Step, dict[str, Doubles]]]:
+        """Yield each of the drive's steps with the truth at its ticks."""
         end_ns = start_ns
         for step in steps:
             end_ns = step.block.until_ns
-            yield step, self.labels.at(step.block.ticks_ns, step.reference)
+            yield step, self.truth_at(step.block.ticks_ns, step.references)
         self.check_label_times(start_ns, end_ns)
 
     def check_label_times(self, start_ns: int, end_ns: int) -> None:
-        """Refuse a labels.csv that is not on the clock of the drive, which ran over this time."""
+        """Refuse labels or truth on another clock than the drive, which ran over this time."""
+        self.truth_table.check_times((start_ns, end_ns))
         if self.labels.listed_ns:
             zero = self.zero if self.recording else None
             check_label_times(self.folder, self.labels.listed_ns, (start_ns, end_ns), zero)

@@ -1,6 +1,6 @@
 """drive.toml: a drive's group, label, tags and file names."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -10,9 +10,10 @@ from limphome.runtime.common.toml_table import TomlTable
 from limphome.runtime.errors import InputError, check_version
 from limphome.runtime.rig.spec import Rig
 
-NOTES_VERSION = 1
+NOTES_VERSION = 2  # version 1 has one label, and no truth among its files
 CONFIG_FILE = "drive.toml"
 MAX_NOTES_MB = 1
+TRUTH_KEY = "truth"  # the table with the truth of numbers
 EPOCH = datetime.fromtimestamp(0, timezone.utc)  # where dates count from, in a drive of logs
 
 
@@ -63,7 +64,7 @@ class LogFile:
 @dataclass(frozen=True)
 class DriveConfig:
     group: str | None = None
-    label: str | None = None
+    labels: tuple[str, ...] = ()  # of the whole drive, at most one for each class target
     tags: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, list[LogFile]] = field(default_factory=dict)  # by sensor, link or regime
     decode_with: str | None = None  # whose links hold, where a recording's and the rig's differ
@@ -83,24 +84,42 @@ def file_named(folder: Path, name: str) -> Path | None:
     return found[0] if found else None
 
 
+def files_named(
+    folder: Path, config: DriveConfig, name: str, suffixes: Iterable[str]
+) -> list[LogFile]:
+    """Return the files that drive.toml lists under a name, or else the one with that name."""
+    if name in config.files:
+        return config.files[name]
+    found = [file_named(folder, name.lower() + suffix) for suffix in suffixes]
+    paths = list(filter(None, found))
+    if len(paths) > 1:
+        raise InputError(
+            f"{folder} has both {paths[0].name} and {paths[1].name}. Choose under [files] in "
+            f"{CONFIG_FILE}."
+        )
+    return list(map(LogFile, paths))
+
+
 def read_config(folder: Path, rig: Rig) -> DriveConfig:
     path = file_named(folder, CONFIG_FILE)
     if path is None:
         return DriveConfig()
     top = TomlTable.parse(str(path), read_bounded(path, MAX_NOTES_MB))
     top.allow("version", "group", "label", "tags", "files", "decode_with")
-    check_version(top.file, int(top.number("version", 1, 1e6, NOTES_VERSION)), NOTES_VERSION)
+    check_version(top.file, int(top.number("version", 1, 1e6, 1)), NOTES_VERSION)
     files = top.section("files")
-    files.allow(*rig.links, *(feed.name for feed in rig.feeds))
+    files.allow(*rig.links, *(feed.name for feed in rig.feeds), TRUTH_KEY)
     # TOML reads an unquoted 2026-03-14 as a date and 3 as a number. Both are good names.
-    group, label = (str(top.values[key]) if key in top else None for key in ("group", "label"))
+    group = str(top.values["group"]) if "group" in top else None
+    label = top.values.get("label", [])
+    labels = tuple(map(str, label if isinstance(label, list) else [label]))
     tags = {name: str(value) for name, value in top.section("tags").values.items()}
     log_files = {}
     for name, entry in files.values.items():
         items = entry if isinstance(entry, list) else [entry]
         log_files[name] = [_log_file(folder, files, name, item, rig) for item in items]
     decode_with = top.choice("decode_with", ("recording", "rig")) if "decode_with" in top else None
-    return DriveConfig(group, label, tags, log_files, decode_with)
+    return DriveConfig(group, labels, tags, log_files, decode_with)
 
 
 def _log_file(folder: Path, files: TomlTable, name: str, entry: object, rig: Rig) -> LogFile:
@@ -117,6 +136,7 @@ def _log_file(folder: Path, files: TomlTable, name: str, entry: object, rig: Rig
         )
     columns = section.section("columns")
     signals = [signal for feed in rig.feeds for signal in feed.signals]
+    signals += [target.name for target in rig.targets if name == TRUTH_KEY]
     columns.allow(*signals, *(signal.rpartition(".")[2] for signal in signals))
     return LogFile(
         path,

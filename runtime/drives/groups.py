@@ -8,19 +8,27 @@ from limphome.runtime.common.files import printable
 from limphome.runtime.drives.drive import Drive
 
 
+class GroupNamer:
+    """Names the groups of some drives. Folders of the same name are told apart by their parents."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._namesakes = Counter(_group_key(_resolved(folder).name) for folder in folders)
+        self._spellings: dict[str, str] = {}
+
+    def group_of(self, folder: Path, named_group: str | None) -> str:
+        folder = _resolved(folder)
+        unique = self._namesakes[_group_key(folder.name)] == 1
+        group = named_group or (folder.name if unique else f"{folder.parent.name}/{folder.name}")
+        return self._spellings.setdefault(_group_key(group), group)
+
+
+def _resolved(folder: Path) -> Path:
+    return Path(printable(folder.resolve()))
+
+
 def groups_of(drives: Sequence[Drive]) -> list[str]:
-    """Return each drive's group. Folders of the same name are told apart by their parents."""
-    folders = [Path(printable(drive.folder.resolve())) for drive in drives]
-    namesakes = Counter(_group_key(folder.name) for folder in folders)
-    spellings: dict[str, str] = {}
-    groups = []
-    for drive, folder in zip(drives, folders, strict=True):
-        unique = namesakes[_group_key(folder.name)] == 1
-        group = drive.named_group or (
-            folder.name if unique else f"{folder.parent.name}/{folder.name}"
-        )
-        groups.append(spellings.setdefault(_group_key(group), group))
-    return groups
+    namer = GroupNamer(drive.folder for drive in drives)
+    return [namer.group_of(drive.folder, drive.named_group) for drive in drives]
 
 
 def shares_group(group: str, known: Iterable[str]) -> bool:

@@ -19,7 +19,7 @@ MAX_LENGTH_FACTOR = 10
 MAX_QUIET_OVERHANG_NS = SECOND  # people round their times, and a drive ends with its last row
 
 
-def _seconds(span_ns: Span) -> str:
+def span_text(span_ns: Span) -> str:
     return f"{span_ns[0] / SECOND:.1f} to {span_ns[1] / SECOND:.1f} s"
 
 
@@ -46,8 +46,8 @@ def check_label_times(
     `zero` is the date at which a recording's clock started.
     """
     both = (
-        f"{folder}: the labels run from {_seconds(labelled_ns)}, and the drive from "
-        f"{_seconds(driven_ns)}."
+        f"{folder}: the labels run from {span_text(labelled_ns)}, and the drive from "
+        f"{span_text(driven_ns)}."
     )
     unit = smaller_unit(labelled_ns, driven_ns)
     if unit:

@@ -13,7 +13,8 @@ from limphome.runtime.drives.formats.clocks import LastSecond, SensorClock
 from limphome.runtime.drives.formats.reading import forget_warnings
 from limphome.runtime.drives.sources import Source, SourceFinder
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig.spec import CanLink, Link, Rig, Sensor
+from limphome.runtime.rig.feeds import Sensor
+from limphome.runtime.rig.spec import CanLink, Link, Rig
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from limphome.runtime.drives.drive_toml import (
     CONFIG_FILE,
     DriveConfig,
     LogFile,
-    file_named,
+    files_named,
     suffix_of,
 )
 from limphome.runtime.drives.formats import table
@@ -22,7 +22,8 @@ from limphome.runtime.drives.formats.ros.bags import BagTopic, bags_in, is_bag, 
 from limphome.runtime.drives.formats.ros.cut_bags import journal_of
 from limphome.runtime.drives.formats.table import Table, read_tables
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig.spec import CanLink, Feed, Link, PushLink, Rig, Sensor
+from limphome.runtime.rig.feeds import Feed, Sensor
+from limphome.runtime.rig.spec import CanLink, Link, PushLink, Rig
 
 CAPTURE_SUFFIXES = (".nmea", ".ubx", ".bin")  # raw bytes from a serial port
 SUFFIXES = (*readers.READERS, *table.SUFFIXES, *CAPTURE_SUFFIXES, ".npz")
@@ -112,18 +113,9 @@ class SourceFinder:
         return sources
 
     def _files(self, name: str) -> list[LogFile]:
-        if name in self._config.files:
-            return self._config.files[name]
         # A .txt file is a note, unless it is named after a link.
         suffixes = [suffix for suffix in SUFFIXES if suffix != ".txt" or name in self._rig.links]
-        found = [file_named(self._folder, name.lower() + suffix) for suffix in suffixes]
-        paths = list(filter(None, found))
-        if len(paths) > 1:
-            raise InputError(
-                f"{self._folder} has both {paths[0].name} and {paths[1].name}. Choose under "
-                "[files] in drive.toml."
-            )
-        return list(map(LogFile, paths))
+        return files_named(self._folder, self._config, name, suffixes)
 
     def _bags(self, name: str) -> list[LogFile]:
         link = self._rig.links[name]

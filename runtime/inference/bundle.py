@@ -1,6 +1,6 @@
 """A bundle: a folder with a rig, graphs, a calibration and known outputs, under a manifest."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,15 +14,18 @@ from limphome.runtime.common.types import Floats, Ints, PathLike
 from limphome.runtime.common.versions import Versioned, decode_versioned, sha256
 from limphome.runtime.core.input_stats import SensorProfile
 from limphome.runtime.errors import InputError
-from limphome.runtime.inference.confidence import Calibration
+from limphome.runtime.inference.calibration import AnyAnswerer, Calibration
 from limphome.runtime.inference.fingerprints import DriveFingerprint
+from limphome.runtime.rig.feeds import Sensor
 from limphome.runtime.rig.parse import as_rig, stored_rig
-from limphome.runtime.rig.spec import RIG_FILE, Rig, Sensor
+from limphome.runtime.rig.spec import RIG_FILE, Rig
 from limphome.runtime.subsets import subset_of
 
 T = TypeVar("T")
 
-BUNDLE_VERSION = 2  # version 1 has no shares or biases in its calibrations
+# Version 2 has one class target, no tensors in its paths, and its limits in the rig's file. Version
+# 1 also has no shares or biases in its calibrations.
+BUNDLE_VERSION = 3
 MANIFEST_FILE = "manifest.json"
 CALIBRATION_FILE = "calibration.json"
 PROFILES_FILE = "profiles.json"
@@ -35,14 +38,22 @@ MAX_FILE_MB = 2048  # the most that one ONNX file can hold
 
 PRESENT_INPUT = "present"
 AVAILABLE_INPUT = "available"  # of the encoders: which inputs hold real windows
-LOGITS_OUTPUT = "logits"
 
+Outputs = dict[str, Floats]  # by the names of the graph's outputs
 Precision = Literal["fp32", "fp16", "int8"]
 FileName = Annotated[str, msgspec.Meta(pattern=r"^(graphs/)?[A-Za-z0-9][\w.-]*$")]
 
 
 def input_name(sensor: Sensor) -> str:
     return f"in_{sensor.name}"
+
+
+class TensorSpec(msgspec.Struct, frozen=True):
+    """An input or output of a graph."""
+
+    name: str
+    shape: tuple[Annotated[int, msgspec.Meta(gt=0)], ...]  # for one window, so without the batch
+    dtype: Literal["float32"] = "float32"
 
 
 class ModelPath(msgspec.Struct, frozen=True):
@@ -53,6 +64,8 @@ class ModelPath(msgspec.Struct, frozen=True):
 
     graph: FileName
     sensors: list[str] | None = None
+    inputs: tuple[TensorSpec, ...] = ()
+    outputs: tuple[TensorSpec, ...] = ()
 
 
 class Manifest(Versioned, frozen=True):
@@ -71,9 +84,15 @@ class SeenDrives(msgspec.Struct, frozen=True):
     calibrated_on: list[DriveFingerprint]
 
 
-def version_for(calibrations: Iterable[Calibration]) -> int:
-    """Return the oldest format that holds these, so that older devices run what they can."""
-    return 1 if all(calibration.plain for calibration in calibrations) else 2
+def version_for(manifest: Manifest, calibrations: Iterable[Calibration]) -> int:
+    """Return the oldest format that holds a bundle with these calibrations.
+
+    So an old bundle that is calibrated again still runs on an old device, if it can.
+    """
+    if manifest.version > 2:
+        return manifest.version
+    fits = (fit for calibration in calibrations for fit in calibration.subsets)
+    return 1 if all(fit.plain for fit in fits) else 2
 
 
 def seen_file(calibration_file: str) -> str:
@@ -82,23 +101,24 @@ def seen_file(calibration_file: str) -> str:
 
 @dataclass(frozen=True)
 class KnownOutputs:
-    """Real windows, and their logits for some subsets.
+    """Real windows, and their outputs for some subsets.
 
-    In FP32 the logits are PyTorch's, and in a lower precision those of the lowered graphs.
+    In FP32 the outputs are the original model's, and otherwise those of the lowered graphs.
     """
 
     windows: list[Floats]  # for each sensor: [cases, signals, rows]
     subsets: Ints
-    logits: Floats  # [subsets, cases, classes]
+    outputs: Outputs  # each [subsets, cases, ...]
+
+    def of_subset(self, place: int) -> Outputs:
+        return {name: values[place] for name, values in self.outputs.items()}
 
     def encode(self, rig: Rig) -> bytes:
         inputs = {
             input_name(sensor): window
             for sensor, window in zip(rig.sensors, self.windows, strict=True)
         }
-        return safetensors.numpy.save(
-            {**inputs, "subsets": self.subsets, LOGITS_OUTPUT: self.logits}
-        )
+        return safetensors.numpy.save({**inputs, "subsets": self.subsets, **self.outputs})
 
 
 @dataclass(frozen=True)
@@ -127,14 +147,19 @@ class Bundle:
         difference = self.rig.model_difference(other)
         if difference:
             raise InputError(f"The rig does not fit the bundle {self.folder}: {difference}.")
-        return (
-            other
-            if rig is None
-            else other.with_frozen_limits(sensor.frozen_limit for sensor in self.rig.sensors)
-        )
+        return other if rig is None else other.with_limits(self.rig.limits)
 
     def path_for(self, subset: int) -> ModelPath:
         return self.paths.get(subset) or self.paths[None]
+
+    @cached_property
+    def answerers(self) -> list[AnyAnswerer]:
+        return self.calibration.answerers(self.rig)
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """What every path gives: one tensor for each target."""
+        return next(iter(self.paths.values())).outputs
 
     def read(self, name: str, kind: type[T]) -> T:
         """Return one of the JSON files that a run has no need of."""
@@ -178,28 +203,48 @@ def load_bundle(folder: PathLike) -> Bundle:
         known = KnownOutputs(
             [arrays[input_name(sensor)] for sensor in rig.sensors],
             arrays["subsets"],
-            arrays[LOGITS_OUTPUT],
+            {target.output: arrays[target.output] for target in rig.targets},
         )
         paths = {
-            None if path.sensors is None else subset_of(path.sensors, rig.sensor_names): path
+            None if path.sensors is None else subset_of(path.sensors, rig.sensor_names): (
+                path if path.outputs else _with_tensors(path, rig)
+            )
             for path in manifest.paths
         }
-        fitted = {subset_of(fit.sensors, rig.sensor_names) for fit in calibration.subsets}
+        bundle = Bundle(folder, manifest, rig, calibration, known, paths)
+        problems = [answerer.problem() for answerer in bundle.answerers]
     except (msgspec.DecodeError, safetensors.SafetensorError, KeyError, InputError) as error:
         raise _damaged(folder, f"its files do not fit together ({error})") from error
     if None not in paths and len(paths.keys() - {0}) < 2 ** len(rig.sensors) - 1:
-        raise _damaged(folder, "a subset has no path")
-    if not fitted.issuperset(1 << index for index in range(len(rig.sensors))):
-        raise _damaged(folder, "a sensor has no calibration")
-    by_class = [
-        values
-        for fit in calibration.subsets
-        for values in (fit.shares, fit.biases)
-        if values is not None
-    ]
-    if any(len(values) != len(rig.classes) for values in by_class):
-        raise _damaged(folder, "its calibration is for other classes")
-    return Bundle(folder, manifest, rig, calibration, known, paths)
+        problems.append("a subset has no path")
+    if not all(_fits_rig(path, rig) for path in paths.values()):
+        problems.append("the inputs or outputs of a path do not fit its rig")
+    problem = next(filter(None, problems), None)
+    if problem:
+        raise _damaged(folder, problem)
+    return bundle
+
+
+def inputs_of(rig: Rig, sensors: Collection[str] | None) -> tuple[TensorSpec, ...]:
+    """Return the inputs of the graph for these sensors, or for None those of the masked graph."""
+    windows = tuple(
+        TensorSpec(input_name(sensor), sensor.shape)
+        for sensor in rig.sensors
+        if sensors is None or sensor.name in sensors
+    )
+    return windows if sensors else (*windows, TensorSpec(PRESENT_INPUT, (len(rig.sensors),)))
+
+
+def _with_tensors(path: ModelPath, rig: Rig) -> ModelPath:
+    """Before version 3, a path's inputs and outputs follow from the rig."""
+    outputs = tuple(TensorSpec(target.output, target.shapes[0]) for target in rig.targets)
+    return ModelPath(path.graph, path.sensors, inputs_of(rig, path.sensors), outputs)
+
+
+def _fits_rig(path: ModelPath, rig: Rig) -> bool:
+    shapes = {tensor.name: tensor.shape for tensor in path.outputs}
+    answers_all = all(shapes.get(target.output) in target.shapes for target in rig.targets)
+    return answers_all and set(path.inputs) == set(inputs_of(rig, path.sensors))
 
 
 def write_bundle_files(folder: Path, manifest: Manifest, new_files: Mapping[str, bytes]) -> None:

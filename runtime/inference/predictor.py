@@ -1,54 +1,33 @@
 """From windows to predictions: the path for each tick's subset, then its calibration."""
 
+import math
 from functools import lru_cache
-from itertools import compress
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from limphome.runtime.common.types import SECOND
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.pipeline import Step
 from limphome.runtime.inference.backends.base import Backend
-from limphome.runtime.inference.confidence import Calibration, Confidence
-from limphome.runtime.rig.spec import UNLABELLED, Rig
+from limphome.runtime.inference.calibration import Calibration
+from limphome.runtime.inference.prediction import Prediction
+from limphome.runtime.rig.spec import Rig
 from limphome.runtime.subsets import subset_of
 
 UNKNOWN_REGIME = "unknown"
+BELOW_FLOOR = "below_floor"
 MOST_SITUATIONS = 256
 STATE_WORDS = [state.word for state in State]
-
-
-class Prediction(msgspec.Struct):
-    """One tick's result.
-
-    With no answer, `no_answer` says why and the label, confidence and probs are None.
-    """
-
-    t: float
-    present: list[str]
-    absent: dict[str, str]
-    label: str | None = None
-    confidence: float | None = None
-    probs: list[float] | None = None
-    label_set: list[str] = []
-    regimes: dict[str, str] = {}
-    latency_ms: float | None = None  # from the tick's time to the answer, in a live run
-    no_answer: str | None = None
-    truth: str | None = None  # by the rig's reference signal
-
-    def to_json(self) -> str:
-        return msgspec.json.encode(self).decode()
 
 
 class _Situation(NamedTuple):
     """What follows from the sensors' states."""
 
-    subset: int  # the empty one where the floor forbids an answer
+    subset: int  # the empty one where the floors forbid every answer
     present: list[str]
     absent: dict[str, str]
-    no_answer: str  # should there be none
+    reasons: list[str]  # for each target, should it have no answer
 
 
 class Predictor:
@@ -57,7 +36,7 @@ class Predictor:
     ) -> None:
         self._rig = rig
         self._infer = backend.infer_many if batched else backend.infer_each
-        self._confidence = Confidence(calibration, rig.sensor_names)
+        self._answerers = calibration.answerers(rig)
         self._situation = lru_cache(MOST_SITUATIONS)(self._situation_of)
         self._regimes = lru_cache(MOST_SITUATIONS)(self._regimes_of)
 
@@ -65,35 +44,39 @@ class Predictor:
         """Return one prediction for each tick of the step."""
         situations = [self._situation(*states) for states in step.states.tolist()]
         subsets = np.array([[situation.subset for situation in situations]], np.int64)
-        all_probs, in_set = self._confidence.apply(
-            subsets[0], self._infer(subsets, step.windows)[0]
-        )
-        classes = self._rig.classes
-        predictions = []
-        ticks = (
-            step.block.ticks_ns.tolist(),
-            situations,
-            step.bands.tolist(),
-            all_probs.tolist(),
-            in_set.tolist(),
-        )
-        for t_ns, situation, bands, probs, members in zip(*ticks, strict=True):
-            tick = Prediction(t_ns / SECOND, situation.present.copy(), situation.absent.copy())
-            tick.regimes = self._regimes(*bands).copy()
-            ranked = sorted(
-                compress(range(len(probs)), members), key=probs.__getitem__, reverse=True
+        outputs = self._infer(subsets, step.windows)
+        ticks = zip(step.block.ticks_ns.tolist(), situations, step.bands.tolist(), strict=True)
+        predictions = [
+            Prediction(
+                t_ns / SECOND,
+                situation.present.copy(),
+                situation.absent.copy(),
+                regimes=self._regimes(*bands).copy(),
             )
-            if ranked:
-                tick.label = classes[ranked[0]]
-                tick.confidence = probs[ranked[0]]
-                tick.probs = probs
-                tick.label_set = [classes[index] for index in ranked]
-            else:
-                tick.no_answer = situation.no_answer
-            predictions.append(tick)
-        if step.reference is not None:
-            for prediction, truth in zip(predictions, step.reference.tolist(), strict=True):
-                prediction.truth = None if truth == UNLABELLED else classes[truth]
+            for t_ns, situation, bands in ticks
+        ]
+        for index, answerer in enumerate(self._answerers):
+            target = answerer.target
+            reasons = [situation.reasons[index] for situation in situations]
+            output = outputs[target.output][0]
+            if BELOW_FLOOR in reasons:
+                output[np.equal(reasons, BELOW_FLOOR)] = np.nan
+            answers = answerer.answers(answerer.estimate(subsets[0], output), reasons)
+            if target.reference:
+                for answer, truth in zip(
+                    answers, step.references[target.name].tolist(), strict=True
+                ):
+                    if not math.isnan(truth):
+                        answerer.add_truth(answer, truth)
+            for prediction, answer in zip(predictions, answers, strict=True):
+                if target.short:
+                    prediction.set_class_answer(answer)
+                else:
+                    prediction.targets[target.name] = answer
+        first = self._rig.targets[0]
+        for prediction in () if first.short else predictions:
+            if not prediction.answered:
+                prediction.no_answer = prediction.targets[first.name].no_answer
         return predictions
 
     def _situation_of(self, *states: int) -> _Situation:
@@ -103,9 +86,10 @@ class Predictor:
         }
         present = [name for name in sensors if name not in absent]
         subset = subset_of(present, sensors)
-        if self._confidence.below(self._rig.accuracy_floor, np.array([subset]))[0]:
-            return _Situation(0, present, absent, "below_floor")
-        return _Situation(subset, present, absent, "non_finite_output" if subset else "no_sensors")
+        withheld = [answerer.withheld(np.array([subset]))[0] for answerer in self._answerers]
+        otherwise = "non_finite_output" if subset else "no_sensors"
+        reasons = [BELOW_FLOOR if too_poor else otherwise for too_poor in withheld]
+        return _Situation(0 if all(withheld) else subset, present, absent, reasons)
 
     def _regimes_of(self, *bands: int) -> dict[str, str]:
         """An unknown band is -1, which picks the last name."""

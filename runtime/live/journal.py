@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from limphome.runtime.common.ticks import Tick
 from limphome.runtime.common.types import SECOND
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.live.consumer_queue import ConsumerQueue
 from limphome.runtime.live.monitor import Status
 from limphome.runtime.live.scoreboard import Scoreboard
@@ -43,11 +43,13 @@ def host_line(host: HostState) -> str:
     return ", ".join(filter(None, facts))
 
 
-def answer_line(prediction: Prediction) -> str:
-    if prediction.label is None:
-        return f"no answer ({prediction.no_answer})"
-    others = f" (or {', '.join(prediction.label_set[1:])})" if prediction.label_set[1:] else ""
-    return f"{prediction.label} {prediction.confidence:.0%}{others}"
+def answer_texts(prediction: Prediction) -> list[str]:
+    """Return each target's answer in a few words."""
+    texts = []
+    for target, answer in prediction.answers().items():
+        text = f"no answer ({answer.no_answer})" if answer.no_answer else answer.text()
+        texts.append(f"{target}: {text}" if target else text)
+    return texts
 
 
 class Journal:
@@ -121,7 +123,7 @@ class Journal:
                     f"{name} {sensor.state} at {sensor.rate_hz:.3g} Hz"
                     for name, sensor in status.sensors.items()
                 ),
-                answer_line(status.prediction) if status.prediction else "",
+                *(answer_texts(status.prediction) if status.prediction else ()),
                 f"latency {status.latency_ms['median']:.2f} ms" if status.latency_ms else "",
                 f"recording {status.disk.keeps}" if status.disk.keeps != EVERYTHING else "",
                 f"{status.disk.free_mb:.0f} MB free" if status.disk.free_mb is not None else "",
@@ -131,9 +133,8 @@ class Journal:
             self._score()
 
     def _score(self) -> None:
-        table = self._scoreboard.table()
-        if table:
-            self._queue.put((logging.INFO, f"Accuracy so far:\n{table}"))
+        for table in self._scoreboard.tables():
+            self._queue.put((logging.INFO, table))
 
     def close(self) -> None:
         self._score()

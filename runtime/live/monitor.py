@@ -8,7 +8,7 @@ from limphome.runtime.common.ticks import Tick
 from limphome.runtime.common.types import SECOND
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.pipeline import Step
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.recording.records import HostState, SensorHealth
 from limphome.runtime.recording.writer import DiskState
 from limphome.runtime.rig.spec import Rig
@@ -84,7 +84,7 @@ class Monitor:
             self.links_down |= {} if event.up else {event.link: event.detail}
         if prediction:
             self.prediction = prediction
-            summary.answered += prediction.label is not None
+            summary.answered += prediction.answered
             self._latencies_ms.append(prediction.latency_ms or 0.0)
 
     def health(self, t_ns: int) -> dict[str, SensorHealth]:

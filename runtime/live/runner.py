@@ -19,7 +19,7 @@ from limphome.runtime.errors import InputError, cause_of
 from limphome.runtime.inference.backends.fallback import Fallback
 from limphome.runtime.inference.backends.selection import open_for_run
 from limphome.runtime.inference.bundle import Bundle, as_bundle
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.links.push_port import Inlet
 from limphome.runtime.links.supervisor import Links, check_links
 from limphome.runtime.live.monitor import RunSummary, Status

@@ -14,7 +14,8 @@ from limphome.runtime.common.types import MILLISECOND, SECOND
 from limphome.runtime.core.pipeline import Core, Step
 from limphome.runtime.errors import CheckError
 from limphome.runtime.inference.backends.fallback import Fallback
-from limphome.runtime.inference.predictor import Prediction, Predictor
+from limphome.runtime.inference.prediction import Prediction
+from limphome.runtime.inference.predictor import Predictor
 from limphome.runtime.live.consumer_queue import ConsumerQueue
 from limphome.runtime.live.host import HostWatch
 from limphome.runtime.live.journal import Journal
@@ -24,7 +25,7 @@ from limphome.runtime.live.sinks.callback import CallbackSink
 from limphome.runtime.live.sinks.can import CanSink
 from limphome.runtime.live.status_socket import StatusServer
 from limphome.runtime.recording import records
-from limphome.runtime.recording.records import Event, HostState, encode_prediction, events_of
+from limphome.runtime.recording.records import Event, HostState, events_of
 from limphome.runtime.recording.writer import Recorder
 from limphome.runtime.rig.spec import CanLink, Rig
 from limphome.runtime.subsets import subset_of
@@ -105,14 +106,12 @@ class Session(contextlib.ExitStack):
         self._failures = []
         messages = []
         prediction = None if tick.number is None else self._answer(step, events)
-        if prediction:
-            messages.append((records.PREDICTIONS_TOPIC, encode_prediction(prediction)))
         events += events_of(step, self._buses)
         self._monitor.add(tick, step, prediction)
         if step.changes or t_ns >= self._status_due_ns or tick.last:
             messages += self._report(t_ns, events)
         self._journal.add(tick, events, prediction)
-        self._recorder.add(tick, events, messages)
+        self._recorder.add(tick, events, messages, prediction)
         if self._hooks.heartbeat and tick.number is not None:
             self._hooks.heartbeat()
 
@@ -159,7 +158,7 @@ class Session(contextlib.ExitStack):
         monitor = self._monitor
         backend = self._model.backend if self._model else None
         path = None
-        if backend and monitor.prediction and monitor.prediction.label is not None:
+        if backend and monitor.prediction and monitor.prediction.answered:
             graph = backend.bundle.path_for(
                 subset_of(monitor.prediction.present, self._rig.sensor_names)
             ).graph

@@ -3,14 +3,14 @@
 import dataclasses
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from limphome.runtime.common.terminal import progress_bar
-from limphome.runtime.common.types import Bools, Floats, Ints, PathLike
+from limphome.runtime.common.types import Bools, Doubles, Floats, Ints, PathLike
 from limphome.runtime.core.health.frozen import FrozenLimitLearner
 from limphome.runtime.core.input_stats import SensorProfile, by_signal, profile_of
 from limphome.runtime.core.windows import Windows
@@ -18,8 +18,10 @@ from limphome.runtime.drives.drive import Drive, open_drives
 from limphome.runtime.drives.groups import groups_of
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.fingerprints import DriveFingerprint, Fingerprinter
+from limphome.runtime.rig.limits import SensorLimits
 from limphome.runtime.rig.parse import as_rig
-from limphome.runtime.rig.spec import UNLABELLED, Rig
+from limphome.runtime.rig.spec import Rig
+from limphome.runtime.rig.targets import ClassTarget, Target, labels_of
 from limphome.runtime.subsets import mask_of
 
 log = logging.getLogger(__name__)
@@ -36,18 +38,38 @@ def evenly(examples: Ints, most: int) -> Ints:
 
 @dataclass(frozen=True)
 class Dataset:
-    """One example for each labelled tick at which a sensor was present."""
+    """One example for each tick at which a sensor was present, and some target's truth is known.
+
+    For a rig with only tensors, that is each tick with a sensor.
+    """
 
     rig: Rig
     windows: Sequence[Windows]  # for each sensor
     present: Bools  # [examples, sensors]
-    labels: Ints  # positions in the rig's classes
+    truth: Mapping[str, Doubles]  # by target, and NaN where it is not known
     groups: Ints  # positions in `group_names`
     group_names: Sequence[str]
     drives: Sequence[DriveFingerprint] = ()
 
     def __len__(self) -> int:
-        return len(self.labels)
+        return len(self.groups)
+
+    @cached_property
+    def labels(self) -> Ints:
+        """Positions in the rig's `classes`, or UNLABELLED."""
+        targets = self.rig.targets_of(ClassTarget)
+        return labels_of(self.truth[targets[0].name] if targets else np.full(len(self), np.nan))
+
+    def has_truth(self, target: Target) -> Bools:
+        known: Bools = ~np.isnan(self.truth[target.name])
+        return known
+
+    def kinds(self) -> Ints:
+        """Return a number that examples share if their `labels` and known targets agree."""
+        kinds = self.labels
+        for truth in self.truth.values():
+            kinds = 2 * kinds + np.isnan(truth)
+        return kinds
 
     def take(self, examples: Ints | slice) -> list[Floats]:
         """Return [examples, signals, rows] for each sensor.
@@ -69,7 +91,7 @@ class Dataset:
                 for window in self.windows
             ],
             present=self.present[examples],
-            labels=self.labels[examples],
+            truth={name: truth[examples] for name, truth in self.truth.items()},
             groups=self.groups[examples],
         )
 
@@ -117,9 +139,10 @@ class _Collector:
 
     def add(self, part: Dataset) -> None:
         numbers = np.empty(len(part), np.int64)
-        for label in np.unique(part.labels).tolist():
-            kind = (int(part.groups[0]), label)
-            which = np.flatnonzero(part.labels == label)
+        kinds = part.kinds()
+        for number in np.unique(kinds).tolist():
+            kind = (int(part.groups[0]), number)
+            which = np.flatnonzero(kinds == number)
             numbers[which] = self._counts[kind] + np.arange(len(which))
             self._counts[kind] += len(which)
         self._keep(part, numbers)
@@ -139,7 +162,7 @@ class _Collector:
             self.parts.append((part, numbers[kept]))
             self._bytes += (
                 sum(window.rows.nbytes + window.starts.nbytes for window in part.windows)
-                + 3 * part.labels.nbytes
+                + (2 + len(part.truth)) * part.groups.nbytes
             )
 
 
@@ -183,20 +206,18 @@ def read_dataset(
         fingerprinter = Fingerprinter(rig, fingerprints)
         labelled = False
         names.append(group)
-        for step, labels in drive.labelled(*drive.steps()):
+        for step, truth in drive.labelled(*drive.steps()):
             fingerprinter.add(step)
             for learner, arrivals in zip(learners, step.arrivals, strict=True):
                 learner.add(arrivals.rows, arrivals.unrecorded)
-            labelled |= bool((labels != UNLABELLED).any())
-            every_tick = Dataset(
-                rig,
-                step.windows,
-                step.present,
-                labels,
-                np.full(len(labels), names.index(group)),
-                (),
-            )
-            collector.add(every_tick.select((labels != UNLABELLED) & step.present.any(axis=1)))
+            ticks = len(step.states)
+            known = np.full(ticks, not truth)
+            for values in truth.values():
+                known |= ~np.isnan(values)
+            labelled |= bool(known.any())
+            groups = np.full(ticks, names.index(group))
+            every_tick = Dataset(rig, step.windows, step.present, truth, groups, ())
+            collector.add(every_tick.select(known & step.present.any(axis=1)))
         if not labelled:
             log.warning("%s has no labelled tick, so it counts for nothing here.", drive.folder)
         original = fingerprinter.original(trained_on)
@@ -217,9 +238,9 @@ def read_dataset(
         fingerprints.append(fingerprinter.fingerprint(drive.name, group))
     if not collector.parts:
         raise InputError(
-            "No drive has a labelled tick with a sensor present. Labels go in labels.csv, on the "
-            "drive's own clock, or in drive.toml; `limphome inspect` shows whether the sensors "
-            "are present."
+            "No drive has a labelled tick with a sensor present. Classes go in labels.csv or "
+            "drive.toml, and numbers in truth.csv, on the drive's own clock; `limphome inspect` "
+            "shows whether the sensors are present."
         )
     if collector.stride > 1:
         log.info("To stay within %g MB, one window in %d is used.", max_mb, collector.stride)
@@ -228,9 +249,8 @@ def read_dataset(
         [merged.get(name, name) for name in names], return_inverse=True
     )
     if joined.present.any(axis=0).all():
-        rig = rig.with_frozen_limits(
-            map(FrozenLimitLearner.frozen_limit, learners, joined.profiles)
-        )
+        frozen = map(FrozenLimitLearner.frozen_limit, learners, joined.profiles)
+        rig = rig.with_limits(dict(zip(rig.sensor_names, map(SensorLimits, frozen), strict=True)))
     return dataclasses.replace(
         joined,
         rig=rig,
@@ -241,9 +261,9 @@ def read_dataset(
 
 
 def _join(parts: Sequence[Dataset]) -> Dataset:
-    present, labels, groups = map(
-        np.concatenate, zip(*((p.present, p.labels, p.groups) for p in parts), strict=True)
-    )
+    present = np.concatenate([part.present for part in parts])
+    groups = np.concatenate([part.groups for part in parts])
+    truth = {name: np.concatenate([part.truth[name] for part in parts]) for name in parts[0].truth}
     windows = []
     for own, here in zip(
         zip(*(part.windows for part in parts), strict=True), present.T, strict=True
@@ -254,4 +274,4 @@ def _join(parts: Sequence[Dataset]) -> Dataset:
         )
         starts[~here] = starts[here.argmax()]
         windows.append(Windows(np.concatenate([part.rows for part in own]), starts, own[0].length))
-    return Dataset(parts[0].rig, windows, present, labels, groups, ())
+    return Dataset(parts[0].rig, windows, present, truth, groups, ())

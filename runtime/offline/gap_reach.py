@@ -19,7 +19,8 @@ from limphome.runtime.core.pipeline import Step
 from limphome.runtime.decoders.can.dbc import SOURCE_BITS
 from limphome.runtime.decoders.can.decoder import SENDER_HOLD_NS
 from limphome.runtime.inference.predictor import UNKNOWN_REGIME
-from limphome.runtime.rig.spec import CanLink, Feed, Regime, Rig, Sensor
+from limphome.runtime.rig.feeds import Feed, Regime, Sensor
+from limphome.runtime.rig.spec import CanLink, Rig
 
 # The time in which a link carries enough to be told from one that talks nonsense.
 GARBAGE_MEMORY_NS = 3 * SECOND

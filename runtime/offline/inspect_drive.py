@@ -18,9 +18,10 @@ from limphome.runtime.core.rows import SensorRows
 from limphome.runtime.drives.as_run import RunReplay
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.recording.reader import Gap
+from limphome.runtime.rig.feeds import Sensor
 from limphome.runtime.rig.parse import as_rig
 from limphome.runtime.rig.parse_links import default_timeout_ns
-from limphome.runtime.rig.spec import CanLink, Rig, Sensor
+from limphome.runtime.rig.spec import CanLink, Rig
 
 RARE_SHARE = 0.02
 GAP_EDGES_NS = np.geomspace(1e5, 1e13, 401)

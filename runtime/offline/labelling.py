@@ -13,12 +13,13 @@ from limphome.runtime.common.types import FOREVER, SECOND, PathLike
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.drives.label_edits import EDITS_VERSION, MAX_TIME_S, Edit, append_edit
 from limphome.runtime.drives.label_times import smaller_unit
-from limphome.runtime.drives.labels import UNSAID, class_of
+from limphome.runtime.drives.labels import UNSAID, class_of, spelling_of
 from limphome.runtime.errors import InputError
 from limphome.runtime.recording.reader import Recording
 from limphome.runtime.recording.storage import numbered_in, segments_in
 from limphome.runtime.rig.parse import as_rig
-from limphome.runtime.rig.spec import UNLABELLED, Rig
+from limphome.runtime.rig.spec import Rig
+from limphome.runtime.rig.targets import UNLABELLED, ClassTarget
 
 Time = float | str | None  # seconds on the drive's clock, or a date
 
@@ -49,7 +50,8 @@ def label(
     """
     opened = _open(drive, rig)
     if name is not None:
-        name = opened.rig.classes[class_of(name, opened.rig.classes, "The label")]
+        targets = opened.rig.targets_of(ClassTarget)
+        name = spelling_of(*class_of(name, targets, "The label"), targets)
     recording = opened.recording
     if start is not None:
         start_s = _seconds(start, opened)
@@ -130,23 +132,26 @@ def _seconds(when: float | str, drive: Drive) -> float:
 
 def _spans(drive: Drive) -> list[LabelledSpan]:
     labels = drive.labels
+    targets = drive.rig.targets_of(ClassTarget)
+    edges_ns = [*labels.from_ns.tolist(), FOREVER]
+
+    def content(stretch: int) -> tuple[list[int], Mapping[str, str]]:
+        classes = [labels.classes[target.name].item(stretch) for target in targets]
+        return classes, labels.tags[stretch]
+
     spans = []
-    edges_ns = labels.from_ns.tolist()
-    stretches = zip(
-        edges_ns, [*edges_ns[1:], FOREVER], labels.classes.tolist(), labels.tags, strict=True
-    )
-    for (index, tags), same in groupby(stretches, lambda stretch: stretch[2:]):
-        parts = list(same)
-        (start_ns, *_) = parts[0]
-        (_, end_ns, *_) = parts[-1]
-        if index != UNSAID and start_ns < FOREVER:
-            name = None if index == UNLABELLED else drive.rig.classes[index]
+    for (classes, tags), alike in groupby(range(len(labels.from_ns)), content):
+        stretches = list(alike)
+        start_ns = edges_ns[stretches[0]]
+        end_ns = edges_ns[stretches[-1] + 1]
+        if (tags or any(label != UNSAID for label in classes)) and start_ns < FOREVER:
+            names = [
+                spelling_of(target, label, targets)
+                for target, label in zip(targets, classes, strict=True)
+                if label not in (UNSAID, UNLABELLED)
+            ]
+            end_s = end_ns / SECOND if end_ns < FOREVER else None
             spans.append(
-                LabelledSpan(
-                    start_ns / SECOND,
-                    end_ns / SECOND if end_ns < FOREVER else None,
-                    name,
-                    dict(tags),
-                )
+                LabelledSpan(start_ns / SECOND, end_s, ", ".join(names) or None, dict(tags))
             )
     return spans

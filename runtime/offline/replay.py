@@ -9,7 +9,8 @@ from limphome.runtime.drives.drive import Drive
 from limphome.runtime.inference.backends.base import Backend
 from limphome.runtime.inference.backends.selection import open_backend
 from limphome.runtime.inference.bundle import Bundle, as_bundle
-from limphome.runtime.inference.predictor import Prediction, Predictor
+from limphome.runtime.inference.prediction import Prediction
+from limphome.runtime.inference.predictor import Predictor
 
 
 def with_recorded_rig(drive: Drive) -> Drive:

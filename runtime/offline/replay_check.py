@@ -12,9 +12,12 @@ from limphome.runtime.errors import CheckError, InputError
 from limphome.runtime.inference.backends.base import TOLERANCES, Backend
 from limphome.runtime.inference.backends.selection import open_backend
 from limphome.runtime.inference.bundle import Bundle, as_bundle
-from limphome.runtime.inference.predictor import Prediction, Predictor
+from limphome.runtime.inference.calibration import Calibration
+from limphome.runtime.inference.prediction import Prediction, TensorAnswer
+from limphome.runtime.inference.predictor import UNKNOWN_REGIME, Predictor
 from limphome.runtime.offline.gap_reach import SensorReach, regime_may_differ
 from limphome.runtime.rig.spec import Rig
+from limphome.runtime.rig.targets import TensorTarget
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +33,9 @@ class ReplayCheck:
     gaps: int = 0
     in_gaps: int = 0  # further ticks, in a gap or too soon after one to be redone
     disagreements: int = 0
-    largest_difference: float = 0.0  # between probabilities
+    # Between probabilities, or as a share of a number's deviation or a tensor's largest value.
+    largest_difference: float = 0.0
+    unrecorded_tensors: int = 0  # answers whose values were left out, and so are not compared
     first_disagreement: str | None = None
 
     @property
@@ -62,8 +67,9 @@ def _state_of(prediction: Prediction, sensor: str) -> State:
 class _Comparison:
     """Compares each tick, but for what gaps and left-out arrays can have affected."""
 
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, calibration: Calibration) -> None:
         self.check = ReplayCheck()
+        self._answerers = calibration.answerers(rig)
         self._rig = rig
         self._reaches = {sensor.name: SensorReach(rig, sensor) for sensor in rig.sensors}
         self._gap_end_ns = NEVER
@@ -114,7 +120,11 @@ class _Comparison:
             band_now = replayed.regimes[regime.name]
             if band_before == band_now:
                 continue
-            if regime_may_differ(self._rig, regime, band_now, t_ns - self._gap_end_ns):
+            carrier = self._rig.links[regime.link].message_of(regime.signals[0])
+            unrecorded = band_now == UNKNOWN_REGIME and carrier in self._lacking_arrays
+            if unrecorded or regime_may_differ(
+                self._rig, regime, band_now, t_ns - self._gap_end_ns
+            ):
                 excused = True
             else:
                 problems.append(f"the regime {regime.name} was {band_before} and is now {band_now}")
@@ -123,17 +133,27 @@ class _Comparison:
     def _compare_answers(
         self, recorded: Prediction, replayed: Prediction, tolerance: float
     ) -> list[str]:
-        pairs = zip(recorded.probs or (), replayed.probs or (), strict=False)
-        difference = max((abs(before - now) for before, now in pairs), default=0.0)
         self.check.tolerance = max(self.check.tolerance, tolerance)
-        self.check.largest_difference = max(self.check.largest_difference, difference)
         problems = [
             f"{name} was {getattr(recorded, name)} and is now {getattr(replayed, name)}"
             for name in ("t", "present", "no_answer")
             if getattr(recorded, name) != getattr(replayed, name)
         ]
-        if not difference <= tolerance:
-            problems.append(f"a probability differs by {difference:.2g}")
+        for answerer in self._answerers:
+            target = answerer.target
+            before = recorded.answer_to(target)
+            now = replayed.answer_to(target)
+            if before.no_answer != now.no_answer:
+                problems.append(
+                    f"no_answer of {target.name} was {before.no_answer} and is now {now.no_answer}"
+                )
+            elif isinstance(before, TensorAnswer) and not before.no_answer:
+                self.check.unrecorded_tensors += before.value is None
+            difference = answerer.difference(before, now)
+            self.check.largest_difference = max(self.check.largest_difference, difference)
+            if not difference <= tolerance:
+                what = "a probability" if target.short else target.name
+                problems.append(f"{what} differs by {difference:.2g}")
         return problems
 
 
@@ -161,13 +181,13 @@ def check_on(runner: Backend, drive: PathLike) -> ReplayCheck:
         )
     core = Core(recording.rig)
     predictor = Predictor(recording.rig, runner, facts.calibration)
-    comparison = _Comparison(recording.rig)
+    comparison = _Comparison(recording.rig, facts.calibration)
     check = comparison.check
     ran_on = facts.backend_description
     for block, span in recording.spans(block_ns(recording.rig)):
         step = core.step(block)
         comparison.follow(step)
-        recorded = span.predictions()
+        recorded = span.predictions(recording.rig.targets_of(TensorTarget))
         if block.gap:
             # The back end may have changed over unrecorded, unless it is the one that stands by.
             ran_on = ran_on if facts.backend == "onnxruntime" else ""

@@ -1,12 +1,18 @@
-"""How much of a push link's data is recorded. Of the rest, only the time of arrival is."""
+"""How much is recorded of the arrays that are pushed, and of the tensors that a model gives.
+
+Of a pushed array that is left out, the time of arrival still is.
+"""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from limphome.runtime.blocks import OMITTED_FLAG, Packet, Packets
 from limphome.runtime.common.types import FOREVER, SECOND
 from limphome.runtime.decoders.push import packet_id
+from limphome.runtime.inference.prediction import Prediction, TensorAnswer
+from limphome.runtime.recording.records import encode_tensor
 from limphome.runtime.rig.spec import PushLink, Rig
+from limphome.runtime.rig.targets import TensorTarget
 
 MINUTE_NS = 60 * SECOND
 BUDGET_KEY = "record_mb_per_minute"
@@ -21,8 +27,9 @@ class Budget:
         self._links = {link.name for link in links}
         self._arrays = {packet_id(array.sensor): array for link in links for array in link.arrays}
         self._minute = 0
-        self._spent = Counter[int]()
-        self._left_out_until_ns: dict[str, int] = {}  # by sensor
+        self._tensors = rig.targets_of(TensorTarget)
+        self._spent = Counter[Hashable]()
+        self._left_out_until_ns: dict[str, int] = {}  # by sensor or target
         self._untold: set[str] = set()
 
     def apply(self, packets: Mapping[str, Packets]) -> dict[str, Packets]:
@@ -34,7 +41,7 @@ class Budget:
         }
 
     def take_left_out(self, t_ns: int) -> tuple[str, ...]:
-        """Return the sensors whose arrays are being left out, or began to be since the last call.
+        """Return whose arrays are being left out, or began to be since the last call.
 
         `t_ns` is the time up to which packets have been applied.
         """
@@ -46,19 +53,34 @@ class Budget:
         self._untold.clear()
         return tuple(sorted(self._left_out_until_ns))
 
+    def tensors_of(self, t_ns: int, prediction: Prediction) -> dict[str, bytes]:
+        """Return the prediction's tensors that fit their budgets, encoded, by target."""
+        kept = {}
+        for target in self._tensors:
+            answer = prediction.targets[target.name]
+            value = answer.value if isinstance(answer, TensorAnswer) else None
+            if value is not None and self._fits(
+                target.output, target.name, t_ns, value.nbytes, target.bytes_per_minute
+            ):
+                kept[target.name] = encode_tensor(t_ns, value)
+        return kept
+
     def _kept(self, packet: Packet) -> Packet:
         t_ns, number, payload = packet
+        array = self._arrays[number]
+        if self._fits(number, array.sensor, t_ns, len(payload), array.bytes_per_minute):
+            return packet
+        return t_ns, number | OMITTED_FLAG, b""
+
+    def _fits(self, account: Hashable, name: str, t_ns: int, size: int, budget: float) -> bool:
+        """Charge an array to an account. A sensor and a target may have the same `name`."""
         if t_ns // MINUTE_NS > self._minute:
             self._minute = t_ns // MINUTE_NS
             self._spent.clear()
-        self._spent[number] += len(payload)
-        array = self._arrays[number]
-        if not payload or self._spent[number] <= array.bytes_per_minute:
-            return packet
-        if array.sensor not in self._left_out_until_ns:
-            self._untold.add(array.sensor)
-        never_fits = len(payload) > array.bytes_per_minute
-        self._left_out_until_ns[array.sensor] = (
-            FOREVER if never_fits else (self._minute + 1) * MINUTE_NS
-        )
-        return t_ns, number | OMITTED_FLAG, b""
+        self._spent[account] += size
+        if not size or self._spent[account] <= budget:
+            return True
+        if name not in self._left_out_until_ns:
+            self._untold.add(name)
+        self._left_out_until_ns[name] = FOREVER if size > budget else (self._minute + 1) * MINUTE_NS
+        return False

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from limphome.runtime.blocks import Packets
 from limphome.runtime.recording.records import TickRecord, encoded_size
@@ -19,7 +19,12 @@ class Entry:
     tick: TickRecord
     packets: Mapping[str, Packets]
     messages: Sequence[tuple[str, int, bytes]]  # topic, time and JSON
+    tensors: Mapping[str, bytes] = field(default_factory=dict)  # by target; they count as raw data
     size: int = 0
+
+    def drop_raw_data(self) -> None:
+        self.packets = {}
+        self.tensors = {}
 
 
 class Backlog:
@@ -45,8 +50,9 @@ class Backlog:
         if was_short or self.keeps != EVERYTHING:
             entry.tick.gap = SLOW_DISK
         if self.keeps != EVERYTHING:
-            entry.packets = {}
+            entry.drop_raw_data()
         entry.size = sum(map(encoded_size, entry.packets.values()))
+        entry.size += sum(map(len, entry.tensors.values()))
         self._put_bytes += entry.size
         self._entries.append(entry)
 

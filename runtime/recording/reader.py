@@ -4,7 +4,7 @@ What is missing is a gap.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,12 +15,13 @@ from mcap.records import Channel, Message
 from limphome.runtime.blocks import Block, LinkEvent
 from limphome.runtime.common.types import SECOND
 from limphome.runtime.errors import InputError
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Prediction, TensorAnswer
 from limphome.runtime.recording import records
 from limphome.runtime.recording.records import Event, HostState, TickRecord
 from limphome.runtime.recording.run_facts import read_setting, require_one_run
 from limphome.runtime.recording.salvage import chunks_in, is_closed
 from limphome.runtime.recording.storage import is_under_way, segment_name, segments_in
+from limphome.runtime.rig.targets import TensorTarget
 
 log = logging.getLogger(__name__)
 
@@ -91,8 +92,18 @@ class RecordedSpan:
             stalls_ns=[(event.t_ns, event.until_ns) for event in events if event.kind == "stall"],
         )
 
-    def predictions(self) -> list[Prediction]:
-        return list(map(_decode_prediction, self.messages.get(records.PREDICTIONS_TOPIC, ())))
+    def predictions(self, tensors: Iterable[TensorTarget] = ()) -> list[Prediction]:
+        """These `tensors` are given their values, where those were recorded."""
+        messages = self.messages.get(records.PREDICTIONS_TOPIC, ())
+        predictions = list(map(_decode_prediction, messages))
+        for target in tensors:
+            by_time = {prediction.t: prediction.targets[target.name] for prediction in predictions}
+            for message in self.messages.get(records.TENSOR_PREFIX + target.name, ()):
+                t_ns, value = records.decode_tensor(message, target.shape)
+                answer = by_time.get(t_ns / SECOND)
+                if isinstance(answer, TensorAnswer):
+                    answer.holding(value)
+        return predictions
 
     def host_states(self) -> list[HostState]:
         return list(map(_decode_host, self.messages.get(records.HOST_TOPIC, ())))

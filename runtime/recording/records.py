@@ -6,18 +6,22 @@ import msgspec
 import numpy as np
 
 from limphome.runtime.blocks import Packets
+from limphome.runtime.common.types import Floats
 from limphome.runtime.common.versions import Versioned
 from limphome.runtime.core.pipeline import Step
-from limphome.runtime.inference.confidence import Calibration
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.calibration import Calibration
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.rig.spec import Rig
+from limphome.runtime.rig.targets import TensorTarget
 
-RECORDING_VERSION = 2
+RECORDING_VERSION = 3
 HEADER_NAME = "limphome.json"
 ATTACHMENT_TYPE = "application/octet-stream"
 
 RAW_PREFIX = "/raw/"
 RAW_ENCODING = "limphome-packets"
+TENSOR_PREFIX = "/tensors/"
+TENSOR_ENCODING = "limphome-tensor"
 TICKS_TOPIC = "/ticks"
 EVENTS_TOPIC = "/events"
 PREDICTIONS_TOPIC = "/predictions"
@@ -25,6 +29,7 @@ HEALTH_TOPIC = "/health"
 HOST_TOPIC = "/host"
 TICKS_CHANNEL = 1
 
+_TIME_BYTES = 8
 _PACKET = np.dtype([("t_ns", "<i8"), ("id", "<u4"), ("length", "<u4")])
 
 
@@ -34,7 +39,14 @@ def topics_of(rig: Rig) -> list[str]:
     That is fixed, so losing their records loses nothing else.
     """
     raw = (RAW_PREFIX + link for link in rig.links)
-    return [TICKS_TOPIC, EVENTS_TOPIC, PREDICTIONS_TOPIC, HEALTH_TOPIC, HOST_TOPIC, *raw]
+    tensors = (TENSOR_PREFIX + target.name for target in rig.targets_of(TensorTarget))
+    return [TICKS_TOPIC, EVENTS_TOPIC, PREDICTIONS_TOPIC, HEALTH_TOPIC, HOST_TOPIC, *raw, *tensors]
+
+
+def encoding_of(topic: str) -> str:
+    if topic.startswith(RAW_PREFIX):
+        return RAW_ENCODING
+    return TENSOR_ENCODING if topic.startswith(TENSOR_PREFIX) else "json"
 
 
 class ModelFacts(msgspec.Struct, frozen=True):
@@ -95,7 +107,24 @@ class _WithoutNulls(Prediction, omit_defaults=True):
 
 
 def encode_prediction(prediction: Prediction) -> bytes:
-    return msgspec.json.encode(_WithoutNulls(*msgspec.structs.astuple(prediction)))
+    fields = msgspec.structs.asdict(prediction)
+    fields["targets"] = {
+        name: {
+            key: value for key, value in msgspec.to_builtins(answer).items() if value is not None
+        }
+        for name, answer in prediction.targets.items()
+    }
+    return msgspec.json.encode(_WithoutNulls(**fields))
+
+
+def encode_tensor(t_ns: int, value: Floats) -> bytes:
+    return t_ns.to_bytes(_TIME_BYTES, "little", signed=True) + value.astype("<f4").tobytes()
+
+
+def decode_tensor(message: bytes, shape: tuple[int, ...]) -> tuple[int, Floats]:
+    """Return its tick's time and its value. Raises ValueError if it has another size."""
+    t_ns = int.from_bytes(message[:_TIME_BYTES], "little", signed=True)
+    return t_ns, np.frombuffer(message, "<f4", offset=_TIME_BYTES).reshape(shape)
 
 
 def events_of(step: Step, buses: Iterable[str]) -> list[Event]:

@@ -1,17 +1,18 @@
 """JSON Schemas for a recording's channels, with one type a field, as Foxglove needs."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
 from msgspec import inspect
 
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Answer, Prediction
 from limphome.runtime.recording import records
 from limphome.runtime.rig.spec import Rig
 
 _PLAIN = {inspect.BoolType: "boolean", inspect.IntType: "integer", inspect.FloatType: "number"}
 
 
-def schemas_of(rig: Rig) -> dict[str, dict[str, object]]:
+def schemas_of(rig: Rig) -> dict[str, dict[str, Any]]:
     """Return the schema of each topic that holds JSON."""
     sensors = rig.sensor_names
     keys = {
@@ -26,12 +27,22 @@ def schemas_of(rig: Rig) -> dict[str, dict[str, object]]:
         records.HEALTH_TOPIC: dict[str, records.SensorHealth],
         records.HOST_TOPIC: records.HostState,
     }
-    return {topic: _schema(inspect.type_info(kind), sensors, keys) for topic, kind in kinds.items()}
+    schemas = {
+        topic: _schema(inspect.type_info(kind), sensors, keys) for topic, kind in kinds.items()
+    }
+    answers = {
+        info.tag: _schema(info, (), {})
+        for info in map(inspect.type_info, get_args(Answer))
+        if isinstance(info, inspect.StructType)
+    }
+    targets = {target.name: answers[target.kind] for target in rig.named_targets}
+    schemas[records.PREDICTIONS_TOPIC]["properties"]["targets"]["properties"] = targets
+    return schemas
 
 
 def _schema(
     kind: inspect.Type, own_keys: Sequence[str], keys: Mapping[str, Sequence[str]]
-) -> dict[str, object]:
+) -> dict[str, Any]:
     match kind:
         case inspect.UnionType():  # with None, which is left out
             return _schema(kind.types[0], own_keys, keys)
@@ -47,5 +58,6 @@ def _schema(
                 field.name: _schema(field.type, keys.get(field.name, ()), keys)
                 for field in kind.fields
             }
-            return {"type": "object", "properties": fields}
+            tag = {kind.tag_field: {"type": "string"}} if kind.tag_field else {}
+            return {"type": "object", "properties": tag | fields}
     return {"type": _PLAIN.get(type(kind), "string")}

@@ -12,7 +12,7 @@ from limphome.runtime.recording import records
 from limphome.runtime.recording.backlog import Entry
 from limphome.runtime.recording.records import Header
 from limphome.runtime.recording.schemas import schemas_of
-from limphome.runtime.rig.spec import Rig
+from limphome.runtime.rig.spec import RIG_FILE, Rig
 
 SEGMENT_NS = 300 * SECOND
 SEGMENT_BYTES = 256 * 2**20
@@ -32,6 +32,8 @@ class Segment:
         self.path = path
         self._file = path.open("xb")
         self._attachments = {records.HEADER_NAME: msgspec.json.encode(header), **rig.files}
+        # A reader stops at a damaged one. With the rig's own file last, it cannot miss that it has.
+        self._attachments[RIG_FILE] = self._attachments.pop(RIG_FILE)
         self._is_copied = False
         self._first_ns: int | None = None
         self._chunk_ns = self._chunk_bytes = 0
@@ -56,9 +58,7 @@ class Segment:
             for topic, schema in schemas_of(rig).items()
         }
         self._channels = {
-            topic: mcap.register_channel(
-                topic, "json" if topic in schemas else records.RAW_ENCODING, schemas.get(topic, 0)
-            )
+            topic: mcap.register_channel(topic, records.encoding_of(topic), schemas.get(topic, 0))
             for topic in records.topics_of(rig)
         }
         self.sync()
@@ -88,6 +88,8 @@ class Segment:
                 self._end_chunk()
         for message in entry.messages:
             self._put(*message)
+        for target, content in entry.tensors.items():
+            self._put(records.TENSOR_PREFIX + target, t_ns, content)
         self._put(records.TICKS_TOPIC, t_ns, msgspec.json.encode(entry.tick))
         self._chunk_ns += t_ns - entry.tick.since_ns
         if self._chunk_bytes >= CHUNK_BYTES or self._chunk_ns >= CHUNK_NS:

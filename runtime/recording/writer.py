@@ -13,6 +13,7 @@ from limphome.runtime.common.files import printable
 from limphome.runtime.common.ticks import Tick
 from limphome.runtime.common.types import MILLISECOND, SECOND
 from limphome.runtime.errors import InputError, cause_of
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.recording import records
 from limphome.runtime.recording.array_budget import BUDGET_KEY, SOME_ARRAYS, Budget
 from limphome.runtime.recording.backlog import (
@@ -24,7 +25,7 @@ from limphome.runtime.recording.backlog import (
     Backlog,
     Entry,
 )
-from limphome.runtime.recording.records import Event, Header, TickRecord
+from limphome.runtime.recording.records import Event, Header, TickRecord, encode_prediction
 from limphome.runtime.recording.room import MB, RoomMaker
 from limphome.runtime.recording.segment import Segment
 from limphome.runtime.recording.storage import FolderLock, Storage, segment_name
@@ -44,7 +45,7 @@ class DiskState:
     cause: str
     free_mb: float | None
     synced_s: float  # on the drive's clock
-    over_budget: tuple[str, ...] = ()  # the sensors whose arrays are being left out
+    over_budget: tuple[str, ...] = ()  # the sensors and targets whose arrays are being left out
 
 
 class _Disk:
@@ -92,7 +93,8 @@ class _Disk:
             if keeps != NOTHING or entry.tick.last:
                 entry.tick.gap = cause or self._lost_to or entry.tick.gap
                 self._lost_to = ""
-                entry.packets = entry.packets if keeps == EVERYTHING else {}
+                if keeps != EVERYTHING:
+                    entry.drop_raw_data()
                 self._write(entry)
         if self._segment:
             (self._segment.close if closing else self._segment.sync)()
@@ -198,7 +200,11 @@ class Recorder:
         return events
 
     def add(
-        self, tick: Tick, events: Sequence[Event], messages: Sequence[tuple[str, bytes]]
+        self,
+        tick: Tick,
+        events: Sequence[Event],
+        messages: Sequence[tuple[str, bytes]],
+        prediction: Prediction | None = None,
     ) -> None:
         block = tick.block
         consumed = {link: len(packets) for link, packets in block.packets.items()}
@@ -213,8 +219,13 @@ class Recorder:
             last=tick.last,
         )
         timed = [(records.EVENTS_TOPIC, event.t_ns, msgspec.json.encode(event)) for event in events]
+        packets = self._budget.apply(block.packets)
+        tensors = {}
+        if prediction:
+            timed.append((records.PREDICTIONS_TOPIC, block.until_ns, encode_prediction(prediction)))
+            tensors = self._budget.tensors_of(block.until_ns, prediction)
         timed += [(topic, block.until_ns, content) for topic, content in messages]
-        self._backlog.put(Entry(record, self._budget.apply(block.packets), timed))
+        self._backlog.put(Entry(record, packets, timed, tensors))
         self._since_ns = block.until_ns
         for event in block.link_events:
             self._down = [link for link in self._down if link != event.link] + [event.link] * (

@@ -4,52 +4,62 @@ import logging
 import math
 import re
 from collections.abc import Callable, Mapping
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import tomli_w
 
+from limphome.runtime.blocks import EXTENDED_FLAG, ID_MASK
 from limphome.runtime.common.files import read_bounded
 from limphome.runtime.common.toml_table import TomlTable
-from limphome.runtime.common.types import FOREVER, SECOND, PathLike
+from limphome.runtime.common.types import FOREVER, PathLike
 from limphome.runtime.errors import InputError, check_version
+from limphome.runtime.rig.feeds import FrozenLimit, Sensor
+from limphome.runtime.rig.limits import LIMITS_FILE, decode_limits
 from limphome.runtime.rig.parse_links import (
     ARRAY_KEYS,
+    MAX_STANDARD_ID,
     RATE_RANGE_HZ,
     SPAN_RANGE_S,
     LinkParser,
     frame_id_in,
     frame_of,
-    optional_timeout_ns,
     timeout_ns,
 )
+from limphome.runtime.rig.parse_targets import parse_targets
+from limphome.runtime.rig.parse_watched import WatchedParser
 from limphome.runtime.rig.spec import (
     MAX_OUTPUT_CLASSES,
     OUTPUT_MESSAGE,
     RIG_FILE,
     CanLink,
-    FrozenLimit,
     Link,
     Output,
     PushLink,
-    Reference,
-    Regime,
     Rig,
-    Sensor,
 )
+from limphome.runtime.rig.targets import ClassTarget, Target
 
 log = logging.getLogger(__name__)
 
-RIG_VERSION = 1
+RIG_VERSION = 2  # version 1 has no [targets]
 
 MAX_RIG_MB = 1
 MAX_DBC_MB = 32
 MAX_SENSORS = 32
 MAX_WINDOW_VALUES = 1_000_000
 
-UNKNOWN_RATE_TIMEOUT_NS = SECOND
-CODE_TOLERANCE = 0.01
+TOP_KEYS = (
+    "version",
+    "task",
+    "targets",
+    "links",
+    "sensors",
+    "regimes",
+    "reference",
+    "output",
+    "played_faults",
+)
 SENSOR_KEYS = (
     "link",
     "rate_hz",
@@ -61,9 +71,8 @@ SENSOR_KEYS = (
     "frozen_s",
     "frozen_at_zero",
 )
-WATCHED_KEYS = ("link", "signal", "rate_hz", "timeout_s")
 
-# Links and sensors lend their names to files and graph inputs.
+# Links, sensors and targets lend their names to files and to a graph's tensors.
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 
 
@@ -101,7 +110,10 @@ def stored_rig(files: Mapping[str, bytes], where: str) -> Rig:
             raise InputError(f"{where} is damaged: it lacks {name}.")
         return files[name]
 
-    return _Parser(TomlTable.parse(f"{where}: {RIG_FILE}", read(RIG_FILE)), read).rig()
+    rig = _Parser(TomlTable.parse(f"{where}: {RIG_FILE}", read(RIG_FILE)), read).rig()
+    if LIMITS_FILE in files:
+        return rig.with_limits(decode_limits(files[LIMITS_FILE], where))
+    return rig
 
 
 class _Parser:
@@ -112,18 +124,12 @@ class _Parser:
 
     def rig(self) -> Rig:
         top = self._top
-        top.allow(
-            "version", "task", "links", "sensors", "regimes", "reference", "output", "played_faults"
-        )
-        check_version(top.file, int(top.number("version", 1, 1e6, RIG_VERSION)), RIG_VERSION)
+        top.allow(*TOP_KEYS)
+        check_version(top.file, int(top.number("version", 1, 1e6, 1)), RIG_VERSION)
         task = top.section("task")
         task.allow("classes", "window_s", "tick_hz", "accuracy_floor")
-        classes = task.names("classes")
-        if len(classes) < 2:
-            task.fail("classes", "a task needs at least two classes.")
         window_s = task.number("window_s", *SPAN_RANGE_S)
         tick_hz = task.number("tick_hz", 0.1, 1000)
-        floor = task.number("accuracy_floor", 0, 1, 0)
         for name, section in self._named("links").items():
             self._links[name] = self._link_parser.link(name, section)
         sections = self._named("sensors")
@@ -133,23 +139,17 @@ class _Parser:
                 f"expected 1 to {MAX_SENSORS} [sensors.NAME] tables, found {len(sections)}.",
             )
         sensors = tuple(self._sensor(name, section, window_s) for name, section in sections.items())
-        regimes = tuple(self._regime(*named, sensors) for named in self._named("regimes").items())
-        files = {
-            **self._link_parser.files,
-            RIG_FILE: tomli_w.dumps({"version": RIG_VERSION, **top.values}).encode(),
-        }
-        reference = (
-            self._reference(top.section("reference"), sensors, classes)
-            if "reference" in top
-            else None
-        )
+        watched = WatchedParser(self._link_parser, self._links, sensors)
+        regimes = tuple(watched.regime(*named) for named in self._named("regimes").items())
+        targets = parse_targets(top, self._named("targets"), watched)
+        # The oldest version that holds it, so that an older release reads what it can.
+        document = {**top.values, "version": RIG_VERSION if "targets" in top else 1}
+        files = {**self._link_parser.files, RIG_FILE: tomli_w.dumps(document).encode()}
         played = tuple(map(str, top.get("played_faults", list, [])))
-        output = self._output(top.section("output"), classes) if "output" in top else None
-        return Rig(
-            classes, tick_hz, self._links, sensors, regimes, files, floor, reference, played, output
-        )
+        output = self._output(top.section("output"), targets) if "output" in top else None
+        return Rig(targets, tick_hz, self._links, sensors, regimes, files, played, output)
 
-    def _output(self, section: TomlTable, classes: tuple[str, ...]) -> Output:
+    def _output(self, section: TomlTable, targets: tuple[Target, ...]) -> Output:
         section.allow("link", "id")
         link = self._links[section.choice("link", self._links)]
         frame_id = frame_id_in(section)
@@ -158,13 +158,22 @@ class _Parser:
                 "link",
                 f"predictions need a CAN link with listen_only = false, and {link.name} is none.",
             )
-        if len(classes) > MAX_OUTPUT_CLASSES:
-            section.fail("link", f"the message has room for {MAX_OUTPUT_CLASSES} classes.")
+        for target in targets:
+            if isinstance(target, ClassTarget) and len(target.classes) > MAX_OUTPUT_CLASSES:
+                section.fail("link", f"the message has room for {MAX_OUTPUT_CLASSES} classes.")
+        further = sum(not target.short for target in targets)
+        highest = EXTENDED_FLAG | ID_MASK if frame_id & EXTENDED_FLAG else MAX_STANDARD_ID
+        if frame_id + further > highest:
+            section.fail("id", f"the targets need the {further} IDs after it, so choose a lower.")
+        frame_ids = frame_id + np.arange(1 + further)
         for message in {signal.message for signal in link.signals.values()}:
-            if message.name != OUTPUT_MESSAGE and message.matches(np.array([frame_id]))[0]:
+            taken = message.matches(frame_ids)
+            if taken.any() and not message.name.startswith(OUTPUT_MESSAGE):
+                which = "it" if taken[0] else f"a target's {frame_ids[taken][0] & ID_MASK:#x}"
                 section.fail(
                     "id",
-                    f"the vehicle would take it for {message.name}, which has this ID in the DBC.",
+                    f"the vehicle would take {which} for {message.name}, which has this ID in "
+                    "the DBC.",
                 )
         return Output(link.name, frame_id)
 
@@ -231,74 +240,6 @@ class _Parser:
         return Sensor(
             name, link.name, signals, timeouts, rate_hz, rows, frame, frozen_limit, ranges=ranges
         )
-
-    def _regime(self, name: str, section: TomlTable, sensors: tuple[Sensor, ...]) -> Regime:
-        section.allow(*WATCHED_KEYS, "edges", "names")
-        return Regime(
-            name, *self._watched(section, sensors), *_bands(section, section.names("names"))
-        )
-
-    def _reference(
-        self, section: TomlTable, sensors: tuple[Sensor, ...], classes: tuple[str, ...]
-    ) -> Reference:
-        section.allow(*WATCHED_KEYS, *(["values"] if "values" in section else ["edges", "names"]))
-        if "edges" in section:
-            edges, bands = _bands(section, tuple(map(str, section.get("names", list))))
-            for name in filter(None, bands):
-                section.one_of("names", name, classes, "class")
-        else:
-            edges, bands = _coded_bands(section, classes)
-        return Reference("reference", *self._watched(section, sensors), edges, bands)
-
-    def _watched(
-        self, section: TomlTable, sensors: tuple[Sensor, ...]
-    ) -> tuple[str, tuple[str], tuple[int]]:
-        """Return the link, signal and timeout of a signal that the model need not see."""
-        link = self._links[section.choice("link", self._links)]
-        signal = section.get("signal", str)
-        self._link_parser.check_signal(section, "signal", link, signal)
-        shared = [
-            timeout
-            for sensor in sensors
-            for other, timeout in zip(sensor.signals, sensor.timeouts_ns, strict=True)
-            if sensor.link == link.name and link.message_of(other) == link.message_of(signal)
-        ]
-        timeout = (
-            optional_timeout_ns(section)
-            or self._link_parser.own_timeout_ns(link, signal)
-            or max(shared, default=UNKNOWN_RATE_TIMEOUT_NS)
-        )
-        return link.name, (signal,), (timeout,)
-
-
-def _bands(section: TomlTable, names: tuple[str, ...]) -> tuple[tuple[float, ...], tuple[str, ...]]:
-    edges = section.get("edges", list)
-    if not all(type(edge) in (int, float) for edge in edges) or not all(
-        low < high for low, high in pairwise([-math.inf, *edges])
-    ):
-        section.fail("edges", f"expected numbers in rising order, found {edges!r}.")
-    if len(names) != len(edges) + 1:
-        section.fail(
-            "names", f"{len(edges)} edges make {len(edges) + 1} bands, but {len(names)} are named."
-        )
-    return tuple(map(float, edges)), names
-
-
-def _coded_bands(
-    section: TomlTable, classes: tuple[str, ...]
-) -> tuple[tuple[float, ...], tuple[str, ...]]:
-    """Return a band around each number that stands for a class, and empty bands between."""
-    codes: dict[int, str] = {}
-    for name, listed in section.get("values", dict).items():
-        section.one_of("values", name, classes, "class")
-        for code in listed if isinstance(listed, list) else [listed]:
-            if type(code) is not int or codes.setdefault(code, name) != name:
-                section.fail(
-                    f"values.{name}",
-                    f"expected whole numbers that no other class has, found {listed!r}.",
-                )
-    edges = tuple(code + side * CODE_TOLERANCE for code in sorted(codes) for side in (-1, 1))
-    return edges, ("", *(name for code in sorted(codes) for name in (codes[code], "")))
 
 
 def _ranges(section: TomlTable, signals: tuple[str, ...]) -> tuple[tuple[float, float], ...]:

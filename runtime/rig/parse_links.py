@@ -51,6 +51,10 @@ def frame_id_in(section: TomlTable) -> int:
     return number | EXTENDED_FLAG * (number > MAX_STANDARD_ID)
 
 
+def bytes_per_minute_in(section: TomlTable) -> float:
+    return section.number("record_mb_per_minute", 0, math.inf, RECORD_MB_PER_MINUTE) * 2**20
+
+
 def frame_of(section: TomlTable) -> tuple[int, ...]:
     frame = section.get("shape", list, [])
     if not all(type(size) is int and size > 0 for size in frame):
@@ -147,7 +151,7 @@ class LinkParser:
             names = own.numbered_names("signals") if "signals" in own else (sensor,)
             shape = frame_of(own) or (len(names),)
             dtype = "float64" if "signals" in own else "float32"
-            budget = own.number("record_mb_per_minute", 0, math.inf, RECORD_MB_PER_MINUTE) * 2**20
+            budget = bytes_per_minute_in(own)
             fill = own.number("fill", -1e30, 1e30) if "fill" in own else None
             dtype = own.choice("dtype", DTYPES, dtype)
             field = own.get("field", str, "data")

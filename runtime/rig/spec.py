@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
-
-import tomli
-import tomli_w
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from limphome.runtime.decoders.array import Array
 from limphome.runtime.decoders.can.checks import Checks
 from limphome.runtime.decoders.can.dbc import Signal
+from limphome.runtime.rig.feeds import Feed, Regime, Sensor
+from limphome.runtime.rig.limits import LIMITS_FILE, SensorLimits, encode_limits
+from limphome.runtime.rig.targets import ClassTarget, Target
 
 if TYPE_CHECKING:
     from limphome.runtime.decoders.base import SerialProtocol
 
+T = TypeVar("T", bound=Target)
+
 RIG_FILE = "rig.toml"
-UNLABELLED = -1
 
 
 @dataclass(frozen=True)
@@ -92,100 +92,37 @@ Link = SerialLink | CanLink | PushLink
 
 
 @dataclass(frozen=True)
-class Feed:
-    """Some signals of one link, and how long each stays valid."""
-
-    name: str
-    link: str
-    signals: tuple[str, ...]
-    timeouts_ns: tuple[int, ...]
-    # A range for each signal, or nothing if no signal has one.
-    ranges: tuple[tuple[float, float], ...] = field(default=(), kw_only=True)
-
-    @property
-    def width(self) -> int:
-        """How many values a row has."""
-        return len(self.signals)
-
-    @property
-    def key(self) -> str:
-        """A name that is unique among sensors and regimes together."""
-        return self.name
-
-
-@dataclass(frozen=True)
-class FrozenLimit:
-    """How long a sensor may repeat one row before it counts as frozen."""
-
-    seconds: float
-    at_zero: bool = True  # whether a row of zeros can be frozen too
-
-
-@dataclass(frozen=True)
-class Sensor(Feed):
-    rate_hz: float
-    window_rows: int
-    # How the signals of a row are laid out, for a camera and the like.
-    row_shape: tuple[int, ...] = ()
-    frozen_limit: FrozenLimit | None = None  # None until the rig sets it, or it is learned
-
-    @property
-    def width(self) -> int:
-        return math.prod(self.row_shape) if self.row_shape else len(self.signals)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """The shape of one window: signals by rows, oldest row first."""
-        return self.width, self.window_rows
-
-    @property
-    def input_shape(self) -> tuple[int, ...]:
-        """The shape in which a model is given one window."""
-        if not self.row_shape:
-            return self.shape
-        return self.row_shape if self.window_rows == 1 else (*self.row_shape, self.window_rows)
-
-
-@dataclass(frozen=True)
-class Regime(Feed):
-    edges: tuple[float, ...]
-    bands: tuple[str, ...]
-
-    @property
-    def key(self) -> str:
-        return f"regimes.{self.name}"
-
-
-@dataclass(frozen=True)
-class Reference(Regime):
-    """A signal that tells the true class. Each band is named after its class, or empty."""
-
-    @property
-    def key(self) -> str:
-        return "reference.signal"
-
-
-@dataclass(frozen=True)
 class Output:
-    """The CAN message that carries each prediction."""
+    """The CAN messages that carry each prediction."""
 
     link: str
-    frame_id: int
+    frame_id: int  # of the first; each of the rig's `named_targets` has the next
 
 
 @dataclass(frozen=True)
 class Rig:
-    classes: tuple[str, ...]
+    targets: tuple[Target, ...]
     tick_hz: float
     links: Mapping[str, Link]
     sensors: tuple[Sensor, ...]
     regimes: tuple[Regime, ...]
-    # The rig file and its DBCs, ready to be stored side by side.
+    # The rig file, its DBCs and any learned limits, ready to be stored side by side.
     files: Mapping[str, bytes] = field(repr=False)
-    accuracy_floor: float = 0.0  # a subset that is expected below it gives no answer
-    reference: Reference | None = None
     played_faults: tuple[str, ...] = ()  # in the rig of a bench test, what the player injects
     output: Output | None = None
+
+    def targets_of(self, kind: type[T]) -> list[T]:
+        return [target for target in self.targets if isinstance(target, kind)]
+
+    @property
+    def named_targets(self) -> list[Target]:
+        """Those under `[targets]`."""
+        return [target for target in self.targets if not target.short]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """Those of the first class target, if there is one."""
+        return next((target.classes for target in self.targets_of(ClassTarget)), ())
 
     @property
     def sensor_names(self) -> tuple[str, ...]:
@@ -193,7 +130,8 @@ class Rig:
 
     @property
     def feeds(self) -> tuple[Feed, ...]:
-        return (*self.sensors, *self.regimes, *filter(None, [self.reference]))
+        references = (target.reference for target in self.targets if target.reference)
+        return (*self.sensors, *self.regimes, *references)
 
     def signals_on(self, link: str) -> tuple[str, ...]:
         """Return the signals of a link that a sensor or regime uses."""
@@ -209,19 +147,18 @@ class Rig:
             grouped[message] = (*grouped.get(message, ()), signal)
         return grouped
 
-    def with_frozen_limits(self, limits: Iterable[FrozenLimit | None]) -> Rig:
-        """Return the rig with these limits for the sensors that have none, in its file too."""
-        document = tomli.loads(self.files[RIG_FILE].decode())
-        sensors = []
-        for sensor, limit in zip(self.sensors, limits, strict=True):
-            if limit and not sensor.frozen_limit:
-                document["sensors"][sensor.name] |= {
-                    "frozen_s": limit.seconds,
-                    "frozen_at_zero": limit.at_zero,
-                }
-            sensors.append(dataclasses.replace(sensor, frozen_limit=sensor.frozen_limit or limit))
-        files = {**self.files, RIG_FILE: tomli_w.dumps(document).encode()}
-        return dataclasses.replace(self, sensors=tuple(sensors), files=files)
+    def with_limits(self, learned: Mapping[str, SensorLimits]) -> Rig:
+        """Return the rig with these limits, by sensor, where it has none of its own."""
+        sensors = tuple(
+            learned.get(sensor.name, SensorLimits()).filled_into(sensor) for sensor in self.sensors
+        )
+        rig = dataclasses.replace(self, sensors=sensors)
+        files = {**self.files, LIMITS_FILE: encode_limits(rig.limits)}
+        return dataclasses.replace(rig, files=files)
+
+    @property
+    def limits(self) -> dict[str, SensorLimits]:
+        return {sensor.name: SensorLimits.of(sensor) for sensor in self.sensors}
 
     def model_difference(self, other: Rig) -> str | None:
         """Say how `other` departs from what a model made for this rig needs, if it does."""
@@ -232,11 +169,16 @@ class Rig:
                 return f"{key} is {theirs[key]}, and the model was made for {value}"
         return None
 
+    def target_facts(self) -> dict[str, object]:
+        """Return what two models must share to answer the same question."""
+        facts: dict[str, object] = {"task.classes": "not given"}
+        facts["targets"] = sorted(target.name for target in self.named_targets)
+        for target in self.targets:
+            facts["task.classes" if target.short else f"targets.{target.name}"] = target.description
+        return facts
+
     def _model_facts(self) -> dict[str, object]:
-        facts: dict[str, object] = {
-            "task.classes": list(self.classes),
-            "sensors": list(self.sensor_names),
-        }
+        facts: dict[str, object] = {**self.target_facts(), "sensors": list(self.sensor_names)}
         for sensor in self.sensors:
             facts[f"sensors.{sensor.name}.signals"] = list(sensor.signals)
             facts[f"sensors.{sensor.name}.rate_hz"] = sensor.rate_hz

@@ -3,10 +3,29 @@ import numpy as np
 import pytest
 from sklearn.metrics import log_loss
 
-from limphome.calibration.fit import fit_subset
-from limphome.calibration.metrics import Answers, scores_of, sums_of
-from limphome.calibration.scaling import fit_temperature
-from limphome.runtime.inference.confidence import Calibration, Confidence, label_sets, softmax
+from limphome.calibration.kinds.classes import ClassFitter
+from limphome.calibration.kinds.scaling import fit_temperature
+from limphome.calibration.kinds.table import assessor_of
+from limphome.calibration.metrics import Truth
+from limphome.runtime.inference.calibration import Calibration
+from limphome.runtime.inference.kinds.base import Estimates
+from limphome.runtime.inference.kinds.classes import ClassAnswerer, ClassFits, label_sets, softmax
+from limphome.runtime.rig.targets import ClassTarget
+
+
+def target_of(count):
+    return ClassTarget(name="class", short=True, classes=tuple("abcde"[:count]))
+
+
+def fit_subset(sensors, logits, labels, coverage=0.9):
+    fitter = ClassFitter(target_of(logits.shape[1]))
+    return fitter.fit(sensors, logits, labels.astype(float), coverage)
+
+
+def scores_of(probs, in_set, labels):
+    assessor = assessor_of(ClassAnswerer(target_of(probs.shape[1]), "a", ClassFits([]), 0.9))
+    outcomes = assessor.outcomes(Estimates(probs, in_set), Truth(np.array(labels, float)))
+    return assessor.scores(assessor.sums(outcomes)[0])
 
 
 def drawn(count, temperature, seed):
@@ -58,7 +77,9 @@ def uneven(count, seed, signal):
 def answers_of(fit, logits):
     """Apply a fit as a bundle does, after a trip through JSON."""
     stored = msgspec.json.decode(msgspec.json.encode(Calibration(0.9, [], [fit])), type=Calibration)
-    return Confidence(stored, "a").apply(np.ones(len(logits), int), logits.astype(np.float32))
+    target = target_of(logits.shape[1])
+    answerer = ClassAnswerer(target, "a", stored.fits_of(target), 0.9)
+    return answerer.estimate(np.ones(len(logits), int), logits.astype(np.float32))
 
 
 @pytest.mark.parametrize("scale", SCALES)
@@ -98,7 +119,7 @@ def test_knowledge_that_no_temperature_can_bring_out_gives_the_true_probabilitie
     fit = fit_subset(["a"], (scale * (logits + offsets)).astype(np.float32), labels)
     logits, labels, truth = uneven(8000, 1, signal)
     probs, in_set = answers_of(fit, scale * (logits + offsets))
-    scores = scores_of(sums_of(Answers.of(probs, in_set), labels)[0])
+    scores = scores_of(probs, in_set, labels)
     assert np.abs(probs - truth).mean() < 0.01
     assert (scores.accuracy, scores.confidence) == pytest.approx(
         (fit.accuracy, fit.accuracy), abs=0.02
@@ -137,7 +158,7 @@ def test_the_scores_of_a_case_worked_by_hand():
     # The first two share the top bin: 97.5% sure and 50% right. The third is 60% sure and right.
     # The last two have no answer and no label.
     probs = np.array([[1.0, 0.0], [0.95, 0.05], [0.4, 0.6], [np.nan, np.nan], [0.2, 0.8]])
-    scores = scores_of(sums_of(Answers.of(probs, probs > 0.3), np.array([0, 1, 1, 0, -1]))[0])
+    scores = scores_of(probs, probs > 0.3, [0, 1, 1, 0, np.nan])
     assert (scores.windows, scores.accuracy, scores.coverage, scores.label_set_size) == (
         3,
         2 / 3,

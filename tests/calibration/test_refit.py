@@ -123,26 +123,18 @@ def test_a_subset_that_is_expected_below_the_rigs_floor_gives_no_answer(planted,
     assert (found.checks[0].name, found.checks[0].limit, found.passed) == ("floor", 0.84, True)
 
 
-def test_a_sensor_that_misleads_in_the_field_gets_the_shares_and_a_format_that_old_readers_refuse(
-    planted, copy, tmp_path, caplog
-):
+def test_a_sensor_that_misleads_in_the_field_gets_the_shares(planted, copy, tmp_path, caplog):
     def reversed_c(values, sign, noise, _):
         values[:, 2] *= -1
 
     bundle = copy(planted.sound)
     field = write_drives(tmp_path, 7, 4, change=reversed_c)
-    assert load_bundle(bundle).manifest.version == 1
     assert "shares" not in (bundle / "calibration.json").read_text()
     calibrate(bundle, field)
-    assert load_bundle(bundle).manifest.version == 2
     assert "will answer with the classes' shares: a+c, b+c, c." in caplog.text
     last = list(replay(bundle, field[0], faults=["a:drop", "b:drop"]))[-1]
     assert last.probs == pytest.approx([0.5, 0.5], abs=0.01)
     assert sorted(last.label_set) == ["down", "up"]
 
     calibrate(bundle, planted.drives[:4])
-    assert load_bundle(bundle).calibration.plain
-    undo_calibration(bundle)
-    assert load_bundle(bundle).manifest.version == 2
-    undo_calibration(bundle)
-    assert load_bundle(bundle).manifest.version == 1
+    assert all(fit.plain for fit in load_bundle(bundle).calibration.subsets)

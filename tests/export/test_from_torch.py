@@ -7,6 +7,7 @@ import pytest
 import tomli
 import tomli_w
 import torch
+from onnx import numpy_helper
 from torch import nn
 
 from limphome.calibration import audit
@@ -69,9 +70,14 @@ def test_a_bundle_holds_no_path_of_the_machine_that_made_it(bundle):
 
 def test_a_graph_that_differs_from_pytorch_leaves_no_bundle(bare_checkpoint, tmp_path, monkeypatch):
     fold = subgraphs.subset_graph
-    monkeypatch.setattr(
-        subgraphs, "subset_graph", lambda masked, rig, subset: fold(masked, rig, subset | 0b100)
-    )
+
+    def fold_wrongly(*arguments):
+        model = fold(*arguments)
+        weights = max(model.graph.initializer, key=lambda tensor: tensor.ByteSize())
+        weights.CopyFrom(numpy_helper.from_array(-numpy_helper.to_array(weights), weights.name))
+        return model
+
+    monkeypatch.setattr(subgraphs, "subset_graph", fold_wrongly)
     with pytest.raises(CheckError, match="does not give the model's known outputs"):
         export(bare_checkpoint, tmp_path / "out", subsets=[["imu"]])
     assert list(tmp_path.iterdir()) == []

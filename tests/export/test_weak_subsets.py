@@ -11,7 +11,8 @@ from limphome.calibration import audit
 from limphome.export import Recipe, export, export_model, from_torch, train
 from limphome.export.reference import checkpoint
 from limphome.runtime import CheckError, load_dataset, replay
-from limphome.runtime.inference.confidence import Calibration, SubsetFit
+from limphome.runtime.inference.calibration import Calibration
+from limphome.runtime.inference.kinds.classes import SubsetFit
 from support.planted import Bayes, write_drives, write_rig
 
 UP_SHARE = 0.75
@@ -111,7 +112,7 @@ def test_an_old_checkpoint_keeps_its_fits_and_export_says_which_are_wrong(
     bare_checkpoint, tmp_path, monkeypatch, caplog
 ):
     old = checkpoint.load_checkpoint(bare_checkpoint)
-    old.held_out.logits[old.held_out.subsets.index(0b100)] *= -1
+    old.held_out.outputs["logits"][old.held_out.subsets.index(0b100)] *= -1
     fits = [SubsetFit(fit.sensors, 200, 0.1, 0.5, fit.windows) for fit in old.calibration.subsets]
     old = dataclasses.replace(old, calibration=Calibration(0.9, [], fits))
     with monkeypatch.context() as patch:

@@ -6,6 +6,16 @@ import sys
 COMMAND = [sys.executable, "-m", "limphome.tools"]
 
 
+def without(*modules):
+    """Return the command as it is where these modules are not installed."""
+    hide = f"import sys; sys.modules.update(dict.fromkeys({modules}))"
+    return [
+        sys.executable,
+        "-c",
+        f"{hide}; from limphome.tools.cli.main import main; sys.exit(main())",
+    ]
+
+
 def limphome(*arguments, status=0, command=COMMAND, **options):
     done = subprocess.run(
         [*command, *map(str, arguments)], capture_output=True, text=True, timeout=500, **options

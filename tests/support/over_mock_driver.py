@@ -55,7 +55,8 @@ def ticks(gpu, bundle, mode):
     found["selftest"] = result.passed and result.share_of_plain_loop > 0 and sorted(result.memory)
     with TensorRtBackend(bundle, mapped=False) as backend:
         found["other thread"] = (
-            in_new_thread(backend.infer, 1, window).tolist() == backend.infer(1, window).tolist()
+            in_new_thread(backend.infer, 1, window)["logits"].tolist()
+            == backend.infer(1, window)["logits"].tolist()
         )
     with open_for_run(bundle) as backend:
         ctypes.c_int.in_dll(driver, "mock_broken").value = 1

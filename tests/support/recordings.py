@@ -19,6 +19,7 @@ from support.rigs import MS
 LEFT_OUT = dict.fromkeys(("label", "confidence", "probs", "no_answer", "truth")) | {
     "label_set": [],
     "regimes": {},
+    "targets": {},
 }
 
 

@@ -200,14 +200,17 @@ def tensorrt_module(gpu):
                 if scratch:
                     gpu.at(*scratch)[:] = 0xFF
                 inputs = {each.name: tensor(each.name) for each in session.get_inputs()}
-                (logits,) = session.run(None, inputs)
-                tensor("logits")[...] = gpu.spoil(logits) if gpu.spoil else logits
+                for output, values in zip(
+                    session.get_outputs(), session.run(None, inputs), strict=True
+                ):
+                    tensor(output.name)[...] = gpu.spoil(values) if gpu.spoil else values
                 gpu.executed.append(sorted(inputs))
 
             if "execute_async_v3" in gpu.failing:
                 return False
             reads = [spans[each.name] for each in session.get_inputs()]
-            writes = [scratch, spans["logits"]] if scratch else [spans["logits"]]
+            writes = [spans[output.name] for output in session.get_outputs()]
+            writes += [scratch] if scratch else []
             return gpu.launch(stream_handle, execute, reads, writes)
 
     return module_of("tensorrt", locals())

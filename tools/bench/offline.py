@@ -23,7 +23,7 @@ from limphome.runtime.core.windows import Windows
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.inference.backends.selection import open_backend
 from limphome.runtime.inference.bundle import input_name
-from limphome.runtime.inference.confidence import softmax
+from limphome.runtime.inference.kinds.classes import softmax
 from limphome.runtime.inference.predictor import Predictor
 from limphome.runtime.subsets import key_subsets, mask_of
 from limphome.tools.bench import glue
@@ -130,21 +130,22 @@ def audit_table(case: Case) -> Iterator[Row]:
     step = _minute(case)
     subsets = key_subsets(count := len(case.traffic.sensors))
     with open_backend(case.bundle, "onnxruntime") as backend:
-        answerer = SubsetScorer(backend, subsets)
+        scorer = SubsetScorer(backend, subsets, scores={})
+        (assessor,) = scorer.assessors.values()
         whole = step.present.all(axis=1)
         windows = [
             Windows(window.rows, window.starts[whole], window.length) for window in step.windows
         ]
         times, (theirs, ours) = race(
             lambda: [
-                answerer.of_choices(np.full((1, whole.sum()), subset), windows)[0]
+                scorer.infer(np.full((1, whole.sum()), subset), windows).estimates(assessor)[0]
                 for subset in subsets
             ],
-            lambda: answerer.of_subsets(step.present[whole], windows)[1].values(),
+            lambda: scorer.of_subsets(step.present[whole], windows).estimates(assessor)[1:],
         )
     agree(
         "the audit's table",
-        all(np.allclose(a.confidence, b.confidence) for a, b in zip(theirs, ours, strict=True)),
+        all(np.allclose(a.values, b.values) for a, b in zip(theirs, ours, strict=True)),
     )
     if count >= 5:
         yield faster(

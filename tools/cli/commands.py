@@ -133,11 +133,57 @@ def calibrate(args: Namespace) -> None:
 
 def export(args: Namespace) -> None:
     from limphome import export
+    from limphome.calibration.fit import COVERAGE
 
-    bundle = export.export(
-        args.checkpoint, args.out, layout=args.layout, subsets=args.subset, precision=args.precision
-    )
+    options = {"layout": args.layout, "subsets": args.subset, "precision": args.precision}
+    onnx_options = (args.rig, args.calibrate_on, args.input, args.output, args.absent)
+    if _is_onnx(args.model):
+        if not (args.rig and args.calibrate_on):
+            raise InputError(
+                "An ONNX file needs --rig, and --calibrate-on with drives that it never saw."
+            )
+        bundle = export.export_onnx(
+            args.model,
+            args.rig,
+            args.calibrate_on,
+            args.out,
+            inputs=_pairs("--input", "input.1=camera", args.input),
+            outputs=_pairs("--output", "output0=boxes", args.output),
+            absent=args.absent,
+            training_groups=args.trained_on,
+            coverage=COVERAGE if args.coverage is None else args.coverage,
+            **options,
+        )
+        if any(target.has_truth for target in bundle.rig.targets):
+            print(summaries.calibration(bundle.calibration))
+    elif any(onnx_options) or args.trained_on or args.coverage is not None:
+        raise InputError(
+            f"{args.model} is taken for a checkpoint, which has its own rig and calibration. The "
+            "options for ONNX files need a name that ends in .onnx."
+        )
+    else:
+        bundle = export.export(args.model, args.out, **options)
     print(summaries.paths(bundle))
+
+
+def _is_onnx(model: Path) -> bool:
+    return model.suffix.lower() == ".onnx"
+
+
+def extra_for(args: Namespace) -> str:
+    """Return the extra that holds all that a command may need."""
+    if args.command == "export" and _is_onnx(args.model):
+        return "onnx"
+    return "bench" if args.command == "bench" else "train"
+
+
+def _pairs(option: str, example: str, settings: list[str]) -> dict[str, str]:
+    """Read NAME=VALUE, where the name may itself hold a =."""
+    parts = [setting.rpartition("=") for setting in settings]
+    pairs = {name.strip(): value.strip() for name, _, value in parts}
+    if not all([*pairs, *pairs.values()]):
+        raise InputError(f"{option} takes a name, = and a value, such as {example}.")
+    return pairs
 
 
 def build(args: Namespace) -> None:
@@ -337,8 +383,17 @@ def audit(args: Namespace) -> None:
         require_replaceable(args.json, "an audit's JSON", partial(is_json_with, AUDIT_KEYS))
     if args.html:
         require_replaceable(args.html, "an audit's page", is_report_html)
+    max_errors = _numbers("--max-error", args.max_error)
+    if "" in max_errors and len(max_errors) > 1:
+        raise InputError("Give --max-error once with no name, or each time with a target's name.")
     limits = calibration.Limits(
-        args.min_floor, args.max_harm, args.max_ece, args.min_uplift, args.gate
+        args.min_floor,
+        args.max_harm,
+        args.max_ece,
+        args.min_uplift,
+        args.gate,
+        max_error=max_errors.get("", max_errors or None),
+        min_coverage=args.min_coverage,
     )
     found = calibration.audit(
         args.bundle,

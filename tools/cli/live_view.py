@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from limphome.runtime import Status
 from limphome.runtime.common.terminal import tabulate
-from limphome.runtime.live.journal import answer_line, host_line
+from limphome.runtime.live.journal import answer_texts, host_line
 from limphome.runtime.recording.array_budget import BUDGET_KEY, SOME_ARRAYS
 from limphome.runtime.recording.backlog import EVERYTHING
 from limphome.runtime.subsets import text_of
@@ -63,9 +63,10 @@ def _answer(status: Status) -> list[Line]:
         return []
     path = f"{text_of(prediction.present)} ({status.path})" if status.path else "none"
     latency = ", ".join(f"{name} {value:.2f} ms" for name, value in status.latency_ms.items())
+    answers = zip(prediction.answers().values(), answer_texts(prediction), strict=True)
     return [
         ("", f"path     {path}, {status.backend}"),
-        (BOLD if prediction.label else RED, f"answer   {answer_line(prediction)}"),
+        *((RED if answer.no_answer else BOLD, f"answer   {text}") for answer, text in answers),
         ("", f"latency  {latency}; {status.ticks} ticks, {status.skipped} skipped"),
     ]
 

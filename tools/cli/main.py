@@ -47,7 +47,7 @@ def _dispatch(args: argparse.Namespace) -> int:
     from limphome.tools.cli import commands
 
     try:
-        with needing_extra(f"`{args.command}`", "bench" if args.command == "bench" else "train"):
+        with needing_extra(f"`{args.command}`", commands.extra_for(args)):
             getattr(commands, args.command)(args)
         sys.stdout.flush()
     except BrokenPipeError:

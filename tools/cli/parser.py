@@ -108,16 +108,9 @@ def build_parser() -> argparse.ArgumentParser:
     calibrate.add_argument(
         "--undo", action="store_true", help="go back to the calibration before this one"
     )
-    for sub, default in ((train, "0.9"), (calibrate, "as it is")):
-        sub.add_argument(
-            "--coverage",
-            type=float,
-            metavar="SHARE",
-            help=f"of the label sets (default: {default})",
-        )
 
     export = command(
-        "export", "turn a checkpoint into a verified bundle", "checkpoint", out="BUNDLE"
+        "export", "turn a checkpoint or an ONNX file into a verified bundle", "model", out="BUNDLE"
     )
     export.add_argument(
         "--layout", choices=["per-subset", "masked"], help="default: per-subset, if it stays small"
@@ -129,6 +122,31 @@ def build_parser() -> argparse.ArgumentParser:
         "SENSOR+SENSOR",
         "give this subset its own engine, and the rest the masked one",
     )
+
+    onnx = export.add_argument_group("for an ONNX file")
+    onnx.add_argument("--rig", type=Path, help="its sensors and targets")
+    onnx.add_argument(
+        "--calibrate-on",
+        type=Path,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="DRIVE",
+        help="drives that it was not trained on",
+    )
+    repeated(onnx, "--input", "NAME=SENSOR", "the sensor of an input with another name")
+    repeated(onnx, "--output", "NAME=TARGET", "the target of an output with another name")
+    onnx.add_argument(
+        "--absent", choices=["zeros"], help="for a model that was trained with sensors zeroed"
+    )
+    repeated(onnx, "--trained-on", "GROUP", "a group that it has seen, for audits to warn of")
+    for group, default in ((train, "0.9"), (onnx, "0.9"), (calibrate, "as it is")):
+        group.add_argument(
+            "--coverage",
+            type=float,
+            metavar="SHARE",
+            help=f"of the label sets and intervals (default: {default})",
+        )
 
     command("build", "build this machine's TensorRT engines", "bundle")
 
@@ -212,14 +230,21 @@ def build_parser() -> argparse.ArgumentParser:
         "--min-floor", type=float, metavar="SHARE", help="accuracy of the worst sensor alone"
     )
     gate.add_argument(
-        "--max-harm", type=float, metavar="SHARE", help="accuracy lost by having a sensor"
+        "--max-harm",
+        type=float,
+        metavar="SHARE",
+        help="accuracy, or RMSE as a share of the deviation, lost by having a sensor",
+    )
+    repeated(gate, "--max-error", "[TARGET=]RMSE", "a number's error with the worst sensor alone")
+    gate.add_argument(
+        "--min-coverage", type=float, metavar="SHARE", help="of a number's worst subset"
     )
     gate.add_argument("--max-ece", type=float, metavar="SHARE", help="ECE of the worst subset")
     gate.add_argument(
         "--min-uplift",
         type=float,
         metavar="SHARE",
-        help="accuracy gained on the best single sensor",
+        help="the same, gained on the best single sensor",
     )
     gate.add_argument("--gate", action="store_true", help="also hold the others to their defaults")
 

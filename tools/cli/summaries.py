@@ -1,22 +1,31 @@
 """Results as text for the terminal."""
 
+import math
 import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from limphome.runtime import Bundle, Inspection, Prediction, ReplayCheck, RunSummary
 from limphome.runtime.common.terminal import tabulate
-from limphome.runtime.inference.confidence import Calibration
+from limphome.runtime.inference.calibration import Calibration
+from limphome.runtime.inference.kinds.base import Fit
+from limphome.runtime.inference.kinds.classes import SubsetFit
+from limphome.runtime.inference.kinds.numbers import NumberFit
+from limphome.runtime.inference.prediction import Answer, ClassAnswer, NumberAnswer
 from limphome.runtime.offline.inspect_file import Offer
 from limphome.runtime.offline.labelling import LabelledSpan
+from limphome.runtime.rig.targets import SHORT_NAME
 from limphome.runtime.subsets import text_of
 
 if TYPE_CHECKING:
     from limphome.calibration import Refit
+    from limphome.calibration.refit import SubsetRefit
 
 MOST_OUTAGES_LISTED = 20
+REFIT_FIGURES = {"confidence": ".1%", "ECE": ".3f", "coverage": ".1%"}
 
 
 def inspection(found: Inspection) -> str:
@@ -80,48 +89,57 @@ def offers(found: Iterable[Offer]) -> Iterator[str]:
         )
 
 
+def _fit_cells(fit: Fit) -> dict[str, str]:
+    """Return a fit's figures by their headings."""
+    if isinstance(fit, NumberFit):
+        return {"RMSE": f"{fit.rmse:.4g}", "width": f"{fit.width:.4g}"}
+    assert isinstance(fit, SubsetFit)
+    return {"accuracy": f"{fit.accuracy:.1%}", "temperature": f"{fit.temperature:.2f}"}
+
+
+def _table(target: str, rows: Sequence[dict[str, str]]) -> str:
+    """A table for `[task] classes` has no title."""
+    table = tabulate(list(rows[0]), [list(row.values()) for row in rows])
+    return table if target == SHORT_NAME else f"{target}:\n{table}"
+
+
 def calibration(fitted: Calibration) -> str:
-    rows = [
-        (text_of(fit.sensors), str(fit.windows), f"{fit.accuracy:.1%}", f"{fit.temperature:.2f}")
-        for fit in fitted.subsets
-    ]
-    table = tabulate(("sensors", "windows", "accuracy", "temperature"), rows)
-    return f"On {len(fitted.groups)} groups, each judged by a model that never saw it:\n{table}"
+    lines = [f"On {len(fitted.groups)} groups, each judged by a model that never saw it:"]
+    by_target: dict[str, Sequence[Fit]] = {SHORT_NAME: fitted.subsets} if fitted.subsets else {}
+    by_target |= {name: own.subsets for name, own in fitted.targets.items() if own.subsets}
+    for target, fits in by_target.items():
+        rows = [
+            {"sensors": text_of(fit.sensors), "windows": str(fit.windows), **_fit_cells(fit)}
+            for fit in fits
+        ]
+        lines.append(_table(target, rows))
+    return "\n".join(lines)
+
+
+def _refit_row(subset: "SubsetRefit") -> dict[str, str]:
+    row = {"sensors": text_of(subset.sensors), "windows": str(subset.after.windows)}
+    old = _fit_cells(subset.old)
+    new = _fit_cells(subset.new)
+    promised, other = old
+    row[f"expected {promised}"] = f"{old[promised]} > {new[promised]}"
+    for heading, form in REFIT_FIGURES.items():
+        before = getattr(subset.before, heading.lower())
+        if before is not None:
+            row[heading] = f"{before:{form}} > {getattr(subset.after, heading.lower()):{form}}"
+    row[other] = f"{old[other]} > {new[other]}"
+    return row
 
 
 def refit(found: "Refit") -> str:
-    rows = [
-        (
-            text_of(subset.sensors),
-            str(subset.after.windows),
-            f"{subset.old.accuracy:.1%} > {subset.new.accuracy:.1%}",
-            *(
-                f"{getattr(subset.before, name):{form}} > {getattr(subset.after, name):{form}}"
-                for name, form in (("confidence", ".1%"), ("ece", ".3f"), ("coverage", ".1%"))
-            ),
-            f"{subset.old.temperature:.2f} > {subset.new.temperature:.2f}",
-        )
-        for subset in found.subsets
-    ]
     lines = [
         f"Before > after, on {len(found.groups)} groups. After, each group is scored by a fit "
-        "that never saw it.",
-        tabulate(
-            (
-                "sensors",
-                "windows",
-                "expected accuracy",
-                "confidence",
-                "ECE",
-                "coverage",
-                "temperature",
-            ),
-            rows,
-        ),
+        "that never saw it."
     ]
+    for target, subsets in groupby(found.subsets, lambda subset: subset.target):
+        lines.append(_table(target, list(map(_refit_row, subsets))))
     if found.kept:
         lines.append(
-            f"Too little data, so left as they were: {', '.join(map('+'.join, found.kept))}."
+            f"Too little data, so left as they were: {', '.join(map(text_of, found.kept))}."
         )
     return "\n".join(lines)
 
@@ -161,22 +179,49 @@ def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
         predictions, lambda tick: (text_of(tick.present), absences(tick))
     ):
         times: list[float] = []
-        labels: Counter[str] = Counter()
-        confidence = 0.0
+        summaries: dict[str, _Stretch] = {}
         for tick in ticks:
             times[1:] = [tick.t]
-            if tick.label is not None:
-                labels[tick.label] += 1
-                confidence += tick.confidence or 0
-        answer = "no answer"
-        if labels:
-            answer = (
-                f"mostly {labels.most_common(1)[0][0]}, mean confidence "
-                f"{confidence / labels.total():.0%}"
-            )
-        yield f"{times[0]:8.2f} to {times[-1]:8.2f} s  {sensors or 'no sensor'}: {answer}" + (
-            f"  ({absent})" if absent else ""
+            for target, answer in tick.answers().items():
+                summaries.setdefault(target, _Stretch()).add(answer)
+        texts = [f"{target} {own.text()}".lstrip() for target, own in summaries.items()]
+        line = (
+            f"{times[0]:8.2f} to {times[-1]:8.2f} s  {sensors or 'no sensor'}: {'; '.join(texts)}"
         )
+        yield f"{line}  ({absent})" if absent else line
+
+
+@dataclass
+class _Stretch:
+    """One target's answers over a stretch of ticks."""
+
+    answered: int = 0
+    labels: Counter[str | None] = field(default_factory=Counter)
+    confidence: float = 0.0
+    lowest: float = math.inf
+    highest: float = -math.inf
+    half_width: float = 0.0
+
+    def add(self, answer: Answer) -> None:
+        if answer.no_answer:
+            return
+        self.answered += 1
+        if isinstance(answer, ClassAnswer):
+            self.labels[answer.label] += 1
+            self.confidence += answer.confidence or 0
+        elif isinstance(answer, NumberAnswer) and answer.value is not None:
+            self.lowest = min(self.lowest, answer.value)
+            self.highest = max(self.highest, answer.value)
+            self.half_width += answer.half_width
+
+    def text(self) -> str:
+        if self.labels:
+            commonest = self.labels.most_common(1)[0][0]
+            return f"mostly {commonest}, mean confidence {self.confidence / self.answered:.0%}"
+        if self.lowest <= self.highest:
+            margin = self.half_width / self.answered
+            return f"from {self.lowest:.4g} to {self.highest:.4g}, +/- {margin:.2g} on average"
+        return "answered" if self.answered else "no answer"
 
 
 def run(summary: RunSummary) -> str:
@@ -191,13 +236,15 @@ def run(summary: RunSummary) -> str:
 
 def replay_check(check: ReplayCheck) -> str:
     sentences = [
-        f"All {check.ticks} ticks agree with the recording: the same subsets, and probabilities "
+        f"All {check.ticks} ticks agree with the recording: the same subsets, and answers "
         f"within {check.largest_difference:.1e} ({check.tolerance:g} allowed)."
     ]
     if check.unrecorded:
         sentences.append(
             f"{check.unrecorded} more cannot be redone: their arrays were not recorded."
         )
+    if check.unrecorded_tensors:
+        sentences.append(f"{check.unrecorded_tensors} tensors were not recorded, so not compared.")
     if check.gaps:
         sentences.append(
             f"Gaps: {check.gaps}. {check.in_gaps} ticks in or just after them cannot be redone."

@@ -16,11 +16,11 @@ import numpy as np
 import tomli_w
 
 from limphome.runtime import Bundle, CheckError, Prediction, inspect
-from limphome.runtime.common.types import SECOND
+from limphome.runtime.common.types import SECOND, Ints
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.drives.groups import groups_of
 from limphome.runtime.recording.reader import Recording
-from limphome.runtime.rig.spec import UNLABELLED
+from limphome.runtime.rig.targets import SHORT_NAME, UNLABELLED, labels_of
 from limphome.tools.player.player import Player
 
 TRIAL_S = 26
@@ -91,7 +91,7 @@ def _show(lines: Iterable[bytes], drive: Drive, player: Player) -> list[Predicti
             or round(tick.t - shown.t, 1) >= SHOW_EVERY_S
         ):
             played_ns = time.monotonic_ns() - (player.start_monotonic_ns or time.monotonic_ns())
-            truth = drive.labels.at(np.array([player.drive_start_ns + played_ns]))[0]
+            truth = _labels_at(drive, np.array([player.drive_start_ns + played_ns]))[0]
             cells = [
                 f"{tick.t:4.1f} s",
                 *(tick.absent.get(name, "ok") for name in sensors),
@@ -103,10 +103,14 @@ def _show(lines: Iterable[bytes], drive: Drive, player: Player) -> list[Predicti
     return predictions
 
 
+def _labels_at(drive: Drive, t_ns: Ints) -> Ints:
+    return labels_of(drive.labels.at(SHORT_NAME, t_ns))
+
+
 def _label(trial: Path, played: Drive, shift_ns: int) -> None:
     """Give the recording the played drive's labels, group and tags."""
     edges_s = ((played.labels.from_ns + shift_ns) / SECOND).clip(0, TRIAL_S + 1).tolist()
-    labels = played.labels.at(played.labels.from_ns)
+    labels = _labels_at(played, played.labels.from_ns)
     with (trial / "labels.csv").open("w", newline="") as file:
         rows = csv.writer(file)
         rows.writerow(["start", "end", "label"])

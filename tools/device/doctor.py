@@ -28,7 +28,8 @@ from limphome.runtime.links.supervisor import check_links
 from limphome.runtime.live.host import power_mode
 from limphome.runtime.offline.inspect_drive import SensorReport
 from limphome.runtime.recording.storage import MIN_FREE_MB, Storage
-from limphome.runtime.rig.spec import CanLink, Link, PushLink, Sensor, SerialLink
+from limphome.runtime.rig.feeds import Sensor
+from limphome.runtime.rig.spec import CanLink, Link, PushLink, SerialLink
 from limphome.tools.device import system
 from limphome.tools.device.can_setup import bring_up
 from limphome.tools.device.findings import Finding, Status
@@ -298,7 +299,7 @@ def _rates(rig: Rig, links: dict[str, Link]) -> Iterator[Finding]:
         try:
             record(
                 dataclasses.replace(
-                    rig, links=links, sensors=tuple(sensors), regimes=(), reference=None
+                    rig, links=links, sensors=tuple(sensors), regimes=(), targets=()
                 ),
                 Storage(scratch, min_free_mb=0),
                 duration_s=listen_s,

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from limphome.runtime.common.types import Floats
 from limphome.runtime.inference.backends.base import ExecutionError
 from limphome.runtime.inference.backends.tensorrt.backend import TensorRtBackend, tensor_names
-from limphome.runtime.inference.bundle import LOGITS_OUTPUT, PRESENT_INPUT, input_name
+from limphome.runtime.inference.bundle import Outputs, inputs_of
 from limphome.runtime.subsets import mask_of
 
 
@@ -27,46 +25,43 @@ class PlainLoop:
             self._prepare(backend)
 
     def _prepare(self, backend: TensorRtBackend) -> None:
-        rig = backend.bundle.rig
-        self._inputs = [*map(input_name, rig.sensors), PRESENT_INPUT]
-        shapes = [
-            *(sensor.shape for sensor in rig.sensors),
-            (len(rig.sensors),),
-            (len(rig.classes),),
-        ]
+        bundle = backend.bundle
+        inputs = inputs_of(bundle.rig, None)
+        self._inputs = [tensor.name for tensor in inputs]
         self._stream = self._cuda.Stream()
         self._buffers: dict[str, tuple[Floats, Any]] = {}
-        for name, shape in zip([*self._inputs, LOGITS_OUTPUT], shapes, strict=True):
-            host = self._cuda.pagelocked_zeros(shape, np.float32)
-            self._buffers[name] = host, self._cuda.mem_alloc(host.nbytes)
+        for tensor in (*inputs, *bundle.outputs):
+            host = self._cuda.pagelocked_zeros((1, *tensor.shape), tensor.dtype)
+            self._buffers[tensor.name] = host, self._cuda.mem_alloc(host.nbytes)
+        self._outputs = [tensor.name for tensor in bundle.outputs]
         self._contexts = {}
         for graph, engine in backend.engines.items():
             context = engine.create_execution_context()
             names = tensor_names(engine)
             for name in names:
                 context.set_tensor_address(name, int(self._buffers[name][1]))
-            inputs = [
+            own = [
                 (index, *self._buffers[name])
                 for index, name in enumerate(self._inputs)
                 if name in names
             ]
-            self._contexts[graph] = context, inputs
+            self._contexts[graph] = context, own
 
-    def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
+    def infer(self, subset: int, windows: Sequence[Floats]) -> Outputs:
         with self._cuda_context:
             return self._execute(subset, windows)
 
-    def _execute(self, subset: int, windows: Sequence[Floats]) -> Floats:
+    def _execute(self, subset: int, windows: Sequence[Floats]) -> Outputs:
         context, inputs = self._contexts[self._bundle.path_for(subset).graph]
         for index, host, device in inputs:
             host[...] = windows[index] if index < len(windows) else mask_of(subset, len(windows))
             self._cuda.memcpy_htod_async(device, host, self._stream)
         if not context.execute_async_v3(self._stream.handle):
             raise ExecutionError("The plain loop could not execute an engine.")
-        logits, device = self._buffers[LOGITS_OUTPUT]
-        self._cuda.memcpy_dtoh_async(logits, device, self._stream)
+        for name in self._outputs:
+            self._cuda.memcpy_dtoh_async(*self._buffers[name], self._stream)
         self._stream.synchronize()
-        return logits.copy()
+        return {name: self._buffers[name][0][0].copy() for name in self._outputs}
 
     def close(self) -> None:
         with self._cuda_context:

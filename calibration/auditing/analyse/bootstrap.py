@@ -9,7 +9,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from limphome.runtime.common.types import Doubles
+from limphome.calibration.metrics import Measure, summed
+from limphome.runtime.common.types import Doubles, Ints
 
 DRAWS = 1000
 MIN_UNITS = 5
@@ -28,6 +29,9 @@ class Estimate:
         return Estimate(
             -self.value, *(None if end is None else -end for end in (self.high, self.low))
         )
+
+    def times(self, sign: int) -> "Estimate":
+        return self if sign > 0 else -self
 
     def clearly_above(self, limit: float) -> bool:
         return self.low is not None and self.low > limit
@@ -62,6 +66,7 @@ def estimate(
     figure: Callable[[Doubles], Doubles],
     *,
     lowest: float = 0,
+    highest: float = 1,
     inflated: bool = False,
 ) -> Estimate | None:
     """Return a figure of the sums, which are given as [units, sums] for the units that have data.
@@ -75,13 +80,25 @@ def estimate(
     if len(sums) < MIN_UNITS:
         return Estimate(value)
     drawn = (figure(_draws(len(sums)) @ sums) - value) * (-1 if inflated else 1)
-    low, high = (
-        (value + _widening(len(sums)) * np.quantile(drawn, (0.025, 0.975))).clip(lowest, 1).tolist()
-    )
+    reach = _widening(len(sums)) * np.quantile(drawn, (0.025, 0.975))
+    low, high = (value + reach).clip(lowest, highest).tolist()
     return Estimate(value, min(low, value), max(high, value))
 
 
-def mean_by_unit(totals: Doubles, counts: Doubles) -> Estimate | None:
-    """Return the mean of a figure from -1 to 1, such as a paired difference, from unit totals."""
-    sums = np.column_stack([totals, counts])[counts > 0]
-    return estimate(sums, lambda pair: pair[..., 0] / pair[..., 1], lowest=-1)
+def paired_gain(
+    measure: Measure, units: Ints, windows: Doubles, ours: Doubles, theirs: Doubles
+) -> Estimate | None:
+    """Return how much better our score is than theirs on the same windows.
+
+    Each entry has its unit, a count of windows, and the total of their scores for each side.
+    """
+    count = int(units.max(initial=0)) + 1
+    sums = np.column_stack([summed(units, count, values) for values in (windows, ours, theirs)])
+
+    def gain_of(sums: Doubles) -> Doubles:
+        our_score, their_score = (
+            measure.of_total(sums[..., side], sums[..., 0]) for side in (1, 2)
+        )
+        return measure.sign * (our_score - their_score)
+
+    return estimate(sums[sums[:, 0] > 0], gain_of, lowest=-measure.highest, highest=measure.highest)

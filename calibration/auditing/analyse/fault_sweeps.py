@@ -1,16 +1,18 @@
-"""Degradation curves: accuracy and ECE as a fault grows, and as whole sensors drop out."""
+"""Degradation curves: a target's score as a fault grows, and as whole sensors drop out."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from limphome.calibration.auditing.analyse.bootstrap import Estimate, mean_by_unit
+from limphome.calibration.auditing.analyse.bootstrap import Estimate, paired_gain
 from limphome.calibration.auditing.collect.answers import SubsetScorer
 from limphome.calibration.auditing.collect.sweep_sample import Clips
-from limphome.calibration.metrics import Answers, scores_of, summed, sums_of
+from limphome.calibration.kinds.base import Assessor
+from limphome.calibration.metrics import Outcomes, Truth
 from limphome.runtime.blocks import Block, Samples
 from limphome.runtime.common.terminal import progress_bar
 from limphome.runtime.common.types import SECOND, Bools, Doubles, Ints
@@ -30,7 +32,7 @@ LEVELS = {
 }
 MILD_LEVELS = 2
 DROP_CHANCES = (0.0, 0.1, 0.25, 0.5, 0.75)
-BRITTLE_MARGIN = 0.05
+BRITTLE_MARGIN = 0.05  # as a share of the measure's scale
 
 Verdict = Literal["graceful", "brittle", "unclear", "too little data"]
 
@@ -38,9 +40,12 @@ Verdict = Literal["graceful", "brittle", "unclear", "too little data"]
 @dataclass(frozen=True)
 class Point:
     level: float
-    accuracy: float  # no answer counts as wrong
+    score: float  # no answer counts as wrong or, for a number, as the truth's mean
+    accuracy: float | None  # the same, for a class
     ece: float | None
-    singles: dict[str, float]  # the accuracy of a sensor alone, under the same fault
+    coverage: float | None
+    width: float | None
+    singles: dict[str, float]  # the score of a sensor alone, under the same fault
     taken_out: float = 0.0  # the share of windows in which the health rules left the sensor out
 
 
@@ -50,8 +55,16 @@ class Curve:
     kind: str
     unit: str
     points: list[Point]
-    without: float | None  # the accuracy with the sensor unplugged
+    without: float | None  # the score with the sensor unplugged
     verdict: Verdict
+
+    @property
+    def highest(self) -> float:
+        """The highest score on any of its lines."""
+        scores = (
+            score for point in self.points for score in (point.score, *point.singles.values())
+        )
+        return max(self.without or 0, *scores)
 
     def alone(self, sensor: str) -> list[float]:
         return [point.singles[sensor] for point in self.points]
@@ -65,10 +78,20 @@ class Sweeps:
     stale_gain: dict[str, Estimate]
 
 
+class Sample(NamedTuple):
+    clips: Clips
+    drives: Sequence[Path]  # that each clip is of
+    units: Ints  # of the bootstrap
+
+
 class _Sweeper:
-    def __init__(self, scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> None:
+    def __init__(
+        self, scorer: SubsetScorer, assessor: Assessor, sample: Sample, fullest: int
+    ) -> None:
+        clips, drives, units = sample
         self._scorer = scorer
-        self._truth = clips.truth
+        self._assessor = assessor
+        self._truth = Truth(clips.truth, drives)
         self._units = units
         self._fullest = fullest
         self._rig = scorer.bundle.rig
@@ -78,39 +101,47 @@ class _Sweeper:
             Windows(stream.rows, stream.starts + stream.length // 2, stream.length // 2)
             for stream in self._streams
         ]
-        # The accuracy of always naming the commonest class.
-        self._chance = np.bincount(self._truth).max() / self._count
+        self._unanswered = assessor.unanswered_scores(clips.truth)
 
-    def _answers(self, windows: Sequence[Windows], *choices: Ints | int) -> list[Answers]:
-        return self._scorer.of_choices(
-            np.stack([np.broadcast_to(choice, self._count) for choice in choices]), windows
-        )
+    def _answers(self, windows: Sequence[Windows], *choices: Ints | int) -> list[Outcomes]:
+        stacked = np.stack([np.broadcast_to(choice, self._count) for choice in choices])
+        return self._scorer.infer(stacked, windows).outcomes(self._assessor, self._truth)
 
-    def _mean(self, values: Doubles) -> Estimate:
-        count = int(self._units.max()) + 1
-        found = mean_by_unit(
-            summed(self._units, count, values), summed(self._units, count, np.ones(self._count))
-        )
-        assert found is not None
-        return found
+    def _scores(self, outcomes: Outcomes) -> Doubles:
+        return np.where(outcomes.scored, outcomes.score, self._unanswered)
 
-    def _right(self, answers: Answers) -> Doubles:
-        return answers.right(self._truth).astype(np.float64)
+    def _overall(self, scores: Doubles) -> float:
+        return float(self._assessor.measure.of_total(scores.sum(), self._count))
+
+    def _gain(self, ours: Doubles, theirs: Doubles) -> Estimate:
+        measure = self._assessor.measure
+        gain = paired_gain(measure, self._units, np.ones(self._count), ours, theirs)
+        assert gain is not None
+        return gain
 
     def _point(
-        self, level: float, fused: Answers, singles: dict[str, Doubles], taken_out: float = 0.0
+        self, level: float, fused: Outcomes, singles: dict[str, Doubles], taken_out: float = 0.0
     ) -> Point:
-        ece = scores_of(sums_of(fused, self._truth)[0]).ece
-        means = {name: float(single.mean()) for name, single in singles.items()}
-        return Point(level, float(self._right(fused).mean()), ece, means, taken_out)
+        answered = self._assessor.scores(self._assessor.sums(fused)[0])
+        score = self._overall(self._scores(fused))
+        return Point(
+            level,
+            score,
+            self._assessor.measure.as_accuracy(score),
+            answered.ece,
+            answered.coverage,
+            answered.width,
+            {name: self._overall(scores) for name, scores in singles.items()},
+            taken_out,
+        )
 
-    def _verdict(self, losses: Sequence[Doubles]) -> Verdict:
-        found = list(map(self._mean, losses))
-        if any(drop.clearly_above(BRITTLE_MARGIN) for drop in found):
+    def _verdict(self, losses: Sequence[Estimate]) -> Verdict:
+        margin = BRITTLE_MARGIN * self._assessor.measure.scale
+        if any(loss.clearly_above(margin) for loss in losses):
             return "brittle"
-        if any(drop.low is None for drop in found):
+        if any(loss.low is None for loss in losses):
             return "too little data"
-        return "unclear" if any(drop.value > BRITTLE_MARGIN for drop in found) else "graceful"
+        return "unclear" if any(loss.value > margin for loss in losses) else "graceful"
 
     def _spoilt(self, index: int, kind: str, level: float) -> tuple[list[Windows], Bools]:
         """Send the clips, end to end, through the core with this fault.
@@ -126,7 +157,7 @@ class _Sweeper:
             kind, 1
         )
         units = self._scorer.bundle.profiles[index].deviation if kind in ADDED else ()
-        alone = dataclasses.replace(self._rig, sensors=(sensor,), regimes=(), reference=None)
+        alone = dataclasses.replace(self._rig, sensors=(sensor,), regimes=(), targets=())
         samples = Samples(sensor.signals, t_ns, order, stream.rows.astype(np.float64))
         step = Core(alone, 0, [Fault(sensor.name, kind, amount=level * scale, units=units)]).step(
             Block(int(ticks_ns[-1]), ticks_ns, samples={sensor.key: [samples]})
@@ -140,53 +171,56 @@ class _Sweeper:
         clean, alone, without = self._answers(self._clean, self._fullest, own, others)
         # What a mild fault must not fall below: doing without the sensor, and half of the lead over
         # guessing.
-        bars = [(self._right(clean) + self._chance) / 2, self._right(without)]
+        blind = self._assessor.blind_scores(self._truth.values)
+        unplugged = self._scores(without)
+        bars = [(self._scores(clean) + blind) / 2, unplugged]
         curves = []
         for kind, (unit, levels) in LEVELS.items():
-            points = [self._point(0, clean, {sensor.name: self._right(alone)})]
+            points = [self._point(0, clean, {sensor.name: self._scores(alone)})]
             losses = []
             for level in levels:
                 windows, present = self._spoilt(index, kind, level)
                 fused, single = self._answers(windows, others | own * present, own * present)
-                points.append(
-                    self._point(
-                        level, fused, {sensor.name: self._right(single)}, 1 - float(present.mean())
-                    )
-                )
-                if (
-                    level in levels[:MILD_LEVELS]
-                ):  # where the health rules took the sensor out, the model is not at fault
-                    losses += [(bar - self._right(fused)) * present for bar in bars]
+                singles = {sensor.name: self._scores(single)}
+                points.append(self._point(level, fused, singles, 1 - float(present.mean())))
+                if level in levels[:MILD_LEVELS]:
+                    # Where the health rules took the sensor out, the model is not at fault.
+                    scores = self._scores(fused)
+                    losses += [self._gain(bar, np.where(present, scores, bar)) for bar in bars]
                 progress()
-            unplugged = float(bars[1].mean()) if others else None
-            curves.append(Curve(sensor.name, kind, unit, points, unplugged, self._verdict(losses)))
+            without_it = self._overall(unplugged) if others else None
+            curves.append(Curve(sensor.name, kind, unit, points, without_it, self._verdict(losses)))
         stale = min(1, sensor.timeouts_ns[0] / SECOND * sensor.rate_hz / sensor.window_rows)
         windows, present = self._spoilt(index, "delay", stale)
         (fused,) = self._answers(windows, others | own * present)
-        return curves, self._mean(self._right(fused) - bars[1])
+        return curves, self._gain(self._scores(fused), unplugged)
 
     def of_dropout(self) -> Curve:
-        present = np.tile(mask_of(self._fullest, len(self._clean)), (self._count, 1))
-        right = self._scorer.of_singles(present, self._clean).argmax(axis=2) == self._truth
+        assessor = self._assessor
+        sensors = self._rig.sensor_names
+        present = np.tile(mask_of(self._fullest, len(sensors)), (self._count, 1))
+        estimates = self._scorer.of_singles(present, self._clean)[assessor.target.name]
+        alone = [assessor.outcomes(single, self._truth) for single in estimates]
         luck = np.random.default_rng(0).random(present.shape)
         points = []
         losses = []
         for chance in DROP_CHANCES:
             kept = present & (luck >= chance)
             (fused,) = self._answers(self._clean, subsets_of(kept))
-            every = dict(zip(self._rig.sensor_names, 1.0 * (right & kept.T), strict=True))
             singles = {
-                name: every[name] for name in names_of(self._fullest, self._rig.sensor_names)
+                name: self._scores(alone[index].only(kept[:, index]))
+                for index, name in enumerate(sensors)
+                if self._fullest >> index & 1
             }
             points.append(self._point(chance, fused, singles))
-            losses.append(max(singles.values(), key=np.sum) - self._right(fused))
-        return Curve(
-            None, "dropout", "chance for each sensor", points, None, self._verdict(losses[1:])
-        )
+            best = max(singles.values(), key=lambda scores: assessor.measure.sign * scores.sum())
+            losses.append(self._gain(best, self._scores(fused)))
+        verdict = self._verdict(losses[1:])
+        return Curve(None, "dropout", "chance for each sensor", points, None, verdict)
 
 
-def sweep(scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> Sweeps:
-    sweeper = _Sweeper(scorer, clips, units, fullest)
+def sweep(scorer: SubsetScorer, assessor: Assessor, sample: Sample, fullest: int) -> Sweeps:
+    sweeper = _Sweeper(scorer, assessor, sample, fullest)
     sensors = scorer.bundle.rig.sensor_names
     curves = [sweeper.of_dropout()]
     stale_gain = {}
@@ -195,4 +229,4 @@ def sweep(scorer: SubsetScorer, clips: Clips, units: Ints, fullest: int) -> Swee
         for name in names_of(fullest, sensors):
             own, stale_gain[name] = sweeper.of_sensor(sensors.index(name), progress.update)
             curves += own
-    return Sweeps(len(units), curves, stale_gain)
+    return Sweeps(len(sample.units), curves, stale_gain)

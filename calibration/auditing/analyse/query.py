@@ -1,7 +1,7 @@
 """Selecting an audit's sums, and scoring them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,22 +10,20 @@ from limphome.calibration.auditing.analyse.bootstrap import (
     MIN_UNITS,
     Estimate,
     estimate,
-    mean_by_unit,
+    paired_gain,
 )
 from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, Column
 from limphome.calibration.auditing.collect.sums import (
-    ANSWERED,
     BASIS_KEY,
     BLOCK_KEY,
     DRIVE_KEY,
     INJECTED_KEY,
     PRESENT_KEY,
     REGIME_KEY,
-    TICKS,
-    WIDTH,
     Ledger,
 )
-from limphome.calibration.metrics import RIGHT, WINDOWS, Scores, scores_of, summed
+from limphome.calibration.kinds.base import Assessor
+from limphome.calibration.metrics import ANSWERED, SCORE, TICKS, WINDOWS, Scores
 from limphome.runtime.common.types import Bools, Doubles, Floats, Ints
 from limphome.runtime.inference.fingerprints import DriveFingerprint
 
@@ -48,8 +46,9 @@ class BootstrapUnits:
 
 @dataclass(frozen=True)
 class SumsQuery:
-    """Some cells of a ledger."""
+    """Some cells of one target's ledger."""
 
+    assessor: Assessor
     columns: Mapping[Column, Ints]  # each cell's row in the sums, where the first is all zeros
     _sums: Floats
     _cells: Ints
@@ -94,7 +93,7 @@ class SumsQuery:
         return round(float(self.total()[place]))
 
     def scores(self, column: Column) -> Scores:
-        return scores_of(self.total(column))
+        return self.assessor.scores(self.total(column))
 
     def mean(self, column: Column, place: int) -> float | None:
         """Return a sum's mean over all answered ticks, with a label or without."""
@@ -102,30 +101,38 @@ class SumsQuery:
         return float(total[place] / total[ANSWERED]) if total[ANSWERED] else None
 
     def _by_unit(self, column: Column) -> Doubles:
-        sums = np.zeros((self._units.max() + 1, WIDTH))
+        sums = np.zeros((self._units.max() + 1, self.assessor.width))
         np.add.at(sums, self._units[self._cells], self._of(column))
-        scored: Doubles = sums[sums[:, WINDOWS].any(axis=1)]
+        scored: Doubles = sums[sums[:, WINDOWS] > 0]
         return scored
 
-    def estimate(
-        self,
-        column: Column,
-        figure: Callable[[Doubles], Doubles],
-        *,
-        lowest: float = 0,
-        inflated: bool = False,
-    ) -> Estimate | None:
-        return estimate(self._by_unit(column), figure, lowest=lowest, inflated=inflated)
+    def estimates(self, column: Column, *names: str) -> dict[str, Estimate]:
+        """Return these of the target's figures, or else all. With no labels there are none."""
+        sums = self._by_unit(column)
+        found = {
+            name: estimate(
+                sums,
+                figure.of,
+                lowest=figure.lowest,
+                highest=figure.highest,
+                inflated=figure.inflated,
+            )
+            for name, figure in self.assessor.figures().items()
+            if name in names or not names
+        }
+        return {name: interval for name, interval in found.items() if interval}
+
+    def score(self, column: Column) -> Estimate | None:
+        name = self.assessor.measure.name
+        return self.estimates(column, name).get(name)
 
     def gain(self, column: Column, over: Column) -> Estimate | None:
-        """Return the difference in accuracy, paired, on the ticks that both columns have."""
+        """Return how much better the score is, paired, on the ticks that both columns have."""
         ours = self._of(column)
         theirs = self._of(over)
-        windows = np.minimum(ours[:, WINDOWS].sum(axis=1), theirs[:, WINDOWS].sum(axis=1))
-        more_right = (ours - theirs)[:, RIGHT].sum(axis=1) * (windows > 0)
-        units = self._units[self._cells]
-        count = int(self._units.max()) + 1
-        return mean_by_unit(summed(units, count, more_right), summed(units, count, windows))
+        windows = np.minimum(ours[:, WINDOWS], theirs[:, WINDOWS])
+        totals = (side[:, SCORE] * windows / side[:, WINDOWS].clip(1) for side in (ours, theirs))
+        return paired_gain(self.assessor.measure, self._units[self._cells], windows, *totals)
 
 
 def query_of(
@@ -135,9 +142,9 @@ def query_of(
     columns, sums, keys = ledger.close()
     groups = np.unique([drive.group for drive in drives], return_inverse=True)[1]
     units = BootstrapUnits(groups, None)
-    scored = sums[columns[PATH], WINDOWS].any(axis=1)
+    scored = sums[columns[PATH], WINDOWS] > 0
     if len(np.unique(groups[keys[scored, DRIVE_KEY]])) < MIN_UNITS:
         names = [f"{drive.group}/{drive.name}" for drive in drives]
         units = BootstrapUnits(np.unique(names, return_inverse=True)[1], ledger.block_ns)
     numbers = units.at(keys[:, DRIVE_KEY], keys[:, BLOCK_KEY] * ledger.block_ns)
-    return SumsQuery(columns, sums, np.arange(len(keys)), keys, numbers), units
+    return SumsQuery(ledger.assessor, columns, sums, np.arange(len(keys)), keys, numbers), units

@@ -1,10 +1,10 @@
 """What each sensor is worth: the table over subsets, and the comparisons that are read from it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from limphome.calibration import metrics
 from limphome.calibration.auditing.analyse.bootstrap import Estimate
 from limphome.calibration.auditing.analyse.query import SumsQuery
 from limphome.calibration.auditing.collect.answers import (
@@ -15,28 +15,44 @@ from limphome.calibration.auditing.collect.answers import (
     SubsetScorer,
 )
 from limphome.calibration.auditing.collect.recorded_answers import Basis
-from limphome.calibration.auditing.collect.sums import AGREED, ALL_CONFIDENCE, LABELLED, TICKS
-from limphome.calibration.metrics import Bin, Scores
+from limphome.calibration.metrics import (
+    ALL_STATED,
+    ANSWERED,
+    LABELLED,
+    NEARNESS,
+    TICKS,
+    Bin,
+    Scores,
+)
 from limphome.runtime.subsets import names_of, ordered
 
 MIN_FULLEST_SHARE = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
-class SubsetAudit(Scores):
+class SubsetScores(Scores):
+    """Scores, with what is known of a subset even where there are no labels."""
+
     sensors: list[str]
-    expected_accuracy: float  # as the bundle promised
+    expected_score: float | None  # as the bundle promised
+    expected_accuracy: float | None  # the same, for a class
+    # Of all its answers. The second of each pair is against the answers of the fullest subset.
+    mean_confidence: float | None = None
+    agreement: float | None = None
+    mean_width: float | None = None
+    distance: float | None = None  # the root of the mean squared difference
+
+
+@dataclass(frozen=True, kw_only=True)
+class SubsetAudit(SubsetScores):
     ticks_in_use: int  # at which exactly this subset was present
-    # Accuracy, overconfidence, ece and coverage, where there are labels.
-    intervals: dict[str, Estimate]
+    intervals: dict[str, Estimate]  # of its score and its calibration, where there are labels
     reliability: list[Bin]
-    mean_confidence: float | None  # these two need no labels
-    agreement: float | None  # with the answer of the fullest subset
 
 
 @dataclass(frozen=True)
 class Difference:
-    """What a sensor adds to the accuracy of some others."""
+    """How much better the score of some other sensors is with this one."""
 
     sensor: str
     beside: list[str]
@@ -45,7 +61,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Fusion:
-    """Accuracies on the ticks at which exactly the fullest subset was present, and recorded."""
+    """Scores on the ticks at which exactly the fullest subset was present, and recorded."""
 
     fused: Estimate
     singles: dict[str, Estimate]
@@ -85,7 +101,7 @@ def fullest_subset(table: SumsQuery) -> int:
 
 def degradation(table: SumsQuery, scorer: SubsetScorer, fullest: int) -> Degradation:
     sensors = scorer.bundle.rig.sensor_names
-    subsets = [_subset(table, scorer, subset, fullest) for subset in scorer.subsets]
+    subsets = [_subset(table, sensors, subset, fullest) for subset in scorer.subsets]
     least_gains = []
     leave_one_out = []
     for index, sensor in enumerate(sensors):
@@ -111,11 +127,12 @@ def degradation(table: SumsQuery, scorer: SubsetScorer, fullest: int) -> Degrada
         if fullest in found:
             leave_one_out.append(found[fullest])
     singles = [subset for subset in subsets if len(subset.sensors) == 1 and subset.windows]
+    sign = table.assessor.measure.sign
     return Degradation(
         subsets=subsets,
         least_gains=least_gains,
         leave_one_out=leave_one_out,
-        worst_single=min(singles, key=lambda single: single.accuracy or 0, default=None),
+        worst_single=min(singles, key=lambda single: sign * (single.score or 0), default=None),
         fusion=_fusion(
             table.where((table.present == fullest) & (table.basis == Basis.REDONE)),
             sensors,
@@ -124,37 +141,43 @@ def degradation(table: SumsQuery, scorer: SubsetScorer, fullest: int) -> Degrada
     )
 
 
-def _subset(table: SumsQuery, scorer: SubsetScorer, subset: int, fullest: int) -> SubsetAudit:
-    column: Column = ("subset", subset)
-    intervals = {
-        "accuracy": table.estimate(column, metrics.accuracy_of),
-        "overconfidence": table.estimate(column, metrics.overconfidence_of, lowest=-1),
-        "ece": table.estimate(column, metrics.ece_of, inflated=True),
-        "coverage": table.estimate(column, metrics.coverage_of),
-    }
-    return SubsetAudit(
+def _subset_scores(
+    table: SumsQuery, column: Column, sensors: list[str], subset: int, nearness: float | None = None
+) -> dict[str, Any]:
+    """Return the fields of `SubsetScores`."""
+    assessor = table.assessor
+    expected = assessor.answerer.of(subset).expected if subset else None
+    return {
         **vars(table.scores(column)),
-        sensors=names_of(subset, scorer.bundle.rig.sensor_names),
-        expected_accuracy=scorer.confidence.of(subset).accuracy,
+        **assessor.label_free(table.mean(column, ALL_STATED), nearness),
+        "sensors": sensors,
+        "expected_score": expected,
+        "expected_accuracy": assessor.measure.as_accuracy(expected),
+    }
+
+
+def _subset(table: SumsQuery, sensors: tuple[str, ...], subset: int, fullest: int) -> SubsetAudit:
+    column: Column = ("subset", subset)
+    nearness = table.where(table.present == fullest).mean(column, NEARNESS)
+    return SubsetAudit(
+        **_subset_scores(table, column, names_of(subset, sensors), subset, nearness),
         ticks_in_use=table.where(table.present == subset).count(),
-        intervals={name: interval for name, interval in intervals.items() if interval},
-        reliability=metrics.reliability_of(table.total(column)),
-        mean_confidence=table.mean(column, ALL_CONFIDENCE),
-        agreement=table.where(table.present == fullest).mean(column, AGREED),
+        intervals=table.estimates(column),
+        reliability=table.assessor.reliability(table.total(column)),
     )
 
 
 def _fusion(table: SumsQuery, sensors: tuple[str, ...], fullest: int) -> Fusion | None:
     full: Column = ("subset", fullest)
-    if fullest.bit_count() < 2 or not (fused := table.estimate(full, metrics.accuracy_of)):
+    fused = table.score(full) if fullest.bit_count() > 1 else None
+    if not fused:
         return None
-    found = {
-        name: table.estimate(("single", index), metrics.accuracy_of)
-        for index, name in enumerate(sensors)
-    }
+    found = {name: table.score(("single", index)) for index, name in enumerate(sensors)}
     singles = {name: figure for name, figure in found.items() if figure}
-    best = max(singles, key=lambda name: singles[name].value, default=sensors[0])
-    average, oracle = (table.estimate(column, metrics.accuracy_of) for column in (AVERAGE, ORACLE))
+    sign = table.assessor.measure.sign
+    best = max(singles, key=lambda name: sign * singles[name].value, default=sensors[0])
+    average = table.score(AVERAGE)
+    oracle = table.score(ORACLE)
     uplift = table.gain(full, ("single", sensors.index(best)))
     over_average = table.gain(full, AVERAGE)
     if not (average and oracle and uplift and over_average):
@@ -163,16 +186,14 @@ def _fusion(table: SumsQuery, sensors: tuple[str, ...], fullest: int) -> Fusion 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Use(Scores):
+class Use(SubsetScores):
     """The answers that were given while exactly these sensors were present."""
 
-    sensors: list[str]
     injected: bool  # under an injected fault, not a real one
     seconds: float
     unscored_seconds: float  # of those, the time whose answers are not known
-    expected_accuracy: float | None
-    mean_confidence: float | None  # None where there was no answer
-    accuracy_interval: Estimate | None
+    answered: bool  # at any of its ticks
+    score_interval: Estimate | None
 
 
 def uses(table: SumsQuery, scorer: SubsetScorer) -> list[Use]:
@@ -182,17 +203,15 @@ def uses(table: SumsQuery, scorer: SubsetScorer) -> list[Use]:
         alike = table.where(table.injected == injected)
         for subset in ordered(alike.present.tolist()):
             cells = alike.where(alike.present == subset)
+            unscored = cells.where(cells.basis == Basis.UNSCORED)
             found.append(
                 Use(
-                    **vars(cells.scores(DRIVEN)),
-                    sensors=names_of(subset, rig.sensor_names),
+                    **_subset_scores(cells, DRIVEN, names_of(subset, rig.sensor_names), subset),
                     injected=bool(injected),
                     seconds=cells.count() / rig.tick_hz,
-                    unscored_seconds=cells.where(cells.basis == Basis.UNSCORED).count()
-                    / rig.tick_hz,
-                    expected_accuracy=scorer.confidence.of(subset).accuracy if subset else None,
-                    mean_confidence=cells.mean(DRIVEN, ALL_CONFIDENCE),
-                    accuracy_interval=cells.estimate(DRIVEN, metrics.accuracy_of),
+                    unscored_seconds=unscored.count() / rig.tick_hz,
+                    answered=cells.count(ANSWERED) > 0,
+                    score_interval=cells.score(DRIVEN),
                 )
             )
     return found

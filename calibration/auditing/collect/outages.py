@@ -1,21 +1,19 @@
-"""One drive's outages: which were injected, and what was answered before each was noticed."""
+"""One drive's outages: which were injected, and for how long each went unnoticed."""
 
 import bisect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, Column
-from limphome.calibration.metrics import Answers
 from limphome.runtime.common.types import FOREVER, NEVER, SECOND, Bools, Ints, to_ns
 from limphome.runtime.core.faults import ADDED, Fault, parse_faults
 from limphome.runtime.core.health.rate import recovery_ns
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.pipeline import Change, Step
 from limphome.runtime.drives.drive import Drive
-from limphome.runtime.rig.spec import UNLABELLED, Rig, Sensor, SerialLink
-from limphome.runtime.subsets import subsets_of
+from limphome.runtime.rig.feeds import Sensor
+from limphome.runtime.rig.spec import Rig, SerialLink
 
 PLAYER_LAG_NS = 2 * SECOND  # a player starts a moment after the recording does
 
@@ -31,22 +29,23 @@ class DriveOutage:
     to_the_end: bool  # of its drive, as when one log merely stops before the others
 
 
-@dataclass
-class Unnoticed:
-    """The ticks at which a failed sensor's stale window was still fused, before it timed out."""
+@dataclass(frozen=True)
+class Delay:
+    """The time from a sensor's first missed row until it left. Its stale window was still fused."""
 
-    sensor: str
+    sensor: int
     injected: bool
-    outages: int = 0
-    seconds: float = 0.0
-    ticks: int = 0
-    labelled_ticks: int = 0
-    right: int = 0
-    right_without: int = 0  # had it been left out at once
+    from_ns: int
+    to_ns: int
 
-    def merge(self, other: "Unnoticed") -> None:
-        for name in ("outages", "seconds", "ticks", "labelled_ticks", "right", "right_without"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+@dataclass(frozen=True)
+class Failures:
+    """What one step shows."""
+
+    injected: Bools  # the ticks that were under an injected fault
+    delays: list[Delay]
+    settled_ns: list[int]  # for each sensor: no later delay reaches back to a tick by this time
 
 
 def _share_a_message(rig: Rig, one: Sensor, other: Sensor) -> bool:
@@ -138,31 +137,22 @@ class _SensorWatch:
         self._all = _Outages(sensor.name)
         self._real = _Outages(sensor.name, played_ns)
         self._last_row_ns = NEVER
-        # Each tick's time, and whether it was labelled, right, and right without this sensor.
-        self._recent = np.empty((4, 0), np.int64)
+        self.settled_ns = NEVER
 
-    def add(
-        self, step: Step, faultless: Step, outcomes: Ints, costs: dict[tuple[str, bool], Unnoticed]
-    ) -> Bools:
+    def add(self, step: Step, faultless: Step, delays: list[Delay]) -> Bools:
         """Tell at which ticks the sensor was out because of an injected fault."""
-        name = self.sensor.name
         self._real.add(faultless)
         self._last_row_ns = NEVER if step.block.gap else self._last_row_ns
         rows_ns = np.concatenate(([self._last_row_ns], step.arrivals[self.index].row_ns))
-        recent = np.hstack([self._recent, outcomes[:, step.present[:, self.index]]])
         for change in self._all.add(step):
             last_ns = int(rows_ns[rows_ns.searchsorted(change.t_ns, "right") - 1])
             missed_ns = last_ns + to_ns(1 / self.sensor.rate_hz)
             if last_ns != NEVER and missed_ns < change.t_ns and not _in_stall(change, step):
                 injected = not self._real.overlapping(change.t_ns, change.t_ns)
-                blind = recent[1:, slice(*recent[0].searchsorted([missed_ns, change.t_ns]))]
-                cost = costs.setdefault((name, injected), Unnoticed(name, injected))
-                _charge(cost, (change.t_ns - missed_ns) / SECOND, blind)
+                delays.append(Delay(self.index, injected, missed_ns, change.t_ns))
         self._last_row_ns = int(rows_ns[-1])
         # No later outage can be blamed on a tick before the last row, or on one in a gap.
-        self._recent = recent[
-            :, recent[0] > (step.block.until_ns if step.block.gap else rows_ns[-1])
-        ]
+        self.settled_ns = step.block.until_ns if step.block.gap else self._last_row_ns
         return self._all.covers(step.block.ticks_ns) & ~self._real.covers(step.block.ticks_ns)
 
     def outages(self, drive_end_ns: int) -> Iterator[tuple[_Span, bool]]:
@@ -185,20 +175,9 @@ def _in_stall(change: Change, step: Step) -> bool:
     return any(start <= change.t_ns <= end for start, end in step.block.stalls_ns)
 
 
-def _charge(cost: Unnoticed, seconds: float, blind: Ints) -> None:
-    labelled, right, right_without = blind.sum(axis=1).tolist()
-    cost.outages += 1
-    cost.seconds += seconds
-    cost.ticks += blind.shape[1]
-    cost.labelled_ticks += labelled
-    cost.right += right
-    cost.right_without += right_without
-
-
 class OutageWatch:
     def __init__(self, drive: Drive, start_ns: int, faults: Sequence[Fault]) -> None:
         self._start_ns = self.end_ns = start_ns
-        self.costs: dict[tuple[str, bool], Unnoticed] = {}
         rig = drive.rig
         played = (
             parse_faults(drive.recording.rig.played_faults, drive.recording.rig)
@@ -211,33 +190,14 @@ class OutageWatch:
             for index, sensor in enumerate(rig.sensors)
         ]
 
-    def add(
-        self, step: Step, faultless: Step, answers: Mapping[Column, Answers], truth: Ints
-    ) -> Bools:
-        """Tell which ticks were under an injected fault.
-
-        `faultless` is the same step without the audit's faults.
-        """
-        ticks_ns = step.block.ticks_ns
-        present = subsets_of(step.present)
+    def add(self, step: Step, faultless: Step) -> Failures:
+        """`faultless` is the same step without the audit's faults."""
         self.end_ns = step.block.until_ns
-        injected = [fault.covers(ticks_ns - self._start_ns) for fault in self._spoiling]
-        for watch in self._sensors:
-            others = present & ~(1 << watch.index)
-            known = others == 0
-            right_without = np.zeros(len(truth), bool)
-            for subset in np.unique(others).tolist():
-                without = answers.get(("subset", subset))
-                if without:
-                    known |= (others == subset) & without.answered
-                    right_without |= (others == subset) & without.right(truth)
-            scored = known & answers[PATH].answered & (truth != UNLABELLED)
-            outcomes = np.stack(
-                [ticks_ns, scored, scored & answers[DRIVEN].right(truth), scored & right_without]
-            )
-            injected.append(watch.add(step, faultless, outcomes, self.costs))
-        under_fault: Bools = np.sum(injected, axis=0) > 0
-        return under_fault
+        delays: list[Delay] = []
+        injected = [fault.covers(step.block.ticks_ns - self._start_ns) for fault in self._spoiling]
+        injected += [watch.add(step, faultless, delays) for watch in self._sensors]
+        settled_ns = [watch.settled_ns for watch in self._sensors]
+        return Failures(np.sum(injected, axis=0) > 0, delays, settled_ns)
 
     def outages(self) -> list[DriveOutage]:
         """Return them as yet with no drive's name."""

@@ -1,7 +1,7 @@
 """The regimes that ticks fall into: bands of signals, and the tags of drives and labels."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -48,15 +48,21 @@ class Regimes:
         self.names: list[tuple[str, str]] = [("", "")]  # by number; the first is OVERALL
         self._numbers: dict[tuple[str, str], int] = {}
         self._values: Counter[str] = Counter()
+        self._drives: list[set[str]] = []  # the ways of dividing each that was adopted
 
-    def adopt(self, names: Sequence[tuple[str, str]], tags: Iterable[str]) -> list[list[int]]:
-        """Return what each regime of one drive counts as here.
+    def adopt(self, names: Sequence[tuple[str, str]]) -> list[int]:
+        """Return the number that each regime of the next drive has here."""
+        self._drives.append({name for name, _ in names})
+        return [OVERALL, *(self._number(*name) for name in names[1:])]
 
-        Of the `tags` that it lacks, all of it is unknown.
-        """
-        own = {name for name, _ in names}
-        unknown = [self._number(name, UNKNOWN_REGIME) for name in tags if name not in own]
-        return [[OVERALL, *unknown], *([self._number(*name)] for name in names[1:])]
+    def whole_drives(self) -> dict[int, list[int]]:
+        """Return, by regime, the drives that lie in it throughout since they lack its tag."""
+        found = {}
+        for name in list(self._values):
+            lacking = [index for index, own in enumerate(self._drives) if name not in own]
+            if lacking:
+                found[self._number(name, UNKNOWN_REGIME)] = lacking
+        return found
 
     def numbered(self, found: dict[str, tuple[list[str], Ints]], ticks: int) -> Ints:
         """Return [ways, ticks], where the first way is OVERALL."""

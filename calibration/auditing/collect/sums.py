@@ -13,16 +13,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from limphome.calibration.auditing.collect.answers import DRIVEN, PATH, Column
-from limphome.calibration.metrics import SUMS, Answers, summed, sums_of
+from limphome.calibration.kinds.base import Assessor
+from limphome.calibration.metrics import LABELLED, NEARNESS, TICKS, Outcomes, summed
 from limphome.runtime.common.types import SECOND, Bools, Floats, Ints, to_ns
-from limphome.runtime.rig.spec import UNLABELLED, Rig
+from limphome.runtime.rig.spec import Rig
 
 MIN_BLOCK_NS = 10 * SECOND
 BLOCK_WINDOWS = 5  # so that few windows reach from one block into the next
 MAX_BLOCKS = 64  # beyond this, blocks are doubled in length
 
-# Further sums, over labelled and unlabelled ticks alike. The first two are kept for DRIVEN only.
-TICKS, LABELLED, ANSWERED, ALL_CONFIDENCE, AGREED, WIDTH = range(SUMS, SUMS + 6)
 OVERALL = 0  # the regime that holds every tick
 DRIVE_KEY, BLOCK_KEY, REGIME_KEY, PRESENT_KEY, INJECTED_KEY, BASIS_KEY, REPLAYABLE_KEY = range(7)
 
@@ -49,7 +48,10 @@ class Conditions:
 
 
 class Ledger:
-    def __init__(self, rig: Rig) -> None:
+    """The sums of one target. TICKS and LABELLED are kept for the column DRIVEN only."""
+
+    def __init__(self, rig: Rig, assessor: Assessor) -> None:
+        self.assessor = assessor
         window_s = max(sensor.window_rows / sensor.rate_hz for sensor in rig.sensors)
         self.block_ns = max(MIN_BLOCK_NS, to_ns(BLOCK_WINDOWS * window_s))
         # Only the columns with an answer, and their sums.
@@ -57,7 +59,7 @@ class Ledger:
         self._columns: list[Column] = []
         self._later_blocks: set[tuple[int, ...]] = set()  # than each drive's first
 
-    def add(self, ticks: Conditions, answers: Mapping[Column, Answers], truth: Ints) -> None:
+    def add(self, ticks: Conditions, answers: Mapping[Column, Outcomes], labelled: Bools) -> None:
         blocks = ticks.elapsed_ns // self.block_ns
         parts = (
             0,
@@ -75,16 +77,14 @@ class Ledger:
         cells = of_run.ravel()[changes.cumsum() - 1].reshape(changes.shape)
         count = len(distinct)
         self._columns = list(answers)
-        sums = np.zeros((count, len(answers), WIDTH), np.float32)
-        driven = self._columns.index(DRIVEN)
-        sums[:, driven, TICKS] = summed(cells, count, np.ones(len(truth)))
-        sums[:, driven, LABELLED] = summed(cells, count, truth != UNLABELLED)
+        sums = np.zeros((count, len(answers), self.assessor.width), np.float32)
         for index, column in enumerate(answers.values()):
-            sums[:, index, :SUMS] = sums_of(column, truth, cells, count)
-            for place, values in enumerate(
-                (column.answered, column.confidence, column.right(answers[PATH].labels))
-            ):
-                sums[:, index, ANSWERED + place] = summed(cells, count, values)
+            sums[:, index] = self.assessor.sums(column, cells, count)
+            nearness = self.assessor.nearness(column, answers[PATH])
+            sums[:, index, NEARNESS] = summed(cells, count, nearness)
+        driven = self._columns.index(DRIVEN)
+        sums[:, driven, TICKS] = summed(cells, count, 1)
+        sums[:, driven, LABELLED] = summed(cells, count, labelled)
         for key, cell in zip(distinct.tolist(), sums, strict=True):
             kept = np.flatnonzero(cell.any(axis=1))
             self._put(tuple(key), kept, cell[kept])
@@ -95,19 +95,14 @@ class Ledger:
             self.block_ns, self._columns, [(key, *cell) for key, cell in self._cells.items()]
         )
 
-    def merge(self, drive: int, found: DriveSums, regimes: Sequence[Sequence[int]]) -> None:
-        """Add a drive's cells.
-
-        Each of its own regimes counts as the ones that are listed for it.
-        """
+    def merge(self, drive: int, found: DriveSums, regimes: Sequence[int]) -> None:
+        """Add a drive's cells. `regimes` has the number here of each of its own."""
         self._columns = found.columns
         while self.block_ns < found.block_ns:
             self._coarsen()
         for (_, block, regime, *rest), columns, sums in found.cells:
-            for number in regimes[regime]:
-                self._put(
-                    (drive, block * found.block_ns // self.block_ns, number, *rest), columns, sums
-                )
+            own_block = block * found.block_ns // self.block_ns
+            self._put((drive, own_block, regimes[regime], *rest), columns, sums)
         self._bound()
 
     def _bound(self) -> None:
@@ -126,7 +121,7 @@ class Ledger:
         if key[BLOCK_KEY]:
             self._later_blocks.add(key[:REGIME_KEY])
         if key in self._cells:
-            whole = np.zeros((len(self._columns), WIDTH), np.float32)
+            whole = np.zeros((len(self._columns), self.assessor.width), np.float32)
             for at, values in (self._cells[key], (columns, sums)):
                 whole[at] += values
             columns = np.flatnonzero(whole.any(axis=1))
@@ -139,7 +134,7 @@ class Ledger:
         cells = list(self._cells.values())
         self._cells.clear()
         rows = np.zeros((len(self._columns), len(keys)), np.int64)
-        sums = np.zeros((1 + sum(len(at) for at, _ in cells), WIDTH), np.float32)
+        sums = np.zeros((1 + sum(len(at) for at, _ in cells), self.assessor.width), np.float32)
         done = 1
         while cells:
             at, values = cells.pop()

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from limphome.runtime.common.types import Bools, Floats, Ints
+from limphome.runtime.common.types import Bools, Doubles, Floats, Ints
 from limphome.runtime.core.pipeline import Step
 from limphome.runtime.core.windows import Windows
 from limphome.runtime.offline.dataset import evenly
-from limphome.runtime.rig.spec import UNLABELLED, Rig
+from limphome.runtime.rig.spec import Rig
+from limphome.runtime.rig.targets import TensorTarget
 from limphome.runtime.subsets import subsets_of
 
 MAX_VALUES = 8_000_000
@@ -23,10 +24,11 @@ MIN_CLIPS = 100
 @dataclass(frozen=True)
 class Clips:
     rows: list[Floats]  # for each sensor: [clips, signals, 2 * rows]
-    facts: Ints  # [clips, 5]: number in the stream, drive, elapsed time, subset present, truth
+    facts: Ints  # [clips, 4]: number in the stream, drive, elapsed time, subset present
+    truth: Doubles
 
     def __getitem__(self, which: Ints | Bools) -> "Clips":
-        return Clips([rows[which] for rows in self.rows], self.facts[which])
+        return Clips([rows[which] for rows in self.rows], self.facts[which], self.truth[which])
 
     @property
     def drives(self) -> Ints:
@@ -35,10 +37,6 @@ class Clips:
     @property
     def elapsed_ns(self) -> Ints:
         return self.facts[:, 2]
-
-    @property
-    def truth(self) -> Ints:
-        return self.facts[:, 4]
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,7 @@ class ClipSampler:
     def __init__(self, rig: Rig, wanted: int) -> None:
         self._rig = rig
         values = sum(2 * sensor.width * sensor.window_rows for sensor in rig.sensors)
+        values += sum(target.size for target in rig.targets_of(TensorTarget))
         fair = max(MIN_CLIPS, wanted * FULL_SAMPLE_SENSORS // len(rig.sensors))
         self._wanted = min(wanted, fair, max(1, MAX_VALUES // values))
         self._parts: list[Clips] = []
@@ -68,7 +67,7 @@ class ClipSampler:
         self._stride = 1
         self._tails = [np.full(sensor.shape[::-1], np.nan, np.float32) for sensor in rig.sensors]
 
-    def add(self, elapsed_ns: Ints, step: Step, truth: Ints) -> None:
+    def add(self, elapsed_ns: Ints, step: Step, truth: Doubles) -> None:
         if step.block.gap:
             self._tails = [np.full_like(tail, np.nan) for tail in self._tails]
         longer = []
@@ -83,16 +82,14 @@ class ClipSampler:
             self._tails[index] = longer[-1].rows[-2 * window.length : -window.length].copy()
         whole = np.column_stack([_is_whole(windows) for windows in longer])
         present = subsets_of(step.present & whole)
-        ticks = np.flatnonzero((truth != UNLABELLED) & (present > 0))
+        ticks = np.flatnonzero(~np.isnan(truth) & (present > 0))
         if not (len(ticks) and self._wanted):
             return
         numbers = self._seen + np.arange(len(ticks))
         self._count(len(ticks))
         ticks, numbers = (array[numbers % self._stride == 0] for array in (ticks, numbers))
-        facts = np.column_stack(
-            np.broadcast_arrays(numbers, 0, elapsed_ns[ticks], present[ticks], truth[ticks])
-        )
-        self._parts.append(Clips([windows.take(ticks) for windows in longer], facts))
+        facts = np.column_stack(np.broadcast_arrays(numbers, 0, elapsed_ns[ticks], present[ticks]))
+        self._parts.append(Clips([windows.take(ticks) for windows in longer], facts, truth[ticks]))
 
     def _count(self, more: int) -> None:
         self._seen += more
@@ -112,7 +109,7 @@ class ClipSampler:
         first = -(-self._seen // sample.stride) * sample.stride
         self._count(first - self._seen + sample.seen)
         for part in sample.parts:
-            moved = Clips(part.rows, part.facts + np.array([first, drive, 0, 0, 0]))
+            moved = Clips(part.rows, part.facts + np.array([first, drive, 0, 0]), part.truth)
             self._parts.append(moved[moved.facts[:, 0] % self._stride == 0])
 
     def clips(self, subset: int) -> Clips | None:
@@ -123,6 +120,7 @@ class ClipSampler:
             np.concatenate(arrays)
             for arrays in zip(*(part.rows for part in self._parts), strict=True)
         ]
-        found = Clips(rows, np.concatenate([part.facts for part in self._parts]))
+        facts = np.concatenate([part.facts for part in self._parts])
+        found = Clips(rows, facts, np.concatenate([part.truth for part in self._parts]))
         chosen = evenly(np.flatnonzero(found.facts[:, 3] & subset == subset), self._wanted)
         return found[np.random.default_rng(0).permutation(chosen)] if len(chosen) else None

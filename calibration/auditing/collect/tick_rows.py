@@ -5,13 +5,13 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from limphome.calibration.auditing.collect.recorded_answers import Basis
-from limphome.calibration.auditing.collect.sums import Conditions
-from limphome.calibration.metrics import Answers
 from limphome.runtime.common.files import (
     as_text,
     draft_folder,
@@ -19,15 +19,17 @@ from limphome.runtime.common.files import (
     require_replaceable,
     utf8_name,
 )
-from limphome.runtime.common.types import SECOND, Ints
+from limphome.runtime.common.types import SECOND, Bools, Ints
 from limphome.runtime.common.versions import sha256
 from limphome.runtime.core.pipeline import Step
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.predictor import STATE_WORDS, UNKNOWN_REGIME
-from limphome.runtime.rig.spec import UNLABELLED, Rig
+from limphome.runtime.rig.spec import Rig
 
 SUFFIXES = (".csv", ".parquet")
-FIRST_COLUMNS = ["drive", "group", "t", "label", "confidence"]  # by which an earlier file is known
+# An earlier file is known by these first columns, and by having this one too.
+FIRST_COLUMNS = ["drive", "group", "t"]
+OWN_COLUMN = "injected"
 
 
 def _folder_for(scratch: Path, drive: Path) -> Path:
@@ -48,42 +50,37 @@ class TickRows:
         self._folder.mkdir(exist_ok=True)
         self._text = _text_for(scratch)
 
-    def _named(self, names: list[str | None] | list[str], picks: Ints) -> pl.Series:
+    def _named(self, names: list[str], picks: Ints) -> pl.Series:
         return pl.Series([name and self._text(name) for name in names], dtype=pl.String).gather(
             picks % len(names)
         )
 
+    def _series(self, values: NDArray[Any]) -> pl.Series:
+        if values.dtype == object:
+            spelt = {name: name and self._text(name) for name in set(values)}
+            return pl.Series([spelt[name] for name in values], dtype=pl.String)
+        if np.ma.isMaskedArray(values):
+            return pl.Series(values.tolist(), dtype=pl.Boolean)
+        return pl.Series(values, nan_to_null=True)
+
     def add(
         self,
         step: Step,
-        driven: Answers,
-        truth: Ints,
+        answers: Mapping[str, NDArray[Any]],
         regimes: Mapping[str, tuple[list[str], Ints]],
-        ticks: Conditions,
+        injected: Bools,
+        basis: Ints,
     ) -> None:
-        classes = self._rig.classes
-        sets, of_tick = np.unique(
-            driven.in_set & driven.answered[:, None], axis=0, return_inverse=True
-        )
-        set_names = [" | ".join(np.array(classes)[members]) or None for members in sets]
-        scored = driven.answered & (truth != UNLABELLED)
+        """`answers` are the columns of all the targets."""
         columns = {
             "t": step.block.ticks_ns / SECOND,
-            "label": self._named([*classes, None], driven.labels),
-            "confidence": pl.Series(
-                np.where(driven.answered, driven.confidence, np.nan), nan_to_null=True
-            ),
-            "label_set": self._named(set_names, of_tick.ravel()),
-            "truth": self._named([*classes, None], truth),
-            "right": pl.Series([False, True, None]).gather(
-                np.where(scored, driven.right(truth), 2)
-            ),
-            "injected": ticks.injected,
+            **{name: self._series(values) for name, values in answers.items()},
+            "injected": injected,
         }
         for name, states in zip(self._rig.sensor_names, step.states.T, strict=True):
             columns[f"sensor.{name}"] = self._named(STATE_WORDS, states)
         columns |= {f"regime.{name}": self._named(*found) for name, found in regimes.items()}
-        columns["basis"] = self._named([basis.name.lower() for basis in Basis], ticks.basis)
+        columns["basis"] = self._named([kind.name.lower() for kind in Basis], basis)
         with (self._folder / f"{self._count:08}.parquet").open("wb") as file:
             pl.DataFrame(columns).write_parquet(file)
         self._count += 1
@@ -110,13 +107,13 @@ def scratch_for(path: Path) -> Iterator[Path]:
 def _holds_rows(path: Path) -> bool:
     with path.open("rb") as file:
         if path.suffix.lower() == ".csv":
-            columns = file.readline(2**12).decode(errors="replace").split(",")
+            columns = file.readline(2**14).decode(errors="replace").split(",")
         else:
             try:
                 columns = list(pl.read_parquet_schema(file))
             except pl.exceptions.PolarsError:
                 return False
-    return columns[: len(FIRST_COLUMNS)] == FIRST_COLUMNS
+    return columns[: len(FIRST_COLUMNS)] == FIRST_COLUMNS and OWN_COLUMN in columns
 
 
 def write_rows(path: Path, scratch: Path, drives: Iterable[tuple[Path, str, str]]) -> None:

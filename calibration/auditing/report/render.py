@@ -2,21 +2,30 @@
 
 import math
 import textwrap
-from collections.abc import Iterable, Sequence
-from importlib.resources import files
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
 from limphome.calibration.auditing.collect.timeline import Timeline
 from limphome.calibration.auditing.report import wording
-from limphome.calibration.auditing.report.wording import decimals, percent, points
-from limphome.calibration.auditing.results import Audit, Check
+from limphome.calibration.auditing.report.figures import (
+    Figure,
+    Words,
+    counted,
+    decimals,
+    duration,
+    joined,
+    percent,
+    words_for,
+)
+from limphome.calibration.auditing.results import Audit, Check, TargetAudit
 from limphome.runtime.common.terminal import tabulate
 from limphome.runtime.subsets import text_of
 
 WIDTH = 110
 MOST_ROWS = 31  # of a table in the terminal
 MOST_USED = 8
+MAIN_FIGURES = 2  # of those beside a score, for a narrow table
 MOST_OF_A_KIND = 3  # of findings
 PAGE_TITLE = b"<title>Limphome audit: "
 
@@ -33,73 +42,79 @@ def report_text(audit: Audit) -> str:
             paragraphs[-1] += (
                 f" The page and the JSON have {len(texts) - MOST_OF_A_KIND} more like it."
             )
-    parts = ["\n".join(map(_wrapped, paragraphs)), _subsets(audit)]
-    if audit.scored or any(check.gates for check in audit.checks):
-        rows = [(check.what, *_figure_and_limit(check), check.outcome) for check in audit.checks]
-        parts.append(tabulate(("check", "measured", "limit", "outcome"), rows))
-    if audit.against:
-        compared = [
-            (
-                text_of(subset.sensors),
-                percent(subset.ours.accuracy),
-                percent(subset.theirs.accuracy),
-                points(subset.gain),
-            )
-            for subset in audit.against.subsets[:MOST_ROWS]
-        ]
-        parts.append(
-            tabulate(("sensors", audit.bundle, audit.against.bundle, "difference"), compared)
-        )
-    if audit.scored:
-        parts.append(_wrapped(wording.method(audit)))
-    return "\n\n".join(parts)
+    parts = ["\n".join(map(_wrapped, paragraphs))]
+    for target in audit.all_targets:
+        tables = _tables(audit, target)
+        if audit.targets:
+            tables[0] = f"{target.target}:\n{tables[0]}"
+        parts += tables
+    methods = (wording.method(target) for target in audit.all_targets if target.scored)
+    return "\n\n".join([*parts, *map(_wrapped, dict.fromkeys(methods))])
 
 
 def _wrapped(text: str) -> str:
     return textwrap.fill(text, WIDTH, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _subsets(audit: Audit) -> str:
-    labelled = audit.scored
-    listed = audit.subsets
-    if len(listed) > MOST_ROWS:
-        used = sorted(
-            (subset for subset in listed if len(subset.sensors) > 1),
-            key=lambda subset: -subset.ticks_in_use,
-        )
-        listed = [subset for subset in used[:MOST_USED] if subset.ticks_in_use] + [
-            s for s in listed if len(s.sensors) == 1
+def _tables(audit: Audit, target: TargetAudit) -> list[str]:
+    words = words_for(target.measure)
+    tables = [_subsets(audit, target, words)]
+    checks = [check for check in audit.checks if check.target == target.target]
+    if checks and (target.scored or any(check.gates for check in checks)):
+        rows = [(check.what, *_figure_and_limit(check, words), check.outcome) for check in checks]
+        tables.append(tabulate(("check", "measured", "limit", "outcome"), rows))
+    if target.against:
+        compared = [
+            (
+                text_of(subset.sensors),
+                words.score(subset.ours.score),
+                words.score(subset.theirs.score),
+                words.gain(subset.gain),
+            )
+            for subset in target.against.subsets[:MOST_ROWS]
         ]
-    rows = [
-        (
-            text_of(subset.sensors),
-            percent(subset.ticks_in_use / audit.ticks),
-            percent(subset.expected_accuracy),
-            *(
-                (
-                    percent(subset.intervals.get("accuracy")),
-                    percent(subset.confidence),
-                    decimals(subset.ece),
-                )
-                if labelled
-                else (percent(subset.mean_confidence), percent(subset.agreement))
-            ),
-        )
-        for subset in listed
-    ]
-    measured = ("accuracy", "confidence", "ECE") if labelled else ("confidence", "agrees with all")
-    return tabulate(("sensors", "in use", "promised", *measured), rows)
+        tables.append(tabulate(("sensors", audit.bundle, target.against.bundle, "gain"), compared))
+    return tables
 
 
-def _figure_and_limit(check: Check) -> tuple[str, str]:
-    spell = {"floor": percent, "ece": decimals}.get(check.name, points)
+def _subsets(audit: Audit, target: TargetAudit, words: Words) -> str:
+    listed = target.subsets
+    if len(listed) > MOST_ROWS:
+        singles = [subset for subset in listed if len(subset.sensors) == 1]
+        used = [subset for subset in listed if len(subset.sensors) > 1 and subset.ticks_in_use]
+        used.sort(key=lambda subset: -subset.ticks_in_use)
+        listed = used[:MOST_USED] + singles
+    rows = []
+    for subset in listed:
+        row = {
+            "sensors": text_of(subset.sensors),
+            "in use": percent(subset.ticks_in_use / audit.ticks),
+        }
+        if subset.expected_score is not None:
+            row["promised"] = words.score(subset.expected_score)
+        if target.scored:
+            row[words.title] = words.score(subset.intervals.get(target.measure.name))
+            row |= dict(list(words.calibration(subset).items())[:MAIN_FIGURES])
+        else:
+            row |= words.label_free(subset)
+        rows.append(row)
+    return tabulate(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _figure_and_limit(check: Check, words: Words) -> tuple[str, str]:
+    spellings: dict[str, Callable[[Figure], str]] = {
+        "floor": words.score,
+        "ece": decimals,
+        "coverage": percent,
+    }
+    spell = spellings.get(check.name, words.gain)
     return spell(
         check.estimate
-    ), f"{'at least' if check.name in ('floor', 'uplift') else 'at most'} {spell(check.limit)}"
+    ), f"{'at least' if check.at_least else 'at most'} {spell(check.limit)}"
 
 
-def _line(pairs: Iterable[tuple[float, float | None]]) -> str:
-    """Return an SVG path through points on a plot 100 high, whose values run from 0 to 1.
+def _line(pairs: Iterable[tuple[float, float | None]], top: float = 1) -> str:
+    """Return an SVG path through points on a plot 100 high, whose values run from 0 to `top`.
 
     None breaks the line.
     """
@@ -107,8 +122,18 @@ def _line(pairs: Iterable[tuple[float, float | None]]) -> str:
         list(run) for missing, run in groupby(pairs, lambda pair: pair[1] is None) if not missing
     )
     return "".join(
-        "M" + " ".join(f"{x:.4g},{100 * (1 - (y or 0)):.3g}" for x, y in run) + "h0" for run in runs
+        "M" + " ".join(f"{x:.4g},{100 * (1 - (y or 0) / top):.3g}" for x, y in run) + "h0"
+        for run in runs
     )
+
+
+def _top_of(target: TargetAudit, values: Iterable[float | None]) -> float:
+    """Return the top of a plot of these values: 1, or for errors a round number above them all."""
+    highest = max(filter(None, values), default=0)
+    if not (target.measure.is_error and highest):
+        return 1
+    step = 10.0 ** math.floor(math.log10(highest))
+    return step * math.ceil(highest / step)
 
 
 def _paths(timeline: Timeline) -> list[tuple[int, int, list[str]]]:
@@ -146,15 +171,25 @@ def report_html(audit: Audit) -> str:
     import jinja2
 
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    spellings = (percent, points, decimals, wording.duration, wording.joined, wording.counted)
+    spellings = (percent, decimals, duration, joined, counted)
     environment.filters.update(
         {spelling.__name__: spelling for spelling in spellings},
         line=_line,
         paths=_paths,
         gaps=_gaps,
     )
-    environment.globals.update(zip=zip, figure_and_limit=_figure_and_limit)
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(audit=audit, method=wording.method(audit))
+    environment.globals.update(
+        zip=zip,
+        figure_and_limit=_figure_and_limit,
+        words_for=words_for,
+        method=wording.method,
+        top_of=_top_of,
+        MAIN_FIGURES=MAIN_FIGURES,
+    )
+    return environment.get_template("page.html").render(audit=audit)

@@ -1,65 +1,25 @@
-"""An audit's figures as text, and its answer in a few sentences."""
+"""An audit's answer in a few sentences, and what a reader must know before its figures."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
-from limphome.calibration.auditing.analyse.bootstrap import MIN_UNITS, Estimate
+from limphome.calibration.auditing.analyse.bootstrap import MIN_UNITS
 from limphome.calibration.auditing.analyse.subset_scores import Use
 from limphome.calibration.auditing.collect.outages import DriveOutage
-from limphome.calibration.auditing.results import Audit
+from limphome.calibration.auditing.report.figures import (
+    Words,
+    counted,
+    duration,
+    joined,
+    percent,
+    words_for,
+)
+from limphome.calibration.auditing.results import Audit, TargetAudit
 
 MOST_NAMED = 5
 
 
-def _plain(number: float, form: str) -> str:
-    """Never "-0.0"."""
-    return format(float(format(number, form)) + 0.0, form)
-
-
-def _spelt(figure: Estimate | float | None, form: str, scale: int, unit: str) -> str:
-    if figure is None:
-        return "-"
-    if not isinstance(figure, Estimate):
-        return f"{_plain(scale * figure, form)}{unit}"
-    if figure.low is None or figure.high is None:
-        return f"{_plain(scale * figure.value, form)}{unit} (too little data)"
-    value, low, high = (
-        _plain(scale * number, form) for number in (figure.value, figure.low, figure.high)
-    )
-    return f"{value}{unit} ({low} to {high})"
-
-
-def percent(figure: Estimate | float | None) -> str:
-    return _spelt(figure, ".1f", 100, "%")
-
-
-def points(figure: Estimate | float | None) -> str:
-    return _spelt(figure, "+.1f", 100, " points")
-
-
-def decimals(figure: Estimate | float | None, digits: int = 3) -> str:
-    return _spelt(figure, f".{digits}f", 1, "")
-
-
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 120
-        else f"{seconds / 60:.1f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.1f} h"
-    )
-
-
-def joined(sensors: Iterable[str]) -> str:
-    return " + ".join(sensors) or "no sensor"
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
-
-
-def method(audit: Audit) -> str:
+def method(audit: TargetAudit) -> str:
     """Say where the intervals come from."""
     if audit.bootstrap_block_s is None:
         return (
@@ -95,23 +55,8 @@ def cautions(audit: Audit) -> list[str]:
         found.append(f"{simulated} of these {len(audit.drives)} drives are simulated.")
     if audit.faults:
         found.append(f"Every figure is with these faults injected: {', '.join(audit.faults)}.")
-    if audit.ticks_as_recorded:
-        found.append(
-            f"{_cannot_be_redone(audit.ticks_as_recorded, audit)} Their failures and their "
-            "answers are those that the run recorded, and they cannot show what the unrecorded "
-            "sensors add."
-        )
-    if audit.ticks_unscored:
-        found.append(
-            f"{_cannot_be_redone(audit.ticks_unscored, audit)} Their failures are those that the "
-            "run recorded. They are not scored, since no run answered them with this model and "
-            "calibration, on the same inputs."
-        )
-    if 0 < audit.labelled_ticks < 0.99 * audit.ticks:
-        found.append(
-            f"{percent(1 - audit.labelled_ticks / audit.ticks)} of the time has no label, and is "
-            "not scored."
-        )
+    for target in audit.all_targets:
+        found += [audit.titled(target.target, text) for text in _target_cautions(audit, target)]
     found += [
         f"Left out, since it cannot be read: {why}"
         for why in list(audit.failed.values())[:MOST_NAMED]
@@ -120,7 +65,7 @@ def cautions(audit: Audit) -> list[str]:
         found.append(
             f"{len(audit.failed) - MOST_NAMED} more drives cannot be read. The JSON lists all."
         )
-    if audit.fusion and not audit.has_baselines:
+    if not audit.has_baselines and any(target.fusion for target in audit.all_targets):
         found.append(
             "The bundle has no models trained on one sensor, so its own single-sensor paths stand "
             "in for them. This flatters the uplift."
@@ -128,12 +73,33 @@ def cautions(audit: Audit) -> list[str]:
     return found
 
 
+def _target_cautions(audit: Audit, target: TargetAudit) -> Iterator[str]:
+    if target.ticks_as_recorded:
+        yield (
+            f"{_cannot_be_redone(target.ticks_as_recorded, audit)} Their failures and their "
+            "answers are those that the run recorded, and they cannot show what the unrecorded "
+            "sensors add."
+        )
+    if target.ticks_unscored:
+        yield (
+            f"{_cannot_be_redone(target.ticks_unscored, audit)} Their failures are those that the "
+            "run recorded. They are not scored, since no run answered them with this model and "
+            "calibration, on the same inputs."
+        )
+    if 0 < target.labelled_ticks < 0.99 * audit.ticks:
+        share = percent(1 - target.labelled_ticks / audit.ticks)
+        yield f"{share} of the time has no label, and is not scored."
+
+
 def answer(audit: Audit) -> dict[str, str]:
-    return {
-        "What failed": _failures(audit),
-        "What it cost": _cost(audit),
-        "The contract": _contract(audit),
-    }
+    texts = {"What failed": _failures(audit)}
+    for target in audit.all_targets:
+        of_target = f" ({target.target})" if audit.targets else ""
+        texts[f"What it cost{of_target}"] = _cost(audit, target)
+        contract = _contract(audit, target)
+        if contract:
+            texts[f"The contract{of_target}"] = contract
+    return texts
 
 
 def _outages(outages: Sequence[DriveOutage], never: Sequence[str]) -> str:
@@ -172,72 +138,70 @@ def _failures(audit: Audit) -> str:
     return text
 
 
-def _cost(audit: Audit) -> str:
-    silent = (
-        f"There was no answer at {percent(audit.ticks_without_answer / audit.ticks)} of the ticks."
+def _silence(audit: Audit, target: TargetAudit) -> str:
+    text = (
+        f"There was no answer at {percent(target.ticks_without_answer / audit.ticks)} of the ticks."
     )
-    if audit.ticks_below_floor:
-        silent += (
-            f" At {percent(audit.ticks_below_floor / audit.ticks)}, that was because of the rig's "
-            "accuracy floor."
-        )
-    if audit.ticks_unscored:
-        silent += f" {percent(audit.ticks_unscored / audit.ticks)} of the ticks are not scored."
-    if (
-        audit.scored or (audit.ticks_unscored and audit.labelled_ticks)
-    ) and not audit.driven.windows:
-        return silent
-    if not audit.driven.windows:
-        guess = (
-            f" Going by its own confidence, the model was {percent(audit.estimated_accuracy)} "
-            "right: an estimate."
-        )
-        return (
-            "No answer has a label, so accuracy is not "
-            f"measured.{guess if audit.estimated_accuracy else ''} {silent}"
-        )
-    text = f"As driven, the answers were {percent(audit.driven_accuracy)} right"
-    scored = [use for use in audit.uses if use.windows]
-    fewer = [
-        use
-        for use in scored
-        if not use.injected and len(use.sensors) < len(audit.fullest) and audit.outages
-    ]
+    if target.ticks_below_floor:
+        floor = "max_error" if target.measure.is_error else "accuracy floor"
+        share = percent(target.ticks_below_floor / audit.ticks)
+        text += f" At {share}, that was because of the rig's {floor}."
+    if target.ticks_unscored:
+        text += f" {percent(target.ticks_unscored / audit.ticks)} of the ticks are not scored."
+    return text
+
+
+def _cost(audit: Audit, target: TargetAudit) -> str:
+    words = words_for(target.measure)
+    silent = _silence(audit, target)
+    if not target.driven.windows:
+        if target.scored or (target.ticks_unscored and target.labelled_ticks):
+            return silent
+        text = f"No answer has a label, so {words.title} is not measured."
+        if target.kind == "tensor":
+            text = "It has no score, so each subset is set against the answer with all sensors."
+        if target.estimated_accuracy:
+            guess = words.state(target.estimated_accuracy)
+            text += f" Going by its own confidence, the model was {guess}: an estimate."
+        return f"{text} {silent}"
+    text = f"As driven, the answers were {words.state(target.driven_score)}"
+    real = [use for use in target.uses if use.windows and not use.injected]
+    fewer = [use for use in real if len(use.sensors) < len(target.fullest) and audit.outages]
     parts = {
-        f"with {joined(audit.fullest)}": [
-            use for use in scored if not use.injected and use.sensors == audit.fullest
-        ],
+        f"with {joined(target.fullest)}": [use for use in real if use.sensors == target.fullest],
         "with fewer sensors": fewer,
-        "under injected faults": [use for use in scored if use.injected],
+        "under injected faults": [use for use in target.uses if use.windows and use.injected],
     }
-    told = [f"{_accuracy_in(uses)} {when}" for when, uses in parts.items() if uses]
+    told = [f"{_score_in(uses, words)} {when}" for when, uses in parts.items() if uses]
     return f"{text}: {', '.join(told)}. {silent}" if len(told) > 1 else f"{text}. {silent}"
 
 
-def _accuracy_in(uses: list[Use]) -> str:
-    right = sum(use.windows * (use.accuracy or 0) for use in uses)
-    accuracy = right / sum(use.windows for use in uses)
+def _score_in(uses: list[Use], words: Words) -> str:
+    power = 2 if words.measure.is_error else 1
+    total = sum(use.windows * (use.score or 0) ** power for use in uses)
+    score = float(words.measure.of_total(total, sum(use.windows for use in uses)))
     scored_s = sum(use.seconds - use.unscored_seconds for use in uses)
-    return f"{percent(accuracy)} in {duration(scored_s)}"
+    return f"{words.score(score)} in {duration(scored_s)}"
 
 
-def _contract(audit: Audit) -> str:
+def _contract(audit: Audit, target: TargetAudit) -> str:
     outcomes: dict[str, list[str]] = {}
-    for check in audit.checks:
+    for check in (check for check in audit.checks if check.target == target.target):
         outcomes.setdefault(check.outcome, []).append("ECE" if check.name == "ece" else check.name)
-    words = {
+    verdicts = {
         "fail": "Broken",
         "unclear": "In doubt",
         "too little data": "Too little data",
         "pass": "Kept",
     }
     text = " ".join(
-        f"{word}: {', '.join(outcomes[key])}." for key, word in words.items() if key in outcomes
+        f"{word}: {', '.join(outcomes[key])}." for key, word in verdicts.items() if key in outcomes
     )
-    fusion = audit.fusion
+    fusion = target.fusion
     if fusion:
+        verb = "lowers the RMSE by" if target.measure.is_error else "gives"
         text += (
-            f" Against {fusion.best_single} alone, the best single sensor, fusion gives "
-            f"{points(fusion.uplift)}."
+            f" Against {fusion.best_single} alone, the best single sensor, fusion {verb} "
+            f"{words_for(target.measure).gain(fusion.uplift)}."
         )
     return text

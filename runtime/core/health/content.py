@@ -8,7 +8,7 @@ from limphome.runtime.common.types import FOREVER, Bools, Ints
 from limphome.runtime.core.health.frozen import Repeats
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.rows import SensorRows
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 
 class ContentJudge:

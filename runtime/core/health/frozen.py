@@ -7,7 +7,7 @@ import numpy as np
 from limphome.runtime.blocks import Values, as_floats
 from limphome.runtime.common.types import Bools, Ints
 from limphome.runtime.core.input_stats import SensorProfile
-from limphome.runtime.rig.spec import FrozenLimit, Sensor
+from limphome.runtime.rig.feeds import FrozenLimit, Sensor
 
 MIN_ROWS_TO_LEARN = 200
 # A sensor that has repeated itself for longer than both of these may well stand still for good

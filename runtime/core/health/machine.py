@@ -21,7 +21,7 @@ from limphome.runtime.core.health.rate import (
 )
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.rows import SensorRows
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 # A sensor that has sent nothing yet is `starting` for this long, or for as long as its window may
 # take.

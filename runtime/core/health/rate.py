@@ -5,7 +5,7 @@ import numpy as np
 from limphome.runtime.common.types import NEVER, SECOND, Bools, Ints, to_ns
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.rows import SensorRows
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 # A sensor leaves when its rate is off by the first factor, and returns within the second.
 LEAVE_FACTOR = 1.3

@@ -9,7 +9,7 @@ from limphome.runtime.common.types import SECOND, Ints
 from limphome.runtime.core.health.rate import LEAVE_FACTOR
 from limphome.runtime.core.health.states import State
 from limphome.runtime.core.rows import SensorRows
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 
 def backdate_stalled_rows(

@@ -10,7 +10,7 @@ import numpy as np
 from limphome.runtime.common.types import NO_TIMES, SECOND, Ints
 from limphome.runtime.drives.formats.reading import MAX_STEP_BACK_NS
 from limphome.runtime.errors import InputError
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 MIN_ROWS_TO_JUDGE = 20
 # More rows than a second's burst, or a multiplexer's other values, can explain.

@@ -78,12 +78,16 @@ class _Piece:
 
 
 def read_tables(
-    tables: Sequence[Table], messages: Sequence[tuple[str, ...]], period_ns: int | None
+    tables: Sequence[Table],
+    messages: Sequence[tuple[str, ...]],
+    period_ns: int | None,
+    *,
+    keep_empty: bool = False,
 ) -> Iterator[list[Samples]]:
     """Yield the samples of tables that continue one another, a piece at a time.
 
     A row holds a sample of each message of which it has a cell; with all of them empty, it holds
-    none.
+    none, unless `keep_empty`.
     """
     time_order = TimeOrder()
     last_order = NEVER
@@ -110,7 +114,7 @@ def read_tables(
                 values = np.stack([cells.numbers(column) for column in columns], axis=1)
                 values[rows.torn] = np.nan
                 samples = Samples(signals, t_ns, order, values[timed])
-                if np.isnan(samples.values).any():
+                if not keep_empty and np.isnan(samples.values).any():
                     samples = samples[
                         np.any([cells.filled(column) for column in columns], axis=0)[timed]
                     ]

@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -11,14 +11,13 @@ import numpy as np
 from limphome.runtime.common.types import Floats, Ints
 from limphome.runtime.core.windows import Windows
 from limphome.runtime.errors import CheckError
-from limphome.runtime.inference.bundle import Bundle
+from limphome.runtime.inference.bundle import PRESENT_INPUT, Bundle, Outputs, input_name
 from limphome.runtime.subsets import mask_of, names_of, text_of
 
 B = TypeVar("B", bound="Backend")
 
-# How far two back ends may differ: in a probability, or in a logit as a share of its window's
-# largest (or of 1, if that is more). FP16 keeps three digits at each layer, and in INT8 a rounding
-# that tips is a whole step.
+# How far two back ends may differ, on the scale that each kind of target gives its errors. FP16
+# keeps three digits at each layer, and in INT8 a rounding that tips is a whole step.
 TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "int8": 5e-2}
 
 
@@ -26,9 +25,16 @@ class ExecutionError(CheckError):
     """The processor failed while running a path."""
 
 
-def logit_error(found: Floats, expected: Floats) -> float:
-    scale = np.abs(expected).max(axis=-1, keepdims=True).clip(1)
-    return float(np.nan_to_num(np.abs(found - expected) / scale, nan=np.inf).max())
+def output_error(bundle: Bundle, found: Outputs, expected: Outputs) -> float:
+    """Return the largest error in any target. Each array is [windows, ...]."""
+    return max(
+        answerer.output_error(found[answerer.target.output], expected[answerer.target.output])
+        for answerer in bundle.answerers
+    )
+
+
+def stacked(parts: Sequence[Outputs]) -> Outputs:
+    return {name: np.stack([part[name] for part in parts]) for name in parts[0]}
 
 
 def hide_absent(windows: Sequence[Floats], subset: int) -> list[Floats]:
@@ -58,10 +64,23 @@ class Backend(ABC):
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
+        self._outputs = bundle.outputs
+        self._sensors = {input_name(sensor): at for at, sensor in enumerate(bundle.rig.sensors)}
 
     @abstractmethod
-    def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
-        """Return one tick's logits, given a [signals, rows] window for every sensor."""
+    def execute(self, graph: str, inputs: Mapping[str, Floats]) -> Outputs:
+        """Run one of the bundle's paths once. The arrays are as its manifest lists them."""
+
+    def infer(self, subset: int, windows: Sequence[Floats]) -> Outputs:
+        """Return one tick's outputs, given a [signals, rows] window for every sensor."""
+        path = self.bundle.path_for(subset)
+        inputs = {
+            tensor.name: mask_of(subset, len(windows)).astype(np.float32)
+            if tensor.name == PRESENT_INPUT
+            else windows[self._sensors[tensor.name]]
+            for tensor in path.inputs
+        }
+        return self.execute(path.graph, inputs)
 
     @abstractmethod
     def close(self) -> None:
@@ -71,22 +90,27 @@ class Backend(ABC):
         """Return a block in which calls from this thread cost less. It must not hold a `yield`."""
         return contextlib.nullcontext()
 
-    def infer_each(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
-        """Return logits as [choices, ticks, classes], for subsets given as [choices, ticks].
+    def infer_each(self, subsets: Ints, windows: Sequence[Windows]) -> Outputs:
+        """Return each output as [choices, ticks, ...], for subsets given as [choices, ticks].
 
         Each goes through the path that a live run takes. The empty subset gives NaN.
         """
-        logits = np.empty((*subsets.shape, len(self.bundle.rig.classes)), np.float32)
+        outputs = self._room_for(subsets)
         for choice, chosen in enumerate(subsets.tolist()):
             for tick, subset in enumerate(chosen):
-                logits[choice, tick] = (
-                    self.infer(subset, [window.one(tick) for window in windows])
-                    if subset
-                    else np.nan
-                )
-        return logits
+                if subset:
+                    found = self.infer(subset, [window.one(tick) for window in windows])
+                for name, values in outputs.items():
+                    values[choice, tick] = found[name] if subset else np.nan
+        return outputs
 
-    def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
+    def _room_for(self, subsets: Ints) -> Outputs:
+        return {
+            tensor.name: np.empty(subsets.shape + tensor.shape, tensor.dtype)
+            for tensor in self._outputs
+        }
+
+    def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Outputs:
         """As `infer_each`, in whichever way is fastest."""
         return self.infer_each(subsets, windows)
 
@@ -98,14 +122,15 @@ class Backend(ABC):
         known = self.bundle.known
         worst = 0.0
         tolerance = tolerance or TOLERANCES[self.bundle.manifest.precision]
-        for subset, expected in zip(known.subsets.tolist(), known.logits, strict=True):
+        for place, subset in enumerate(known.subsets.tolist()):
             cases = zip(*hide_absent(known.windows, subset), strict=True)
-            error = logit_error(np.stack([self.infer(subset, case) for case in cases]), expected)
+            found = stacked([self.infer(subset, case) for case in cases])
+            error = output_error(self.bundle, found, known.of_subset(place))
             if error > tolerance:
                 sensors = text_of(names_of(subset, self.bundle.rig.sensor_names))
                 raise CheckError(
                     f"On {self.description}, the path for {sensors} does not give the model's "
-                    f"known outputs: its logits are off by {error:.2g}, and {tolerance:g} is "
+                    f"known outputs: they are off by {error:.2g}, and {tolerance:g} is "
                     "allowed."
                 )
             worst = max(worst, error)

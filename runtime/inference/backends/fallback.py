@@ -1,12 +1,17 @@
 """A back end with another standing by, so that a failing GPU costs no tick."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 
 from limphome.runtime.common.types import Floats
 from limphome.runtime.inference.backends.base import Backend, ExecutionError
+from limphome.runtime.inference.bundle import Outputs
+
+
+def _finite(outputs: Outputs) -> bool:
+    return all(np.isfinite(values).all() for values in outputs.values())
 
 
 class Fallback(Backend):
@@ -40,22 +45,22 @@ class Fallback(Backend):
         self._failure = None
         return failure
 
-    def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
+    def execute(self, graph: str, inputs: Mapping[str, Floats]) -> Outputs:
         if self._standby is None or self._active is self._standby:
-            return self._active.infer(subset, windows)
+            return self._active.execute(graph, inputs)
         try:
-            logits = self._first.infer(subset, windows)
+            outputs = self._first.execute(graph, inputs)
         except ExecutionError as error:
             self._failure = str(error)
             self._use(self._standby)
-            return self._standby.infer(subset, windows)
-        if np.isfinite(logits).all():
-            return logits
-        logits = self._standby.infer(subset, windows)
-        if np.isfinite(logits).all():  # otherwise the input is to blame, and not the GPU
+            return self._standby.execute(graph, inputs)
+        if _finite(outputs):
+            return outputs
+        outputs = self._standby.execute(graph, inputs)
+        if _finite(outputs):  # otherwise the input is to blame, and not the GPU
             self._failure = f"{self.description} gave an output that is not finite."
             self._use(self._standby)
-        return logits
+        return outputs
 
     def close(self) -> None:
         with self._holding, self._first:

@@ -18,9 +18,9 @@ from limphome.runtime.inference.bundle import (
     BASELINES_GRAPH,
     ENCODERS_GRAPH,
     HEAD_GRAPH,
-    LOGITS_OUTPUT,
     PRESENT_INPUT,
     Bundle,
+    Outputs,
     input_name,
 )
 from limphome.runtime.subsets import mask_of
@@ -54,7 +54,8 @@ class _Graph:
             raise InputError(f"ONNX Runtime cannot load {bundle.folder / name}: {error}") from error
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
-        self.masked = PRESENT_INPUT in self._inputs
+        # A user's ONNX file may take only one window at a time.
+        self.one_at_a_time = any(tensor.shape[:1] == [1] for tensor in self._session.get_inputs())
         names = map(input_name, bundle.rig.sensors)
         self.sensors = [(index, name) for index, name in enumerate(names) if name in self._inputs]
 
@@ -64,12 +65,15 @@ class _Graph:
         return dict(zip(self._outputs, outputs, strict=True))
 
 
-def _in_batches(work: Callable[[Ints], None], ticks: Ints, windows: Sequence[Windows]) -> None:
+def _in_batches(
+    work: Callable[[Ints], None], ticks: Ints, windows: Sequence[Windows], *, single: bool = False
+) -> None:
     """Run each batch on one core.
 
     That scales better than splitting small layers, and rounds alike on any number of cores.
     """
-    size = max(1, BATCH_VALUES // sum(window.length * window.rows.shape[1] for window in windows))
+    values = sum(window.length * window.rows.shape[1] for window in windows)
+    size = 1 if single else max(1, BATCH_VALUES // values)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "limphome-batch") as pool:
         list(pool.map(work, (ticks[start : start + size] for start in range(0, len(ticks), size))))
 
@@ -79,20 +83,24 @@ class BaselinesGraph:
 
     def __init__(self, bundle: Bundle) -> None:
         self._graph = _Graph(bundle, BASELINES_GRAPH)
-        self._shape = len(bundle.rig.sensors), len(bundle.rig.classes)
+        self._outputs = bundle.outputs
 
-    def logits(self, windows: Sequence[Windows], ticks: Ints) -> Floats:
-        """Return [ticks, sensors, classes], calibrated. Those of an absent sensor mean nothing."""
-        logits = np.empty((len(ticks), *self._shape), np.float32)
+    def outputs(self, windows: Sequence[Windows], ticks: Ints) -> Outputs:
+        """Return each as [ticks, sensors, ...], calibrated. An absent sensor's mean nothing."""
+        outputs = {
+            tensor.name: np.empty((len(ticks), len(windows), *tensor.shape), np.float32)
+            for tensor in self._outputs
+        }
 
         def work(places: Ints) -> None:
             inputs = {
                 name: windows[index].take(ticks[places]) for index, name in self._graph.sensors
             }
-            logits[places] = self._graph.run(inputs)[LOGITS_OUTPUT]
+            for name, values in self._graph.run(inputs).items():
+                outputs[name][places] = values
 
         _in_batches(work, np.arange(len(ticks)), windows)
-        return logits
+        return outputs
 
 
 class OnnxRuntimeBackend(Backend):
@@ -103,41 +111,36 @@ class OnnxRuntimeBackend(Backend):
         super().__init__(bundle)
         self._graphs = {path.graph: _Graph(bundle, path.graph) for path in bundle.paths.values()}
 
-    def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
-        graph = self._graphs[self.bundle.path_for(subset).graph]
-        inputs = {name: np.ascontiguousarray(windows[index][None]) for index, name in graph.sensors}
-        if graph.masked:
-            inputs[PRESENT_INPUT] = mask_of(subset, len(windows))[None].astype(np.float32)
-        logits: Floats = graph.run(inputs)[LOGITS_OUTPUT][0]
-        return logits
+    def execute(self, graph: str, inputs: Mapping[str, Floats]) -> Outputs:
+        batch = {name: np.ascontiguousarray(values[None]) for name, values in inputs.items()}
+        return {name: values[0] for name, values in self._graphs[graph].run(batch).items()}
 
     @cached_property
     def _batched(self) -> tuple[_Graph, _Graph]:
         return _Graph(self.bundle, ENCODERS_GRAPH), _Graph(self.bundle, HEAD_GRAPH)
 
-    def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
+    def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Outputs:
         """Encode each tick once, and run only the head for each choice."""
         if self.bundle.manifest.precision != "fp32":  # each path rounds in its own way
             return self.infer_each(subsets, windows)
         encoders, head = self._batched
-        logits = np.full((*subsets.shape, len(self.bundle.rig.classes)), np.nan, np.float32)
+        outputs = self._room_for(subsets)
         available = np.bitwise_or.reduce(subsets)
 
         def work(ticks: Ints) -> None:
-            values = {name: windows[index].take(ticks) for index, name in encoders.sensors}
-            values[AVAILABLE_INPUT] = mask_of(available[ticks], len(windows)).astype(np.float32)
-            values = encoders.run(values)
-            for choice, present in enumerate(
-                mask_of(subsets[:, ticks], len(windows)).astype(np.float32)
-            ):
+            tokens = {name: windows[index].take(ticks) for index, name in encoders.sensors}
+            tokens[AVAILABLE_INPUT] = mask_of(available[ticks], len(windows)).astype(np.float32)
+            tokens = encoders.run(tokens)
+            masks = mask_of(subsets[:, ticks], len(windows)).astype(np.float32)
+            for choice, present in enumerate(masks):
                 if present.any():
-                    logits[choice, ticks] = head.run({**values, PRESENT_INPUT: present})[
-                        LOGITS_OUTPUT
-                    ]
+                    for name, values in head.run({**tokens, PRESENT_INPUT: present}).items():
+                        outputs[name][choice, ticks] = values
 
-        _in_batches(work, np.flatnonzero(available), windows)
-        logits[subsets == 0] = np.nan
-        return logits
+        _in_batches(work, np.flatnonzero(available), windows, single=encoders.one_at_a_time)
+        for values in outputs.values():
+            values[subsets == 0] = np.nan
+        return outputs
 
     def close(self) -> None:
         self._graphs.clear()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.live.monitor import RunSummary
 
 

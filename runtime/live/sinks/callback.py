@@ -2,7 +2,7 @@
 
 from copy import copy
 
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.live.consumer_queue import ConsumerQueue
 from limphome.runtime.live.monitor import RunSummary
 from limphome.runtime.live.sinks.base import Sink

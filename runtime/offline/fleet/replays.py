@@ -14,7 +14,7 @@ from limphome.runtime.drives.drive import distinct_folders
 from limphome.runtime.inference.backends.base import Backend
 from limphome.runtime.inference.backends.selection import open_backend
 from limphome.runtime.inference.bundle import Bundle, as_bundle
-from limphome.runtime.inference.predictor import Prediction
+from limphome.runtime.inference.prediction import Prediction
 from limphome.runtime.offline.fleet.dispatch import Fleet, over_drives
 from limphome.runtime.offline.replay import replay_on
 from limphome.runtime.offline.replay_check import ReplayCheck, check_on

@@ -12,7 +12,8 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import accuracy_score
 
 from limphome.calibration import audit
-from limphome.calibration.auditing.analyse.bootstrap import mean_by_unit
+from limphome.calibration.auditing.analyse.bootstrap import paired_gain
+from limphome.calibration.metrics import Measure
 from limphome.export.reference.checkpoint import load_checkpoint
 from limphome.runtime import InputError, inspect, load_dataset, replay
 from support.commands import limphome
@@ -220,8 +221,12 @@ def test_the_rows_and_the_timeline_hold_what_a_replay_answers(troubled):
     timeline = found.drives[0].timeline
     steps = rows.group_by(pl.col("t") // timeline.step_s, maintain_order=True)
     expected = steps.agg(pl.col("confidence").mean(), (pl.col("sensor.a") != "present").mean())
-    assert timeline.confidence == pytest.approx(expected["confidence"].to_list(), abs=1e-4)
+    assert timeline.stated == pytest.approx(expected["confidence"].to_list(), abs=1e-4)
     assert timeline.absent["a"] == pytest.approx(expected["sensor.a"].to_list(), abs=1e-4)
+
+
+def mean_by_unit(totals, counts):
+    return paired_gain(Measure("accuracy"), np.arange(len(counts)), counts, totals, 0 * totals)
 
 
 def test_an_interval_is_scipys_bootstrap_and_holds_the_truth_even_with_few_groups():
@@ -355,5 +360,5 @@ def test_another_bundle_is_compared_on_the_same_ticks_even_with_longer_windows(
     )
     assert (compared.ours.accuracy, compared.theirs.accuracy) == pytest.approx(rows.mean(axis=0))
     assert compared.gain.value == pytest.approx(rows[:, 0].mean() - rows[:, 1].mean())
-    with pytest.raises(InputError, match="cannot be compared: its classes"):
+    with pytest.raises(InputError, match=r"cannot be compared: its task\.classes"):
         audit(planted.sound, [drive], against=bundle)

@@ -15,7 +15,7 @@ from limphome.export.onnx_files.model import OnnxModel, WantedOutput
 from limphome.runtime import CheckError, InputError
 from limphome.runtime.inference.backends.onnx_runtime import open_session
 from limphome.runtime.inference.bundle import input_name
-from limphome.runtime.rig.spec import Sensor
+from limphome.runtime.rig.feeds import Sensor
 
 
 def sensor_of(name, signals, rows, row_shape=()):

@@ -6,7 +6,8 @@ import pytest
 from limphome.runtime import inspect, load_bundle, load_dataset, load_rig, replay
 from limphome.runtime.core.health.frozen import FrozenLimitLearner
 from limphome.runtime.core.input_stats import profile_of
-from limphome.runtime.rig.spec import FrozenLimit, Sensor
+from limphome.runtime.rig.feeds import FrozenLimit, Sensor
+from limphome.runtime.rig.parse import stored_rig
 from support.rigs import MS, changes_ms, run_core, serial_rig
 
 
@@ -41,7 +42,7 @@ def test_a_frozen_or_zeroed_imu_is_caught_by_default_also_with_another_rig(bundl
         inspect(rig, material.held_out[0], faults=["imu:freeze@10-20"]).sensors["imu"].outages
     )
     assert (outage.start_s, outage.end_s, outage.reason) == (10.08, 20.49, "frozen")
-    assert b"frozen_s = 0.1" in rig.files["rig.toml"]
+    assert stored_rig(rig.files, "a recording").sensors[0].frozen_limit.seconds == 0.1
 
 
 def test_a_parked_vehicle_raises_no_alarm_though_training_never_stopped(bundle, material):

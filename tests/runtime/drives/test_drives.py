@@ -9,6 +9,7 @@ from limphome.runtime.drives import drive
 from limphome.runtime.drives.drive import Drive, open_drives
 from limphome.runtime.drives.formats import reading
 from limphome.runtime.drives.groups import groups_of
+from limphome.runtime.rig.targets import labels_of
 from support.rigs import MS, make_rig, serial_rig
 
 CLEAN = "time,x,y\n0.5,1.25,-2\n0.51,1234.5,4\n0.52,5,6e-3\n"
@@ -224,11 +225,8 @@ def test_a_bus_is_never_guessed(write):
 
 
 def labels_at(folder, seconds):
-    return (
-        Drive(folder, serial_rig())
-        .labels.at(np.rint(np.array(seconds) * 1e9).astype(np.int64))
-        .tolist()
-    )
+    t_ns = np.rint(np.array(seconds) * 1e9).astype(np.int64)
+    return labels_of(Drive(folder, serial_rig()).labels.at("class", t_ns)).tolist()
 
 
 @pytest.mark.parametrize(

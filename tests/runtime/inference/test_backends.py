@@ -6,11 +6,12 @@ TensorRT runs over the test double, and on a GPU if there is one.
 import numpy as np
 import pytest
 
+from limphome.export.graphs.contract import outputs_of
 from limphome.export.reference.checkpoint import load_checkpoint
-from limphome.export.torch_models.contract import logits_of
+from limphome.export.torch_models.model import TorchModel
 from limphome.runtime import CheckError, load_bundle
 from limphome.runtime.core.windows import Windows
-from limphome.runtime.inference.backends.base import TOLERANCES, hide_absent, logit_error
+from limphome.runtime.inference.backends.base import TOLERANCES, hide_absent, output_error, stacked
 from limphome.runtime.inference.backends.selection import open_backend
 from limphome.runtime.inference.backends.tensorrt.engines import Engines
 
@@ -44,24 +45,27 @@ def backend(any_bundle, name):
         yield opened
 
 
+def errors_against_pytorch(backend, checkpoint, windows):
+    model = TorchModel(load_checkpoint(checkpoint).model, backend.bundle.rig)
+    for subset in SUBSETS:
+        cases = zip(*hide_absent(windows, subset), strict=True)
+        found = stacked([backend.infer(subset, case) for case in cases])
+        yield output_error(backend.bundle, found, outputs_of(model, windows, subset))
+
+
 def test_every_subset_gives_what_pytorch_does_whatever_the_absent_buffers_hold(
     backend, checkpoint, windows
 ):
-    model = load_checkpoint(checkpoint).model
-    for subset in SUBSETS:
-        found = [
-            backend.infer(subset, case) for case in zip(*hide_absent(windows, subset), strict=True)
-        ]
-        assert logit_error(np.stack(found), logits_of(model, windows, subset)) < 1e-4
+    assert max(errors_against_pytorch(backend, checkpoint, windows)) < 1e-4
 
 
 def test_a_switch_leaves_nothing_behind(backend, windows):
     first, other = [window[0] for window in windows], [window[1] * np.nan for window in windows]
-    expected = {subset: backend.infer(subset, first).tolist() for subset in SUBSETS}
+    expected = {subset: backend.infer(subset, first)["logits"].tolist() for subset in SUBSETS}
     for before in SUBSETS:
         for subset in SUBSETS:
             backend.infer(before, other)
-            assert backend.infer(subset, first).tolist() == expected[subset]
+            assert backend.infer(subset, first)["logits"].tolist() == expected[subset]
 
 
 def test_many_ticks_at_once_give_what_each_does(backend, windows):
@@ -71,12 +75,14 @@ def test_many_ticks_at_once_give_what_each_does(backend, windows):
         [Windows.of(window[ticks]) for window in windows],
     )
     np.testing.assert_allclose(
-        backend.infer_many(*arguments), backend.infer_each(*arguments), atol=1e-5
+        backend.infer_many(*arguments)["logits"],
+        backend.infer_each(*arguments)["logits"],
+        atol=1e-5,
     )
 
 
 def test_wrong_outputs_are_caught_before_the_first_tick(any_bundle, name):
-    any_bundle.known.logits[-1, 0, 0] += 0.1
+    any_bundle.known.outputs["logits"][-1, 0, 0] += 0.1
     with pytest.raises(
         CheckError, match="the path for odometry does not give the model's known outputs"
     ):
@@ -91,13 +97,6 @@ def test_the_back_end_in_use_is_stated(any_bundle, name, caplog):
 
 
 def test_fp16_stays_within_its_tolerance_of_pytorch(fp16_bundle, copy, name, checkpoint, windows):
-    model = load_checkpoint(checkpoint).model
     with open_backend(load_bundle(copy(fp16_bundle)), name) as backend:
-        for subset in SUBSETS:
-            found = np.stack(
-                [
-                    backend.infer(subset, case)
-                    for case in zip(*hide_absent(windows, subset), strict=True)
-                ]
-            )
-            assert 0 < logit_error(found, logits_of(model, windows, subset)) < TOLERANCES["fp16"]
+        for error in errors_against_pytorch(backend, checkpoint, windows):
+            assert 0 < error < TOLERANCES["fp16"]

@@ -69,10 +69,10 @@ def test_replay_audit_and_calibrate_go_on_where_cuda_cannot_start(own, double, m
 def test_a_wild_input_costs_only_its_tick(own, double, window):
     wild = [np.full_like(sensor, np.nan) for sensor in window]
     with open_for_run(own) as backend:
-        expected = backend.infer(0b111, window).tolist()
-        assert not np.isfinite(backend.infer(0b111, wild)).all()
+        expected = backend.infer(0b111, window)["logits"].tolist()
+        assert not np.isfinite(backend.infer(0b111, wild)["logits"]).all()
         double.executed.clear()
-        assert backend.infer(0b111, window).tolist() == expected
+        assert backend.infer(0b111, window)["logits"].tolist() == expected
         assert len(double.executed) == 1
         assert backend.name == "tensorrt"
         assert backend.take_failure() is None
@@ -112,7 +112,10 @@ def test_a_replay_may_be_abandoned(own, double, material):
 
 def test_any_thread_may_use_and_close_a_back_end(own, double, window):
     backend = in_new_thread(open_backend, own)
-    assert in_new_thread(backend.infer, 1, window).tolist() == backend.infer(1, window).tolist()
+    assert (
+        in_new_thread(backend.infer, 1, window)["logits"].tolist()
+        == backend.infer(1, window)["logits"].tolist()
+    )
     in_new_thread(backend.close)
     assert double.leftovers() == []
     with pytest.raises(ExecutionError, match="is closed"):

@@ -8,6 +8,7 @@ import pytest
 from limphome.runtime import InputError, label, list_labels, load_dataset
 from limphome.runtime.drives.drive import Drive
 from limphome.runtime.recording.reader import Recording
+from limphome.runtime.rig.targets import labels_of
 from support.commands import contents, limphome, refusal, start
 from support.recordings import topics
 from support.rigs import MS, frame, make_rig, run_core
@@ -71,7 +72,8 @@ def test_a_run_with_a_reference_logs_its_accuracy_by_subset_and_regime(live):
 
 def test_what_a_person_says_goes_before_the_reference(live):
     drive = Drive(live[0], Recording(live[0]).rig)
-    ((step, labels),) = drive.labelled(*drive.steps())
+    ((step, truth),) = drive.labelled(*drive.steps())
+    labels = labels_of(truth["class"])
     early = step.block.ticks_ns < list_labels(live[0])[0].start_s * 1e9
     assert set(labels[early]) - {-1} in ({0}, {2}, {0, 2})
     assert set(labels[~early]) == {3, 1}
@@ -168,7 +170,7 @@ def test_a_reference_gives_the_class_of_its_code_and_none_when_that_is_unknown_o
     rig = make_rig({"s": {"link": "port", "rate_hz": 100, "signals": ["x"]}}, reference=reference)
     frames = [frame(at * 100 * MS, 258, code) for at, code in enumerate([7, 1, 2, 3, 0, 7])]
     (step,) = run_core(rig, {"bus": frames}, 800 * MS, ticks_ns=range(0, 800 * MS, 100 * MS))
-    assert step.reference.tolist() == [0, 1, 1, -1, -1, 0, 0, -1]
+    assert labels_of(step.references["class"]).tolist() == [0, 1, 1, -1, -1, 0, 0, -1]
 
 
 @pytest.mark.parametrize("values", [{"p": 1, "q": 1}, {"p": 0.5}, {"r": 1}])

@@ -156,7 +156,7 @@ def test_the_check_tells_a_gap_from_a_disagreement(drive, masked_bundle, copy, m
     )
     segments_in(folder)[0].unlink()
     monkeypatch.setattr(
-        "limphome.runtime.inference.confidence.softmax", lambda logits, _: logits * 0 + 0.25
+        "limphome.runtime.inference.kinds.classes.softmax", lambda logits, _: logits * 0 + 0.25
     )
     assert "a probability differs" in check_replay(masked_bundle, folder).first_disagreement
 

@@ -63,7 +63,7 @@ def test_a_rig_saved_on_windows_is_the_same(rig_file):
         ("[0.1, 0.6]", "[0.6, 0.1]", "regimes.speed.edges: expected numbers in rising order"),
         ("[0.1, 0.6]", "[0.1]", "regimes.speed.names: 1 edges make 2 bands"),
         ("[sensors.imu]", '[sensors."../imu"]', "a name may hold"),
-        ("version = 1", "version = 2", "Upgrade Limphome"),
+        ("version = 1", "version = 3", "Upgrade Limphome"),
         ("[task]", "[task", "not valid TOML"),
         ("[task]", "deep = " + "[" * 5000 + "\n[task]", "not valid TOML"),
     ],

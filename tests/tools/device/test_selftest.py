@@ -43,7 +43,10 @@ def test_the_plain_loop_does_the_same_work(mixed_bundle, copy, double, windows):
     with open_backend(load_bundle(copy(mixed_bundle))) as backend:
         plain, window = module.PlainLoop(backend), [window[0] for window in windows]
         for subset in range(1, 8):
-            assert plain.infer(subset, window).tolist() == backend.infer(subset, window).tolist()
+            assert (
+                plain.infer(subset, window)["logits"].tolist()
+                == backend.infer(subset, window)["logits"].tolist()
+            )
         plain.close()
 
 

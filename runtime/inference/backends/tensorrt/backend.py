@@ -4,7 +4,7 @@ import contextlib
 import logging
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,18 +14,15 @@ from limphome.runtime.core.windows import Windows
 from limphome.runtime.errors import CheckError
 from limphome.runtime.inference.backends.base import Backend, ExecutionError, drop_locals
 from limphome.runtime.inference.backends.tensorrt import discovery
-from limphome.runtime.inference.backends.tensorrt.buffers import Buffers
+from limphome.runtime.inference.backends.tensorrt.buffers import Buffers, Bytes
 from limphome.runtime.inference.backends.tensorrt.cuda_context import CudaContext, primary_context
 from limphome.runtime.inference.backends.tensorrt.cuda_graphs import CudaGraph, find_graph_driver
 from limphome.runtime.inference.backends.tensorrt.engines import Engines
 from limphome.runtime.inference.bundle import (
-    LOGITS_OUTPUT,
-    PRESENT_INPUT,
     Bundle,
     ModelPath,
-    input_name,
+    Outputs,
 )
-from limphome.runtime.subsets import mask_of
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +30,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Path:
     context: Any
-    sensors: list[int]
-    masked: bool
-    upload: tuple[int, Floats]
+    upload: tuple[int, Bytes]
     graph: CudaGraph | None = None
 
 
@@ -99,7 +94,7 @@ class TensorRtBackend(Backend):
         with self._gpu.lock, self.cuda_context, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self)
             try:
-                self._gpu.buffers = Buffers(self.cuda, bundle.rig, mapped=self.mapped)
+                self._gpu.buffers = Buffers(self.cuda, bundle, mapped=self.mapped)
                 self._gpu.stream = self.cuda.Stream()
                 self._load_engines()
                 self._make_paths()
@@ -150,14 +145,7 @@ class TensorRtBackend(Backend):
                 for name in names
             ):
                 raise ExecutionError(f"an address for {graph} was refused")
-            sensors = [
-                index
-                for index, sensor in enumerate(self.bundle.rig.sensors)
-                if input_name(sensor) in names
-            ]
-            self._gpu.paths[graph] = _Path(
-                context, sensors, PRESENT_INPUT in names, self._gpu.buffers.upload_for(names)
-            )
+            self._gpu.paths[graph] = _Path(context, self._gpu.buffers.upload_for(names))
 
     def _capture_graphs(self) -> None:
         driver = find_graph_driver()
@@ -176,45 +164,41 @@ class TensorRtBackend(Backend):
                 )
 
     def _enqueue(self, path: _Path) -> None:
-        buffers = self._gpu.buffers
         stream = self._gpu.stream
         if not self.mapped:
             self.cuda.memcpy_htod_async(*path.upload, stream)
         if not path.context.execute_async_v3(stream.handle):
             raise ExecutionError("the engine did not launch")
         if not self.mapped:
-            self.cuda.memcpy_dtoh_async(buffers.logits, buffers.addresses[LOGITS_OUTPUT], stream)
+            self.cuda.memcpy_dtoh_async(*self._gpu.buffers.download, stream)
 
     def held(self) -> contextlib.AbstractContextManager[None]:
         # A daemon thread ends wherever it stands when the process exits, so it may hold nothing.
         return super().held() if threading.current_thread().daemon else self.cuda_context
 
-    def infer(self, subset: int, windows: Sequence[Floats]) -> Floats:
+    def execute(self, graph: str, inputs: Mapping[str, Floats]) -> Outputs:
         with self._gpu.lock:
             if not self._gpu.paths:
                 raise ExecutionError(f"{self.description} is closed.")
             try:
                 with self.cuda_context:
-                    return self._execute(subset, windows)
+                    return self._launch(self._gpu.paths[graph], inputs)
             except (self.cuda.Error, ExecutionError) as error:
                 drop_locals(error)
                 raise ExecutionError(f"{self.description} failed: {error}.") from error
 
-    def _execute(self, subset: int, windows: Sequence[Floats]) -> Floats:
-        path = self._gpu.paths[self.bundle.path_for(subset).graph]
-        buffers = self._gpu.buffers
-        for index in path.sensors:
-            buffers.windows[index][...] = windows[index]
-        if path.masked:
-            buffers.present[...] = mask_of(subset, len(windows))
+    def _launch(self, path: _Path, inputs: Mapping[str, Floats]) -> Outputs:
+        host = self._gpu.buffers.host
+        for name, values in inputs.items():
+            host[name][...] = values
         if path.graph:
             path.graph.launch()
         else:
             self._enqueue(path)
         self._gpu.stream.synchronize()
-        return buffers.logits.copy()
+        return {tensor.name: host[tensor.name].copy() for tensor in self._outputs}
 
-    def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Floats:
+    def infer_many(self, subsets: Ints, windows: Sequence[Windows]) -> Outputs:
         with self.held():
             return self.infer_each(subsets, windows)
 

@@ -1,17 +1,17 @@
-"""A tick's memory on the GPU: all inputs in one pinned buffer, and the logits in another."""
+"""A tick's memory on the GPU: all inputs in one pinned buffer, and all outputs in another."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from limphome.runtime.common.types import Floats
-from limphome.runtime.inference.bundle import LOGITS_OUTPUT, PRESENT_INPUT, input_name
-from limphome.runtime.rig.spec import Rig
+from limphome.runtime.inference.bundle import Bundle, TensorSpec, inputs_of
 
-FLOAT_BYTES = 4
-ALIGNMENT_FLOATS = 256 // FLOAT_BYTES  # TensorRT wants every tensor on a 256-byte boundary
+ALIGNMENT = 256  # TensorRT wants every tensor on such a boundary
+
+Bytes = NDArray[np.uint8]
 
 
 class Buffers:
@@ -22,43 +22,41 @@ class Buffers:
     pycuda frees each block with its last reference, so all of them go with this object.
     """
 
-    def __init__(self, cuda: Any, rig: Rig, *, mapped: bool) -> None:
+    def __init__(self, cuda: Any, bundle: Bundle, *, mapped: bool) -> None:
         self._cuda = cuda
         self._mapped = mapped
         self._allocations: list[Any] = []
-        shapes: dict[str, tuple[int, ...]] = {
-            input_name(sensor): sensor.shape for sensor in rig.sensors
-        }
-        shapes[PRESENT_INPUT] = (len(rig.sensors),)
-        self._spans = {}
-        end = 0
-        for name, shape in shapes.items():
-            self._spans[name] = slice(end, end + math.prod(shape))
-            end += math.ceil(math.prod(shape) / ALIGNMENT_FLOATS) * ALIGNMENT_FLOATS
-        self._packed, inputs_address = self._pair(end)
-        self.logits, logits_address = self._pair(len(rig.classes))
-        *self.windows, self.present = (
-            self._packed[self._spans[name]].reshape(shapes[name]) for name in shapes
-        )
-        self.addresses = {
-            name: inputs_address + span.start * FLOAT_BYTES for name, span in self._spans.items()
-        }
-        self.addresses[LOGITS_OUTPUT] = logits_address
+        self._spans: dict[str, slice] = {}
+        self.host: dict[str, NDArray[Any]] = {}  # by tensor
+        self.addresses: dict[str, int] = {}  # on the device
+        inputs = inputs_of(bundle.rig, None)
+        self._input_names = [tensor.name for tensor in inputs]
+        self._inputs, _ = self._pack(inputs)
+        self.download = self._pack(bundle.outputs)  # the target and source of that copy
 
-    def _pair(self, floats: int) -> tuple[Floats, int]:
+    def _pack(self, tensors: Sequence[TensorSpec]) -> tuple[Bytes, int]:
+        """Lay these out in one new buffer, and return it with its address on the device."""
+        size = 0
+        for tensor in tensors:
+            start = math.ceil(size / ALIGNMENT) * ALIGNMENT
+            size = start + math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
+            self._spans[tensor.name] = slice(start, size)
         flags = self._cuda.host_alloc_flags.DEVICEMAP if self._mapped else 0
-        host = self._cuda.pagelocked_zeros(floats, np.float32, mem_flags=flags)
-        return host, int(host.base.get_device_pointer()) if self._mapped else self.allocate(
-            host.nbytes
-        )
+        packed = self._cuda.pagelocked_zeros(size, np.uint8, mem_flags=flags)
+        address = int(packed.base.get_device_pointer()) if self._mapped else self.allocate(size)
+        for tensor in tensors:
+            span = self._spans[tensor.name]
+            self.host[tensor.name] = packed[span].view(tensor.dtype).reshape(tensor.shape)
+            self.addresses[tensor.name] = address + span.start
+        return packed, address
 
     def allocate(self, size: int) -> int:
         self._allocations.append(self._cuda.mem_alloc(size))
         return int(self._allocations[-1])
 
-    def upload_for(self, tensors: Collection[str]) -> tuple[int, Floats]:
+    def upload_for(self, tensors: Collection[str]) -> tuple[int, Bytes]:
         """Return the target and source of the one copy that covers an engine's inputs."""
-        names = [name for name in self._spans if name in tensors]
-        return self.addresses[names[0]], self._packed[
-            self._spans[names[0]].start : self._spans[names[-1]].stop
-        ]
+        names = [name for name in self._input_names if name in tensors]
+        start = self._spans[names[0]].start
+        stop = self._spans[names[-1]].stop
+        return self.addresses[names[0]], self._inputs[start:stop]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from limphome.runtime.common.types import Doubles, Floats, Ints
-from limphome.runtime.inference.confidence import softmax
+from limphome.runtime.inference.kinds.classes import softmax
 
 TEMPERATURE_REACH = 1e6  # a temperature is sought within this factor of the logits' usual spread
 BISECTIONS = 32
