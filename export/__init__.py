@@ -4,8 +4,9 @@ Each is imported when it is first used, since `export_onnx` needs only the `onnx
 others need PyTorch.
 """
 
-import pkgutil
 from typing import TYPE_CHECKING
+
+from limphome.runtime.common.extras import imported_late
 
 if TYPE_CHECKING:
     from limphome.export.from_onnx import export_onnx
@@ -44,8 +45,4 @@ __all__ = [
     "train",
 ]
 
-
-def __getattr__(name: str) -> object:
-    if name not in _MODULES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return pkgutil.resolve_name(f"{__name__}.{_MODULES[name]}:{name}")
+__getattr__ = imported_late(__name__, _MODULES)

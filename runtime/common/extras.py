@@ -1,7 +1,8 @@
-"""Telling the user which of Limphome's extras a job needs."""
+"""Loading what needs an extra only when it is used, and telling the user which a job needs."""
 
 import contextlib
-from collections.abc import Iterator
+import pkgutil
+from collections.abc import Callable, Iterator, Mapping
 
 from limphome.runtime.errors import InputError
 
@@ -14,6 +15,17 @@ EXTRAS = {
     "dask": ("distributed",),
 }
 EXTRAS["bench"] = (*EXTRAS["train"], *EXTRAS["mf4"], "cantools", "pynmea2")
+
+
+def imported_late(package: str, modules: Mapping[str, str]) -> Callable[[str], object]:
+    """Return a package's `__getattr__`, which imports each name from its module in `modules`."""
+
+    def find(name: str) -> object:
+        if name not in modules:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return pkgutil.resolve_name(f"{package}.{modules[name]}:{name}")
+
+    return find
 
 
 @contextlib.contextmanager

@@ -123,7 +123,8 @@ def _spans(path: Path, targets: Sequence[ClassTarget], zero: datetime) -> list[_
     found = {sheet.find(target.name): [target] for target in named}
     if targets:
         own_columns = found.keys() - {None}
-        column = sheet.find(LABEL_COLUMN) if own_columns else sheet.need(LABEL_COLUMN)
+        wanted = LABEL_COLUMN if targets[0].short else targets[0].name
+        column = sheet.find(LABEL_COLUMN) if own_columns else sheet.need(wanted, LABEL_COLUMN)
         found[column] = list(targets)
     label_columns = {column: among for column, among in found.items() if column is not None}
     others = {
