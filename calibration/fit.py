@@ -146,7 +146,8 @@ def fit_calibration(
             outputs = all_outputs[target.output][known]
             if not np.isfinite(outputs).all():
                 raise CheckError(
-                    f"The model's output is not finite for some windows of {text_of(sensors)}."
+                    f"The model's output{of_target(target)} is not finite for some windows of "
+                    f"{text_of(sensors)}."
                 )
             if len(outputs) >= MIN_WINDOWS:
                 truth = dataset.truth[target.name][examples[known]]

@@ -2,8 +2,10 @@
 
 import string
 
-from onnx import GraphProto, NodeProto
+import numpy as np
+from onnx import GraphProto, NodeProto, helper, numpy_helper
 
+from limphome.export.graphs.editing import nodes_in
 from limphome.export.graphs.node_checks import ONE_OUTPUT
 
 
@@ -15,6 +17,16 @@ def rewrite_for_tensorrt(graph: GraphProto) -> None:
         if node.op_type in ONE_OUTPUT and used.isdisjoint(filter(None, node.output[1:])):
             del node.output[1:]
         _rewrite_attributes(node)
+
+
+def spell_constants_as_tensors(graph: GraphProto) -> None:
+    """The optimiser would read `value_float` and `value_floats` as float64."""
+    for node in nodes_in(graph):
+        if node.op_type == "Constant" and node.attribute[0].name.startswith("value_float"):
+            values = np.array(helper.get_attribute_value(node.attribute[0]), np.float32)
+            node.attribute[0].CopyFrom(
+                helper.make_attribute("value", numpy_helper.from_array(values))
+            )
 
 
 def _rewrite_attributes(node: NodeProto) -> None:

@@ -12,7 +12,7 @@ import onnxslim
 from onnx import ModelProto
 
 from limphome.export.graphs.masks import make_masks_finite
-from limphome.export.graphs.rewrites import rewrite_for_tensorrt
+from limphome.export.graphs.rewrites import rewrite_for_tensorrt, spell_constants_as_tensors
 
 IR_VERSION = 10  # the newest that the oldest supported ONNX Runtime loads
 
@@ -31,6 +31,7 @@ def quiet() -> Iterator[None]:
 
 
 def tidied(model: ModelProto) -> ModelProto:
+    spell_constants_as_tensors(model.graph)
     with quiet():
         slim: ModelProto = onnxslim.slim(model)
     rewrite_for_tensorrt(slim.graph)

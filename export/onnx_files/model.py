@@ -1,6 +1,7 @@
 """An ONNX file, matched to a rig."""
 
 import contextlib
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ from limphome.export.onnx_files.ports import Input, Output, Shape, require_numer
 from limphome.runtime.common.types import Floats
 from limphome.runtime.errors import CheckError, InputError, LimphomeError, cause_of, suggest
 from limphome.runtime.rig.feeds import Sensor
+
+log = logging.getLogger(__name__)
 
 ZEROS = "zeros"
 BATCH = "batch"
@@ -69,6 +72,12 @@ class OnnxModel:
         self._outputs = list(map(_output_for, names, outputs, shapes))
         trial = self._batches(*trial_windows([sensor.shape for sensor in sensors]))
         self._takes_batches = not _may_squeeze_batch(graph) and self._original.takes_batches(trial)
+        if not self._takes_batches:
+            log.info(
+                "%s was not seen to work on a batch, so audits and replays will run it one window "
+                "at a time.",
+                path,
+            )
 
     def outputs(self, windows: Sequence[Floats], present: Floats) -> dict[str, Floats]:
         """Return what the file's own graph gives, as [batch, *shape] by `WantedOutput.name`."""

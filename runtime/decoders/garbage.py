@@ -33,7 +33,7 @@ class GarbageWatch:
         self._messages = list(messages)
         self._quiet_ns = quiet_ns
         self._can = can
-        self._heard_ns: int | None = None
+        self._last_message_ns: int | None = None
         self._suspect = b""
         self._suspect_since_ns = 0
 
@@ -41,22 +41,25 @@ class GarbageWatch:
         self._decoder.opened(t_ns)
 
     def decode(self, packets: Packets) -> list[Samples]:
+        """Return the decoder's samples, and a NaN sample of every message at each garbled time."""
         found = self._decoder.decode(packets)
         if not packets.t_ns.size:
             return found
-        before_ns = heard_ns = packets.t_ns.item(0) if self._heard_ns is None else self._heard_ns
+        previous_ns = message_ns = (
+            packets.t_ns.item(0) if self._last_message_ns is None else self._last_message_ns
+        )
         for samples in found:
-            heard_ns = max(heard_ns, samples.t_ns.item(-1))
-        self._heard_ns = heard_ns
-        if packets.t_ns.item(-1) - before_ns <= self._quiet_ns:
+            message_ns = max(message_ns, samples.t_ns.item(-1))
+        self._last_message_ns = message_ns
+        if packets.t_ns.item(-1) - previous_ns <= self._quiet_ns:
             return found
         if self._can:
             errors = np.flatnonzero(packets.ids & ERROR_FLAG)
             garbled_ns = packets.t_ns[errors][
-                self._unheard(packets.t_ns[errors], before_ns, found)[0]
+                self._in_silence(packets.t_ns[errors], previous_ns, found)[0]
             ]
         else:
-            garbled_ns = self._garbled(packets, *self._unheard(packets.t_ns, before_ns, found))
+            garbled_ns = self._garbled(packets, *self._in_silence(packets.t_ns, previous_ns, found))
         garbled_ns = np.unique(garbled_ns)
         if not len(garbled_ns):
             return found
@@ -69,12 +72,12 @@ class GarbageWatch:
             samples[samples.t_ns.argsort(kind="stable")] for samples in Samples.by_message(found)
         ]
 
-    def _unheard(self, t_ns: Ints, before_ns: int, found: list[Samples]) -> tuple[Ints, Ints]:
+    def _in_silence(self, t_ns: Ints, previous_ns: int, found: list[Samples]) -> tuple[Ints, Ints]:
         """Return which times lie long after the latest message, and when that message came."""
         if not len(t_ns):
             return NO_TIMES, NO_TIMES
-        heard_ns = np.sort(np.concatenate([[before_ns], *(samples.t_ns for samples in found)]))
-        latest_ns = heard_ns[heard_ns.searchsorted(t_ns, "right") - 1]
+        message_ns = np.sort(np.concatenate([[previous_ns], *(samples.t_ns for samples in found)]))
+        latest_ns = message_ns[message_ns.searchsorted(t_ns, "right") - 1]
         places = np.flatnonzero(t_ns - latest_ns > self._quiet_ns)
         return places, latest_ns[places]
 

@@ -127,10 +127,9 @@ class Drive:
 
     @cached_property
     def truth_table(self) -> TruthTable:
-        names = [target.name for target in self.rig.targets_of(NumberTarget)]
-        if not names:
+        if not self.rig.targets_of(NumberTarget):
             return TruthTable({})
-        return read_truth(self.folder, self.config, names, to_ns(self.zero.timestamp()))
+        return read_truth(self.folder, self.config, self.rig, to_ns(self.zero.timestamp()))
 
     def truth_at(self, ticks_ns: Ints, references: Mapping[str, Doubles]) -> dict[str, Doubles]:
         """Return the truth of each target that can have one, by its name."""

@@ -1,7 +1,7 @@
 """The truth of numbers: a drive's table named `truth`, with a column for each."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +12,14 @@ from limphome.runtime.common.types import SECOND, Doubles, Ints
 from limphome.runtime.drives.drive_toml import TRUTH_KEY, DriveConfig, LogFile, files_named
 from limphome.runtime.drives.label_times import smaller_unit, span_text
 from limphome.runtime.errors import InputError
+from limphome.runtime.rig.spec import Rig
+from limphome.runtime.rig.targets import NumberTarget
 
 log = logging.getLogger(__name__)
 
 GAP_PERIODS = 3  # rows that are further apart have no truth between them
+PERIOD_QUANTILE = 0.9  # of the steps between rows, since some loggers write them in bursts
+SLOWER_SHARE = 0.9  # a column is slower than its table if an empty cell follows this many values
 DATED_NS = 10**9 * SECOND  # a time from here on is a date, and not on a recording's own clock
 
 
@@ -25,6 +29,18 @@ class _Column:
     t_ns: Ints
     values: Doubles  # NaN for an empty cell
     gap_ns: float
+
+    @classmethod
+    def of(cls, path: Path, t_ns: Ints, values: Doubles) -> "_Column":
+        """A column that is slower than its table has only its own rows, and so no empty cells."""
+        filled = np.flatnonzero(np.isfinite(values))
+        if len(filled) > 1 and np.mean(np.diff(filled) > 1) >= SLOWER_SHARE:
+            t_ns = t_ns[filled]
+            values = values[filled]
+        steps_ns = np.diff(np.unique(t_ns))
+        period_ns = np.quantile(steps_ns, PERIOD_QUANTILE, method="lower") if len(steps_ns) else 0
+        finite = np.where(np.isfinite(values), values, np.nan)
+        return cls(path, t_ns, finite, GAP_PERIODS * float(period_ns))
 
     def at(self, ticks_ns: Ints) -> Doubles:
         after = self.t_ns.searchsorted(ticks_ns, "right")
@@ -73,36 +89,50 @@ class TruthTable:
 def truth_files(folder: Path, config: DriveConfig) -> list[LogFile]:
     from limphome.runtime.drives.formats import table
 
-    return files_named(folder, config, TRUTH_KEY, table.SUFFIXES)
+    return files_named(folder, config, TRUTH_KEY, (*table.SUFFIXES, ".txt"))
 
 
-def read_truth(
-    folder: Path, config: DriveConfig, targets: Sequence[str], zero_ns: int
-) -> TruthTable:
+def read_truth(folder: Path, config: DriveConfig, rig: Rig, zero_ns: int) -> TruthTable:
     """Tables with the same columns continue one another. Dates count from `zero_ns`."""
     from limphome.runtime.drives.formats.table import Table, read_tables
 
+    targets = {target.name: target for target in rig.targets_of(NumberTarget)}
+    # A link or a sensor may be named like the table, which is then that one's log too.
+    shared = TRUTH_KEY in map(str.casefold, (*rig.links, *rig.sensor_names))
     chains: dict[tuple[str, ...], list[Table]] = {}
     for file in truth_files(folder, config):
         file.allow_keys("a table", "time", "time_unit", "columns")
-        file.allow_columns(targets)
-        table = Table.open(file, targets)
-        if not table.columns:
-            raise table.sheet.lacks(targets[0])
-        chains.setdefault(tuple(table.columns), []).append(table)
+        if not shared:
+            file.allow_columns(targets)
+        table = Table.open(file, list(targets))
+        if not (table.columns or shared):
+            raise table.sheet.lacks(next(iter(targets)))
+        for name, column in table.columns.items():
+            _require_unit(file.path, table.sheet.unit_of(column), targets[name])
+        if table.columns:
+            chains.setdefault(tuple(table.columns), []).append(table)
     columns: dict[str, _Column] = {}
     for names, tables in chains.items():
         path = tables[0].file.path
         pieces = read_tables(tables, [names], None, keep_empty=True)
         for rows in Samples.by_message([samples for piece in pieces for samples in piece]):
             t_ns = rows.t_ns - zero_ns if rows.t_ns[0] >= DATED_NS else rows.t_ns
-            steps_ns = np.diff(np.unique(t_ns))
-            gap_ns = GAP_PERIODS * float(np.median(steps_ns)) if len(steps_ns) else 0.0
             for name, values in zip(names, rows.values.T, strict=True):
                 if name in columns:
                     raise InputError(f"Both {columns[name].path} and {path} have {name}.")
-                finite = np.isfinite(values)
-                if not finite.any():
+                if not np.isfinite(values).any():
                     log.warning("%s has no number in its column for %s.", path, name)
-                columns[name] = _Column(path, t_ns, np.where(finite, values, np.nan), gap_ns)
+                columns[name] = _Column.of(path, t_ns, values)
     return TruthTable(columns)
+
+
+def _require_unit(path: Path, unit: str, target: NumberTarget) -> None:
+    if not (unit and target.unit):
+        return
+    theirs, ours = ("".join(text.casefold().split()) for text in (unit, target.unit))
+    if theirs != ours:
+        raise InputError(
+            f"{path} has {target.name} in {unit}, and the rig has it in {target.unit}. "
+            "Nothing is converted: convert the values if they differ, and give the column the "
+            "rig's unit."
+        )

@@ -1,11 +1,20 @@
 """One tick's result, and the answer that it holds for each kind of target."""
 
+import math
 from typing import ClassVar
 
 import msgspec
 
 from limphome.runtime.common.types import Floats
 from limphome.runtime.rig.targets import Target
+
+FLOAT_DIGITS = 7
+
+
+def within(value: float, margin: float) -> str:
+    """Write a value with enough digits to show two of its margin."""
+    digits = math.log10(abs(value) / margin) if value and margin else FLOAT_DIGITS
+    return format(value, f".{min(FLOAT_DIGITS, max(0, math.ceil(digits))) + 2}g")
 
 
 class ClassAnswer(msgspec.Struct, tag_field="kind", tag="class"):
@@ -46,7 +55,7 @@ class NumberAnswer(msgspec.Struct, tag_field="kind", tag="number"):
         return 0.0 if self.low is None or self.high is None else (self.high - self.low) / 2
 
     def text(self) -> str:
-        return f"{self.value:.5g} +/- {self.half_width:.2g}"
+        return f"{within(self.value or 0, self.half_width)} +/- {self.half_width:.2g}"
 
     def tally(self) -> tuple[float, ...] | None:
         if self.value is None or self.truth is None:
@@ -74,6 +83,15 @@ class TensorAnswer(msgspec.Struct, tag_field="kind", tag="tensor", dict=True):
     def holding(self, value: Floats) -> "TensorAnswer":
         vars(self)["value"] = value
         return self
+
+    def __copy__(self) -> "TensorAnswer":
+        copied = TensorAnswer(self.no_answer)
+        vars(copied).update(vars(self))
+        return copied
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Keep the value when pickled, as in a queue to another process."""
+        return TensorAnswer, (self.no_answer,), vars(self)
 
     def text(self) -> str:
         return "a tensor"

@@ -139,6 +139,7 @@ class _Comparison:
             for name in ("t", "present", "no_answer")
             if getattr(recorded, name) != getattr(replayed, name)
         ]
+        same_backend = tolerance == SAME_BACKEND_TOLERANCE
         for answerer in self._answerers:
             target = answerer.target
             before = recorded.answer_to(target)
@@ -149,7 +150,7 @@ class _Comparison:
                 )
             elif isinstance(before, TensorAnswer) and not before.no_answer:
                 self.check.unrecorded_tensors += before.value is None
-            difference = answerer.difference(before, now)
+            difference = answerer.difference(before, now, same_backend=same_backend)
             self.check.largest_difference = max(self.check.largest_difference, difference)
             if not difference <= tolerance:
                 what = "a probability" if target.short else target.name

@@ -10,6 +10,7 @@ from limphome.runtime.rig.targets import SHORT_NAME, ClassTarget, NumberTarget, 
 
 MAX_TARGETS = 16
 MAX_OUTPUT_VALUES = 2_000_000  # of all targets together, at one tick
+TIME_COLUMNS = {"class": ("start", "end"), "number": ("t", "time", "timestamp", "time_s")}
 
 
 def parse_targets(
@@ -29,7 +30,12 @@ def parse_targets(
         key = "reference" if "reference" in top else "task.accuracy_floor"
         top.fail(key, "this belongs to task.classes. A [targets.NAME] table has its own.")
     for name, section in named.items():
-        targets.append(KINDS[section.choice("kind", KINDS)](name, section, watched))
+        kind = section.choice("kind", KINDS)
+        if name.casefold() in TIME_COLUMNS.get(kind, ()):
+            top.fail(
+                f"targets.{name}", "its truth's column of times has this name. Choose another."
+            )
+        targets.append(KINDS[kind](name, section, watched))
     if len(targets) > MAX_TARGETS:
         top.fail("targets", f"there may be at most {MAX_TARGETS}, and there are {len(targets)}.")
     if sum(target.size for target in targets) > MAX_OUTPUT_VALUES:

@@ -171,7 +171,7 @@ class Rig:
 
     def target_facts(self) -> dict[str, object]:
         """Return what two models must share to answer the same question."""
-        facts: dict[str, object] = {"task.classes": "not given"}
+        facts: dict[str, object] = {"task.classes": []}
         facts["targets"] = sorted(target.name for target in self.named_targets)
         for target in self.targets:
             facts["task.classes" if target.short else f"targets.{target.name}"] = target.description

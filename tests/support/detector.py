@@ -13,6 +13,7 @@ GRAPH = """
 detector (uint8[1,3,48,64] images, float[1,8,2] radar) => (float[1,20,6] output0, float[1,192] all)
 {
     bytes = Cast<to = 1>(images)
+    full = Constant<value_float = 255.0>()
     pixels = Div(bytes, full)
     wide = Conv<strides = [4, 4]>(pixels, stem)
     active = Relu(wide)
@@ -40,7 +41,6 @@ def write_detector(path):
     model = onnx.parser.parse_model(GRAPH.replace("radar", '"input.1"'))
     constants = {name: rng.normal(0, 0.1, shape).astype("f") for name, shape in WEIGHTS.items()}
     constants |= {name: np.array(sizes, np.int64) for name, sizes in SIZES.items()}
-    constants["full"] = np.float32(255)
     model.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(values), name) for name, values in constants.items()
     )

@@ -81,7 +81,7 @@ def train(args: Namespace) -> None:
     from limphome.calibration.fit import COVERAGE
 
     rig = runtime.load_rig(args.rig)
-    rates = _numbers("--drop-rate", args.drop_rate)
+    rates = _numbers("--drop-rate", "imu=0.2", args.drop_rate)
     if "" in rates:
         rates = dict.fromkeys(rig.sensor_names, rates.pop("")) | rates
     if args.drop_rates_from:
@@ -90,7 +90,7 @@ def train(args: Namespace) -> None:
     recipe = export.Recipe(
         absence=args.absence,
         drop_rate=rates,
-        subset_weights=_numbers("--subset-weight", args.subset_weight) or None,
+        subset_weights=_numbers("--subset-weight", "imu+current=3", args.subset_weight) or None,
         coverage=COVERAGE if args.coverage is None else args.coverage,
         without=args.without,
     )
@@ -101,7 +101,7 @@ def train(args: Namespace) -> None:
     )
 
 
-def _numbers(option: str, settings: list[str]) -> dict[str, float]:
+def _numbers(option: str, example: str, settings: list[str]) -> dict[str, float]:
     """Read NAME=NUMBER, where the name may be left out."""
     try:
         return {
@@ -110,7 +110,7 @@ def _numbers(option: str, settings: list[str]) -> dict[str, float]:
         }
     except ValueError as error:
         raise InputError(
-            f"{option} takes a name, = and a number, such as imu=0.2: {error}."
+            f"{option} takes a name, = and a number, such as {example}: {error}."
         ) from error
 
 
@@ -383,7 +383,7 @@ def audit(args: Namespace) -> None:
         require_replaceable(args.json, "an audit's JSON", partial(is_json_with, AUDIT_KEYS))
     if args.html:
         require_replaceable(args.html, "an audit's page", is_report_html)
-    max_errors = _numbers("--max-error", args.max_error)
+    max_errors = _numbers("--max-error", "speed=0.2", args.max_error)
     if "" in max_errors and len(max_errors) > 1:
         raise InputError("Give --max-error once with no name, or each time with a target's name.")
     limits = calibration.Limits(

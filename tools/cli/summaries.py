@@ -14,7 +14,7 @@ from limphome.runtime.inference.calibration import Calibration
 from limphome.runtime.inference.kinds.base import Fit
 from limphome.runtime.inference.kinds.classes import SubsetFit
 from limphome.runtime.inference.kinds.numbers import NumberFit
-from limphome.runtime.inference.prediction import Answer, ClassAnswer, NumberAnswer
+from limphome.runtime.inference.prediction import Answer, ClassAnswer, NumberAnswer, within
 from limphome.runtime.offline.inspect_file import Offer
 from limphome.runtime.offline.labelling import LabelledSpan
 from limphome.runtime.rig.targets import SHORT_NAME
@@ -195,6 +195,7 @@ def timeline(predictions: Iterable[Prediction]) -> Iterator[str]:
 class _Stretch:
     """One target's answers over a stretch of ticks."""
 
+    ticks: int = 0
     answered: int = 0
     labels: Counter[str | None] = field(default_factory=Counter)
     confidence: float = 0.0
@@ -203,6 +204,7 @@ class _Stretch:
     half_width: float = 0.0
 
     def add(self, answer: Answer) -> None:
+        self.ticks += 1
         if answer.no_answer:
             return
         self.answered += 1
@@ -215,12 +217,18 @@ class _Stretch:
             self.half_width += answer.half_width
 
     def text(self) -> str:
+        if 0 < self.answered < self.ticks:
+            return f"{self._answers()}, and no answer at {self.ticks - self.answered} ticks"
+        return self._answers()
+
+    def _answers(self) -> str:
         if self.labels:
             commonest = self.labels.most_common(1)[0][0]
             return f"mostly {commonest}, mean confidence {self.confidence / self.answered:.0%}"
         if self.lowest <= self.highest:
             margin = self.half_width / self.answered
-            return f"from {self.lowest:.4g} to {self.highest:.4g}, +/- {margin:.2g} on average"
+            lowest, highest = (within(value, margin) for value in (self.lowest, self.highest))
+            return f"from {lowest} to {highest}, +/- {margin:.2g} on average"
         return "answered" if self.answered else "no answer"
 
 

@@ -55,7 +55,7 @@ def _harms(
             where = f"Where {regime}, " if regime else ""
             text = (
                 f"{where}{least_gain.sensor} does harm: beside {joined(least_gain.beside)} it "
-                f"{words.adds} {words.gain(least_gain.gain)}."
+                f"{words.effect(least_gain.gain)}."
             )
             yield Finding("harm", text, [least_gain.sensor], regime)
 
@@ -134,7 +134,7 @@ def _of_regimes(target: TargetAudit, words: Words) -> Iterator[Finding]:
             for other in others
         )
         if others and slight and gain.clearly_above(CLEAR_GAP * scale):
-            text = f"{sensor} matters only where {name}: there it {words.adds} {words.gain(gain)}."
+            text = f"{sensor} matters only where {name}: there it {words.effect(gain)}."
             yield Finding("one_regime", text, [sensor], name)
 
 

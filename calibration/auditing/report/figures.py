@@ -68,13 +68,16 @@ class Words:
     measure: Measure
     title = "score"
     stated = ""  # what its answers say of themselves
-    adds = "adds"  # before a gain
 
     def score(self, figure: Figure) -> str:
         return decimals(figure)
 
     def gain(self, figure: Figure) -> str:
         return _spelt(figure, "+.3f", 1, "")
+
+    def effect(self, gain: Estimate) -> str:
+        """End the sentence "This sensor ..."."""
+        return f"adds {self.gain(gain)}"
 
     def state(self, figure: Figure) -> str:
         """End the sentence "The answers were ..."."""
@@ -127,7 +130,6 @@ class ClassWords(Words):
 class NumberWords(Words):
     title = "RMSE"
     stated = "width"
-    adds = "lowers the RMSE by"
 
     def _size(self, figure: Figure, sign: str = "") -> str:
         """Give three digits of a tenth of the truth's deviation, so that columns line up."""
@@ -140,6 +142,11 @@ class NumberWords(Words):
 
     def gain(self, figure: Figure) -> str:
         return self._size(figure, "+")
+
+    def effect(self, gain: Estimate) -> str:
+        if gain.value < 0:
+            return f"raises the RMSE by {self._size(-gain)}"
+        return f"lowers the RMSE by {self._size(gain)}"
 
     def state(self, figure: Figure) -> str:
         return f"at an RMSE of {self.score(figure)}"

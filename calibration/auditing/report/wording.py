@@ -199,9 +199,8 @@ def _contract(audit: Audit, target: TargetAudit) -> str:
     )
     fusion = target.fusion
     if fusion:
-        verb = "lowers the RMSE by" if target.measure.is_error else "gives"
         text += (
-            f" Against {fusion.best_single} alone, the best single sensor, fusion {verb} "
-            f"{words_for(target.measure).gain(fusion.uplift)}."
+            f" Against {fusion.best_single} alone, the best single sensor, fusion "
+            f"{words_for(target.measure).effect(fusion.uplift)}."
         )
     return text

@@ -108,6 +108,11 @@ class Sheet:
             raise self.lacks(names[0])
         return column
 
+    def unit_of(self, column: int) -> str:
+        """Return the unit that a column's name ends with, if any."""
+        found = _UNIT.search(self.names[column].strip()[:200])
+        return found[1].strip() if found else ""
+
     def widened(self, width: int) -> Sheet:
         """For a format whose rows may have more cells than its header has names."""
         return Sheet(

@@ -124,7 +124,7 @@ class Answerer(ABC, Generic[F, A]):
         """Return how far two back ends' outputs are apart, on the scale of the tolerances."""
 
     @abstractmethod
-    def difference(self, one: A, other: A) -> float:
+    def difference(self, one: A, other: A, *, same_backend: bool) -> float:
         """Return how far two answers are apart on that scale, or 0 if either is missing."""
 
 

@@ -151,7 +151,7 @@ class ClassAnswerer(Answerer[SubsetFit, ClassAnswer]):
         scale = np.abs(expected).max(axis=-1, keepdims=True).clip(1)
         return worst_of(np.abs(found - expected) / scale)
 
-    def difference(self, one: ClassAnswer, other: ClassAnswer) -> float:
+    def difference(self, one: ClassAnswer, other: ClassAnswer, *, same_backend: bool) -> float:
         pairs = zip(one.probs or (), other.probs or (), strict=False)
         return max((abs(first - second) for first, second in pairs), default=0.0)
 

@@ -125,7 +125,7 @@ class NumberAnswerer(Answerer[NumberFit, NumberAnswer]):
         scale[:, 0] = self._scale(expected[:, 0])
         return worst_of(np.abs(found - expected) / scale)
 
-    def difference(self, one: NumberAnswer, other: NumberAnswer) -> float:
+    def difference(self, one: NumberAnswer, other: NumberAnswer, *, same_backend: bool) -> float:
         if one.value is None or other.value is None:
             return 0.0
         in_value = abs(one.value - other.value) / float(self._scale(one.value))

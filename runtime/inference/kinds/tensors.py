@@ -7,11 +7,12 @@ import msgspec
 import numpy as np
 
 from limphome.runtime.common.types import Floats, Ints
-from limphome.runtime.inference.kinds.base import Answerer, Estimates, worst_of
+from limphome.runtime.inference.kinds.base import Answerer, Estimates
 from limphome.runtime.inference.prediction import TensorAnswer
 from limphome.runtime.rig.targets import TensorTarget
 
-# Rounding may tip a pixel of a mask, or swap two detections. So this share of values is not judged.
+# Rounding may tip a pixel of a mask, or swap two detections. So some values are not judged: this
+# share of those that stand out from the background, which is the median.
 TIPPED_SHARE = 0.02
 
 
@@ -75,14 +76,20 @@ class TensorAnswerer(Answerer[TensorFit, TensorAnswer]):
         return Estimates(values, None)
 
     def output_error(self, found: Floats, expected: Floats) -> float:
-        """An error is a share of the largest value."""
-        errors = np.abs(found - expected).ravel() / (np.abs(expected).max() or 1)
-        if not np.isfinite(errors).all():
-            return math.inf
-        judged = len(errors) - int(TIPPED_SHARE * len(errors))
-        return worst_of(np.partition(errors, judged - 1)[:judged])
+        standing_out = np.count_nonzero(expected != np.median(expected))
+        return _error(found, expected, unjudged=int(TIPPED_SHARE * standing_out))
 
-    def difference(self, one: TensorAnswer, other: TensorAnswer) -> float:
+    def difference(self, one: TensorAnswer, other: TensorAnswer, *, same_backend: bool) -> float:
         if one.value is None or other.value is None:
             return 0.0
+        if same_backend:
+            return _error(other.value, one.value, unjudged=0)
         return self.output_error(other.value, one.value)
+
+
+def _error(found: Floats, expected: Floats, unjudged: int) -> float:
+    """Return the worst error but for so many, as a share of the largest value."""
+    errors = np.abs(found - expected).ravel() / (np.abs(expected).max() or 1)
+    if not np.isfinite(errors).all():
+        return math.inf
+    return float(np.partition(errors, -1 - unjudged)[-1 - unjudged])

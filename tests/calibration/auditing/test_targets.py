@@ -185,6 +185,7 @@ def test_a_model_that_leans_on_its_worst_gauge_is_found_out(tank, tmp_path):
     level = found.targets["level"]
     of_level = {(own.kind, *own.sensors) for own in found.findings if own.target == "level"}
     assert {("harm", "c"), ("no_uplift",)} <= of_level
+    assert any("it raises the RMSE by 0." in finding.text for finding in found.findings)
     assert level.against.subsets[0].gain.high < -0.3
     assert level.against.subsets[-1].gain.value == pytest.approx(0, abs=1e-6)
     assert level.ticks_below_floor == pytest.approx(6 * 300, abs=6)  # b and c are above max_error

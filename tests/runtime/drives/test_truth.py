@@ -63,9 +63,35 @@ def test_an_empty_cell_and_a_gap_are_no_truth_and_the_reference_fills_them(drive
     np.testing.assert_allclose(filled["level"], [0.5, 1, -1, -1, 3.5, -1, 8.5, 9])
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [f"{n / 40},{'' if n % 4 else n / 40},1" for n in range(81)],
+        [f"{t:.3f},{t:.3f},1" for n in range(21) for t in (n / 10, n / 10 + 0.001)],
+    ],
+    ids=["slower than its table", "in bursts"],
+)
+def test_a_column_has_a_period_of_its_own(drive, rig, rows):
+    (drive / "truth.csv").write_text("\n".join(["time,level,flow", *rows, ""]))
+    ticks = np.linspace(0, 2, 77)
+    np.testing.assert_allclose(truth_at(drive, rig, ticks)["level"], ticks, atol=1e-6)
+
+
+def test_a_link_named_truth_may_have_the_table_to_itself(drive, tmp_path):
+    path = write_rig(tmp_path / "rig.toml")
+    path.write_text(
+        path.read_text()
+        .replace("links.dip", "links.truth")
+        .replace('link = "dip"', 'link = "truth"')
+    )
+    save_table(drive / "truth.csv", time=np.arange(100) / 10, dip=np.full(100, 7))
+    assert set(load_dataset(path, [drive]).truth["level"]) == {7}
+
+
 SPELLINGS = {
     "truth.csv": b"Level survey\r\n\r\nTime (ms);LEVEL [cm]\r\n0;1,5\r\n\r\n100;2,5\r\n200;3,5\r\n",
     "TRUTH.TSV": b"\xef\xbb\xbfnote\tlevel\ttime\nx\t1.5\t0\n\t2.5\t0.1\n\t3.5\t0.2\n",
+    "truth.txt": b"time\tlevel\n0\t1.5\n0.1\t2.5\n0.2\t3.5\n",
     "truth.csv.gz": gzip.compress(b"time,level\n0,1.5\n0.1,2.5\n0.2,3.5\n"),
 }
 
@@ -90,6 +116,7 @@ def test_a_table_as_people_save_it_gives_the_same_truth(drive, rig, name):
     ("header", "times", "message"),
     [
         ("time,levle", np.arange(100) / 10, "has no column 'level'. Did you mean 'levle'"),
+        ("time,level (m)", np.arange(100) / 10, "has level in m, and the rig has it in cm"),
         ("time,level", np.arange(100) * 100, "would fit as ms"),
         ("time,level", np.arange(100) / 10 + 500, "must be on the drive's own clock"),
     ],

@@ -40,6 +40,7 @@ def add(name, **table):
         (add("x", kind="tensor"), r"targets\.x\.shape: give the tensor's sizes"),
         (add("x", kind="tensor", shape=[2000, 2000]), "at most 2,000,000 values"),
         (add("LEVEL", kind="number"), "differs from this only in letter case"),
+        (add("Time", kind="number"), "column of times has this name"),
         (add("a b", kind="number"), "a name may hold"),
         (
             add("x", kind="number", reference={"link": "dip", "signal": "dipp"}),
