@@ -1,5 +1,5 @@
 """The reference model on BorealTC's five folds, through `limphome train`, `export` and `audit`:
-`make bench-accuracy`.
+`make bench-accuracy`. It then reports benchmark_genesis.py's number.
 
 Each fold is audited by a model trained on the other four. The audits are pooled, and the intervals
 come from a bootstrap over runs. What is already in the work folder is not made again, so empty it
@@ -14,6 +14,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import benchmark_genesis
 import numpy as np
 
 from limphome.runtime import load_bundle
@@ -235,13 +236,7 @@ def shapes(work):
         print(f"Simulated drives whose class lies in the order of events, {name}: {accuracy:.1%}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
-    parser.add_argument(
-        "--inner", action="store_true", help="leave out fold 0, as when choosing defaults"
-    )
-    args = parser.parse_args()
+def borealtc(args):
     source, rig = DATA / "borealtc", args.work / "rig.toml"
     if not rig.exists():
         copy_runs(find_runs(source), args.work)
@@ -310,6 +305,36 @@ def main():
         f"One window with all sensors: {window_us(home / 'seed 0/1/bundle'):.0f} us at the median."
     )
     shapes(args.work)
+
+
+def genesis(args):
+    work = args.work / "genesis"
+    audits = [benchmark_genesis.audit_fold(work, fold) for fold in benchmark_genesis.FOLDS]
+    table(benchmark_genesis.HEADER, benchmark_genesis.score_rows(audits))
+    met = benchmark_genesis.targets(audits)
+    table(["target", "met"], [[name, "yes" if met[name] else "no"] for name in met])
+    seconds = [float(path.read_text()) for path in work.glob("[0-9]/seconds")]
+    print(f"\nTraining a fold: {spread(seconds, '.0f')} s.")
+    bundles = work / "0/bundle", benchmark_genesis.class_bundle(work)
+    # In turns, so that a change in the machine's load meets both.
+    number_us, class_us = np.median([list(map(window_us, bundles)) for _ in range(5)], axis=0)
+    print(f"One window with all sensors: {number_us:.0f} us, and {class_us:.0f} us for a class.")
+
+
+def main():
+    parts = {"borealtc": borealtc, "genesis": genesis}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, default=Path("build/accuracy"))
+    parser.add_argument("--only", choices=parts, help="run one data set's part")
+    parser.add_argument(
+        "--inner",
+        action="store_true",
+        help="leave out BorealTC's fold 0 and the Genesis, as when choosing defaults",
+    )
+    args = parser.parse_args()
+    only = "borealtc" if args.inner else args.only
+    for name in [only] if only else parts:
+        parts[name](args)
 
 
 if __name__ == "__main__":

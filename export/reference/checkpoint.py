@@ -1,21 +1,27 @@
 """A checkpoint: a safetensors file with the reference model and all that export needs."""
 
-import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import safetensors
 import safetensors.numpy
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from limphome.export.graphs.evidence import Evidence, HeldOut
-from limphome.export.reference.model import FusionModel
+from limphome.export.reference.features import Statistics
+from limphome.export.reference.model import (
+    FusionModel,
+    by_target,
+    fronts_of,
+    rig_of_target,
+    untrained_baselines,
+)
 from limphome.export.reference.recipe import Design
 from limphome.runtime.common.files import write_whole
 from limphome.runtime.common.types import PathLike
@@ -25,7 +31,6 @@ from limphome.runtime.core.windows import Windows
 from limphome.runtime.errors import InputError
 from limphome.runtime.inference.calibration import Calibration
 from limphome.runtime.inference.fingerprints import DriveFingerprint
-from limphome.runtime.inference.kinds.classes import SubsetFit
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.rig.parse import stored_rig
 from limphome.runtime.rig.spec import Rig
@@ -38,42 +43,10 @@ METADATA_KEY = "limphome"
 EXAMPLE_ARRAYS = ("present", "groups")
 
 
-class Baselines(nn.Module):
-    """A model for each sensor alone.
-
-    Returns their calibrated logits, as [batch, sensors, classes].
-    """
-
-    temperatures: Tensor
-    biases: Tensor
-
-    def __init__(self, models: Sequence[FusionModel], classes: int) -> None:
-        super().__init__()
-        self.models = nn.ModuleList(models)
-        self.register_buffer("temperatures", torch.ones(len(models), 1))
-        self.register_buffer("biases", torch.zeros(len(models), classes))
-
-    def calibrate(self, fits: Sequence[SubsetFit]) -> None:
-        """Make each model's logits those of its fit's probabilities."""
-        for index, fit in enumerate(fits):
-            self.temperatures[index] = math.inf if fit.knows_nothing else fit.temperature
-            if not fit.plain:
-                self.biases[index] = (
-                    torch.tensor(fit.shares).log()
-                    if fit.knows_nothing
-                    else torch.tensor(fit.biases)
-                )
-
-    def forward(self, *windows: Tensor) -> Tensor:
-        alone = torch.ones_like(windows[0][:, 0, :1])
-        logits = [model(window, alone) for model, window in zip(self.models, windows, strict=True)]
-        return torch.stack(logits, dim=1) / self.temperatures + self.biases
-
-
 @dataclass(frozen=True)
 class Checkpoint(Evidence):
     model: nn.Module
-    baselines: Baselines | None = None
+    baselines: nn.Module | None = None
     design: Design | None = None  # None for a user's own model
     version: int = CHECKPOINT_VERSION  # of the file that it was read from
 
@@ -152,16 +125,16 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
 
 def _restore(rig: Rig, metadata: _Metadata, arrays: Mapping[str, NDArray[Any]]) -> Checkpoint:
     design = metadata.design
+    statistics = list(map(Statistics, rig.sensors))
+    rigs = [rig_of_target(rig, target) for target in rig.targets]
+    models = [FusionModel(own, design, fronts_of(own, statistics)) for own in rigs]
+    model = by_target(rig, models)
     baselines = None
-    model = FusionModel(rig, design)
-    if "baselines.temperatures" in arrays:
-        singles = [
-            FusionModel(dataclasses.replace(rig, sensors=(sensor,)), design)
-            for sensor in rig.sensors
-        ]
-        baselines = Baselines(singles, len(rig.classes))
+    if any(name.startswith("baselines.") for name in arrays):
+        baselines = by_target(rig, [untrained_baselines(own, design, statistics) for own in rigs])
         if metadata.version == 1:
-            arrays = {**arrays, "baselines.biases": baselines.biases.numpy()}
+            biases = np.zeros((len(rig.sensors), len(rig.classes)), np.float32)
+            arrays = {**arrays, "baselines.biases": biases}
     modules = nn.ModuleDict({"model": model, "baselines": baselines or nn.Identity()}).eval()
     modules.load_state_dict({name: torch.tensor(arrays[name]) for name in modules.state_dict()})
     windows = [

@@ -21,6 +21,7 @@ MAX_CORRELATED_SIGNALS = 16
 MAX_HISTOGRAM_ROWS = 64
 HISTOGRAM_STEPS = 32
 FEATURE_STEPS = 6
+CHUNK = 256  # windows that are described at once
 MIN_STEP = 0.01
 MIN_FEATURE_DEVIATION = 0.05
 
@@ -72,6 +73,11 @@ def _spectrum(rows: int, count: int) -> tuple[Tensor, Tensor]:
     ).float()
 
 
+def gain_of(features: Tensor) -> Tensor:
+    """Return what evens out the deviations of these features."""
+    return 1 / (features.std(dim=0, correction=0) + MIN_FEATURE_DEVIATION)
+
+
 class Statistics(nn.Module):
     """Returns a window's statistics, and its shape: the window without level and spread."""
 
@@ -84,7 +90,7 @@ class Statistics(nn.Module):
 
     def __init__(self, sensor: Sensor) -> None:
         super().__init__()
-        self._signals, self._rows = signals, rows = sensor.shape
+        self._signals, self.rows = signals, rows = sensor.shape
         self._segments = math.ceil(rows / MAX_SEGMENT_ROWS)
         self._pooled = math.ceil(rows / MAX_SHAPE_ROWS)
         self.shape_rows = rows // self._pooled if rows >= MIN_SHAPE_ROWS else 0
@@ -97,7 +103,7 @@ class Statistics(nn.Module):
             self.register_buffer(name, constant, persistent=False)
         self.steps = Steps(signals * (1 if rows == 1 else 5 + self.bands.shape[1]), FEATURE_STEPS)
         self.histogram = Steps(signals, HISTOGRAM_STEPS) if rows <= MAX_HISTOGRAM_ROWS else None
-        self.width = self._features(torch.zeros(1, signals, rows))[0].shape[1]
+        self.width = self.unstandardised(torch.zeros(1, signals, rows))[0].shape[1]
         self.register_buffer("feature_mean", torch.zeros(self.width))
         self.register_buffer("feature_gain", torch.ones(self.width))
 
@@ -105,26 +111,26 @@ class Statistics(nn.Module):
         """Take the scales from a sample of training windows."""
         self.centre[:, 0] = torch.tensor(profile.mean)
         self.scale[:, 0] = torch.tensor(profile.deviation)
-        scaled = self._scaled(windows)
+        scaled = self.scaled(windows)
         self.steps.fit(self._summaries(scaled)[0], MIN_STEP)
         if self.histogram:
             self.histogram.fit(scaled.transpose(1, 2).flatten(0, 1), MIN_STEP / 10)
-        features = torch.cat([self._features(part)[0] for part in torch.split(scaled, 256)])
+        features = torch.cat([self.unstandardised(part)[0] for part in torch.split(scaled, CHUNK)])
         self.feature_mean.copy_(features.mean(dim=0))
-        self.feature_gain.copy_(1 / (features.std(dim=0, correction=0) + MIN_FEATURE_DEVIATION))
+        self.feature_gain.copy_(gain_of(features))
 
     def forward(self, window: Tensor) -> tuple[Tensor, Tensor]:
-        features, shape = self._features(self._scaled(window))
+        features, shape = self.unstandardised(self.scaled(window))
         if self._pooled > 1:
             shape = nn.functional.avg_pool1d(shape, self._pooled)
         return (features - self.feature_mean) * self.feature_gain, shape
 
-    def _scaled(self, window: Tensor) -> Tensor:
-        flat = window.reshape(-1, self._signals, self._rows)
+    def scaled(self, window: Tensor) -> Tensor:
+        flat = window.reshape(-1, self._signals, self.rows)
         return ((flat - self.centre) / self.scale).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
 
     def _summaries(self, scaled: Tensor) -> tuple[Tensor, Tensor]:
-        if self._rows == 1:
+        if self.rows == 1:
             return scaled.flatten(1), scaled
         # Exactly zero in a flat window, whichever way its mean is rounded.
         moved = scaled - scaled[:, :, :1]
@@ -135,22 +141,23 @@ class Statistics(nn.Module):
         step = (scaled[:, :, 1:] - scaled[:, :, :-1]).abs().mean(
             dim=2, keepdim=True
         ) + POWER_FLOOR**0.5
-        if self._segments == 1:
-            spectrum = (shape @ self.basis).square()
-        else:
-            segments = torch.unflatten(
-                shape[:, :, : self._segments * len(self.basis)], 2, (self._segments, -1)
-            )
-            spectrum = (segments @ self.basis).square().mean(dim=2)
+        spectrum = self.spectrum(shape)
         sizes = torch.cat([power, step, (spectrum @ self.bands + BAND_FLOOR) * power], dim=2).log()
         extremes = shape.amax(dim=2, keepdim=True), shape.amin(dim=2, keepdim=True)
         return torch.cat([level + scaled[:, :, :1], sizes, *extremes], dim=2).flatten(1), shape
 
-    def _features(self, scaled: Tensor) -> tuple[Tensor, Tensor]:
+    def spectrum(self, shape: Tensor) -> Tensor:
+        """Return the power of each frequency's cosine, and then of each one's sine."""
+        if self._segments == 1:
+            return (shape @ self.basis).square()
+        whole = shape[:, :, : self._segments * len(self.basis)]
+        return (torch.unflatten(whole, 2, (self._segments, -1)) @ self.basis).square().mean(dim=2)
+
+    def unstandardised(self, scaled: Tensor, histogram: bool = True) -> tuple[Tensor, Tensor]:
         summaries, shape = self._summaries(scaled)
         parts = [self.steps(summaries)]
-        if self.histogram:
+        if self.histogram and histogram:
             parts.append(self.histogram(scaled.transpose(1, 2)).mean(dim=1))
         if self.shape_rows and 1 < self._signals <= MAX_CORRELATED_SIGNALS:
-            parts.append(shape @ shape.transpose(1, 2) / self._rows)
+            parts.append(shape @ shape.transpose(1, 2) / self.rows)
         return torch.cat([part.flatten(1) for part in parts], dim=1), shape

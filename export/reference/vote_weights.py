@@ -3,14 +3,14 @@
 On its own training drives every sensor looks helpful, even one that only tells which drive it is.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from limphome.export.reference.model import FusionModel, Learner, VoteWeights
+from limphome.export.reference.kinds.base import Learner, Objective
 from limphome.runtime.common.types import Floats, Ints
 from limphome.runtime.offline.dataset import Dataset
 from limphome.runtime.subsets import mask_of
@@ -18,17 +18,16 @@ from limphome.runtime.subsets import mask_of
 BATCH = 256
 FITTED_VOTES = 400_000  # about this many are enough to fit the weights
 ITERATIONS = 60
-PULL = 0.02  # towards equal weights, divided by the number of groups
 
 
 @dataclass(frozen=True)
 class Votes:
-    own: Tensor  # [examples, sensors, 2, classes]
-    joint: Tensor  # [subsets, examples, classes]
+    own: Tensor  # [examples, sensors, 2, ...]
+    joint: Tensor  # [subsets, examples, ...]
     masks: Tensor  # [subsets, sensors]
 
-    def logits(self, trust: VoteWeights | None) -> Floats:
-        """Return [subsets, examples, classes]."""
+    def outputs(self, trust: nn.Module | None) -> Floats:
+        """Return [subsets, examples, ...]."""
         with torch.no_grad():
             pairs = zip(self.joint, self.masks, strict=True)
             votes = [
@@ -38,40 +37,42 @@ class Votes:
 
 
 def held_out_votes(
-    model: FusionModel,
+    fronts: Iterable[nn.Module],
     learners: Mapping[int, Learner],
     dataset: Dataset,
     folds: Ints,
     subsets: Sequence[int],
 ) -> Votes:
     """Have each example judged by the learner that never saw its fold."""
-    sensors = len(dataset.windows)
-    classes = len(dataset.rig.classes)
-    masks = torch.tensor(mask_of(np.array(subsets), sensors), dtype=torch.float32)
-    votes = Votes(
-        torch.empty(len(folds), sensors, 2, classes),
-        torch.empty(len(masks), len(folds), classes),
-        masks,
-    )
+    masks = torch.tensor(mask_of(np.array(subsets), len(dataset.windows)), dtype=torch.float32)
+    batches = []
+    own_votes = []
+    joint_votes = []
     with torch.no_grad():
         for fold, learner in learners.items():
             examples = np.flatnonzero(folds == fold)
             for start in range(0, len(examples), BATCH):
                 batch = examples[start : start + BATCH]
-                places = torch.tensor(batch)
-                windows = zip(model.fronts, dataset.take(batch), strict=True)
-                tokens, votes.own[places] = learner.encode(
-                    [front(torch.tensor(window)) for front, window in windows]
-                )
-                for joint, mask in zip(votes.joint, masks, strict=True):
-                    joint[places] = learner.joint_vote(tokens, mask.expand(len(batch), -1))
-    return votes
+                windows = zip(fronts, dataset.take(batch), strict=True)
+                views = [front(torch.tensor(window)) for front, window in windows]
+                tokens, own = learner.encode(views)
+                joint = [learner.joint_vote(tokens, mask.expand(len(batch), -1)) for mask in masks]
+                batches.append(batch)
+                own_votes.append(own)
+                joint_votes.append(torch.stack(joint))
+    order = torch.tensor(np.concatenate(batches).argsort())
+    return Votes(torch.cat(own_votes)[order], torch.cat(joint_votes, dim=1)[:, order], masks)
 
 
 def fit_vote_weights(
-    trust: VoteWeights, votes: Votes, dataset: Dataset, rng: np.random.Generator
+    trust: nn.Module,
+    votes: Votes,
+    dataset: Dataset,
+    truth: Tensor,
+    objective: Objective,
+    rng: np.random.Generator,
 ) -> None:
-    """Find the weights with the least cross-entropy, with every subset counting alike."""
+    """Find the weights with the least loss, with every subset counting alike."""
     masks = votes.masks.numpy() > 0
     per_subset = max(1, FITTED_VOTES // (len(masks) * (2 * masks.shape[1] + 2)))
     drawn = [
@@ -81,18 +82,16 @@ def fit_vote_weights(
     subsets = torch.tensor(np.arange(len(masks)).repeat(list(map(len, drawn))))
     examples = torch.tensor(np.concatenate(drawn))
     arguments = votes.own[examples], votes.joint[subsets, examples], votes.masks[subsets]
-    labels = torch.tensor(dataset.labels)[examples]
-    pull = PULL / len(dataset.groups_used())
+    truth = truth[examples]
+    pull = objective.pull / len(dataset.groups_used())
     optimiser = torch.optim.LBFGS(
         trust.parameters(), max_iter=ITERATIONS, line_search_fn="strong_wolfe"
     )
 
     def loss() -> Tensor:
         trust.zero_grad()
-        size = (
-            torch.nn.utils.parameters_to_vector(trust.parameters()).square().sum() / masks.shape[1]
-        )
-        found: Tensor = torch.nn.functional.cross_entropy(trust(*arguments), labels) + pull * size
+        size = nn.utils.parameters_to_vector(trust.parameters()).square().sum() / masks.shape[1]
+        found: Tensor = objective.vote_loss(trust, arguments, truth, subsets) + pull * size
         torch.autograd.backward(found)
         return found.detach()
 

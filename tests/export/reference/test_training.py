@@ -6,10 +6,12 @@ import torch
 
 from limphome.calibration import audit
 from limphome.export import Recipe, train
+from limphome.export.graphs.contract import outputs_of
 from limphome.export.reference import training
 from limphome.export.reference.checkpoint import load_checkpoint
 from limphome.export.reference.folds import NO_FOLD, deal_folds
-from limphome.export.torch_models.contract import logits_of
+from limphome.export.reference.kinds.classes import ClassObjective
+from limphome.export.torch_models.model import TorchModel
 from limphome.runtime import Dataset, InputError, load_dataset
 from limphome.runtime.core.windows import Windows
 from support.commands import refusal
@@ -30,14 +32,15 @@ def drawn(make, groups=10, count=200, shares=(0.5, 0.5), seed=0):
         rig,
         windows,
         np.ones((len(labels), 2), bool),
-        labels,
+        {"class": labels.astype(float)},
         of_group,
         list(map(str, range(groups))),
     )
 
 
 def answers(checkpoint, dataset, subset):
-    return logits_of(checkpoint.model, dataset.take(slice(None)), subset).argmax(axis=1)
+    model = TorchModel(checkpoint.model, dataset.rig)
+    return outputs_of(model, dataset.take(slice(None)), subset)["logits"].argmax(axis=1)
 
 
 def accuracy(checkpoint, dataset, subset):
@@ -145,7 +148,7 @@ def test_folds_are_whole_groups_and_each_has_every_class_when_a_group_has_only_o
     dataset = load_dataset(material.rig, material.training)
     groups = dataset.groups * 4 + dataset.labels
     dataset = dataclasses.replace(dataset, groups=groups, group_names=list(map(str, range(24))))
-    folds = deal_folds(dataset, np.random.default_rng(seed))
+    folds = deal_folds(dataset, ClassObjective(dataset, QUICK).strata, np.random.default_rng(seed))
     assert len(set(zip(groups, folds, strict=True))) == 24
     assert len(set(zip(dataset.labels, folds, strict=True))) == 4 * 5
 
@@ -153,7 +156,9 @@ def test_folds_are_whole_groups_and_each_has_every_class_when_a_group_has_only_o
 def test_the_only_group_with_a_class_is_never_held_out(material, caplog):
     dataset = load_dataset(material.rig, material.training)
     dataset = dataset.select((dataset.labels != 3) | (dataset.groups == 2))
-    folds = deal_folds(dataset, np.random.default_rng(0))
+    objective = ClassObjective(dataset, QUICK)
+    folds = deal_folds(dataset, objective.strata, np.random.default_rng(0))
+    objective.check_folds(folds != NO_FOLD)
     assert ((folds == NO_FOLD) == (dataset.groups == 2)).all()
     assert "No group with the class mud can be spared" in caplog.text
 

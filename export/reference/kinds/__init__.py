@@ -1,0 +1,1 @@
+"""What the reference model does for each kind of target."""
