@@ -110,7 +110,7 @@ class Sheet:
 
     def unit_of(self, column: int) -> str:
         """Return the unit that a column's name ends with, if any."""
-        found = _UNIT.search(self.names[column].strip()[:200])
+        found = _UNIT.search(self.names[column].strip()[-200:])
         return found[1].strip() if found else ""
 
     def widened(self, width: int) -> Sheet:
@@ -341,8 +341,7 @@ class Cells:
 
     def time_unit(self, column: int) -> str | None:
         """Return the unit that a column's name gives in brackets."""
-        match = _UNIT.search(self.sheet.names[column].strip()[-200:])
-        return match[1].strip().casefold() if match else None
+        return self.sheet.unit_of(column).casefold() or None
 
     def times(
         self, column: int, zero: datetime = EPOCH, unit: str | None = None
