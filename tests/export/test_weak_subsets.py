@@ -69,7 +69,7 @@ def test_a_model_that_never_saw_dropout_is_honest_in_every_subset(
     options = {"training_groups": [], "layout": "masked", "precision": precision}
     bundle = export_model(NeverDropped(scale), rig, drives[:4], tmp_path / "out", **options)
     assert "know nothing, and will answer with the classes' shares: b+c, b, c." in caplog.text
-    assert bundle.manifest.version == 2
+    assert bundle.manifest.version == 3
     for subset in audit(bundle, drives[4:], sweep_windows=0).subsets:
         expected = 0.82 if "a" in subset.sensors else UP_SHARE
         assert subset.accuracy == pytest.approx(expected, abs=0.04)
@@ -115,9 +115,12 @@ def test_an_old_checkpoint_keeps_its_fits_and_export_says_which_are_wrong(
     old.held_out.outputs["logits"][old.held_out.subsets.index(0b100)] *= -1
     fits = [SubsetFit(fit.sensors, 200, 0.1, 0.5, fit.windows) for fit in old.calibration.subsets]
     old = dataclasses.replace(old, calibration=Calibration(0.9, [], fits))
+    (labels,) = old.held_out.dataset.truth.values()
+    old.held_out.outputs["labels"] = labels.astype(np.int64)  # stored as version 1 stores them
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "CHECKPOINT_VERSION", 1)
         checkpoint.save_checkpoint(old, tmp_path / "old")
-    monkeypatch.setattr(from_torch, "_export", lambda loaded, *_: loaded)  # the graphs play no part
+    # The graphs play no part.
+    monkeypatch.setattr(from_torch, "bundle_from_model", lambda _, loaded, *rest: loaded)
     assert export(tmp_path / "old", tmp_path / "out").calibration == old.calibration
     assert "does not show that: odometry. Train it again" in caplog.text

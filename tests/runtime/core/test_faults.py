@@ -107,8 +107,14 @@ def test_an_amount_in_sd_is_in_each_signals_deviation_in_training(bundle, materi
 def played(rig, drive, faults, out):
     with Player(rig, drive, faults=faults) as player:
         player.write_rig(out.with_suffix(".toml"))
-        (playing := threading.Thread(target=player.play)).start()
-        record(out.with_suffix(".toml"), out, duration_s=3)
+        playing = threading.Thread(target=player.play)
+
+        def play_once_recording(_status):
+            # A recorder that is slow to open its ports would flush the first rows away.
+            if playing.ident is None:
+                playing.start()
+
+        record(out.with_suffix(".toml"), out, duration_s=3, on_status=play_once_recording)
         playing.join()
     return out
 
