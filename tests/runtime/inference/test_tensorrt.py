@@ -227,7 +227,7 @@ def test_the_real_compiler_builds_both_layouts(
         "TensorRT, or TensorRT for RTX",
     )
     # only the builds are on trial here
-    monkeypatch.setattr("limphome.export.graphs.write_bundle.MAX_ACCURACY_LOSS", 1)
+    monkeypatch.setattr("limphome.export.graphs.lowering.MAX_LOSS", 1)
     plans = []
     for layout in ("per-subset", "masked"):
         folder = export(
